@@ -1,0 +1,37 @@
+#!/usr/bin/env python3
+"""Maintains the fork. docs/maintaining.md explains each command."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import series
+import tree
+from upstream import ForkError
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(required=True)
+    commands.add_parser("assemble", help="bring build/tree up to date").set_defaults(run=tree.assemble)
+    refresh = commands.add_parser("refresh", help="write the edits in build/tree back to patches/")
+    refresh.add_argument("topic", nargs="?", help="the patch that uncommitted edits join")
+    refresh.set_defaults(run=tree.refresh)
+    move = commands.add_parser("move", help="rebase the patches onto another upstream release")
+    move.add_argument("version")
+    move.set_defaults(run=tree.move)
+    export = commands.add_parser("export", help="write the upstream pull requests")
+    export.add_argument("out", type=Path)
+    export.set_defaults(run=series.export)
+    commands.add_parser("prove", help="test each pull request at its place in the series").set_defaults(
+        run=series.prove
+    )
+    arguments = vars(parser.parse_args())
+    try:
+        arguments.pop("run")(**arguments)
+    except ForkError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,226 @@
+"""Lays the fork on upstream in a git repository, and writes edits made there back to ``patches/``."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Optional
+
+import upstream
+from upstream import LIGHTNING, ROOT, Flavour, ForkError
+
+TREE = ROOT / "build" / "tree"
+AUTHOR = ("Lightning tuner fork", "maintainers@lightning-tuner.invalid")
+
+
+def git(tree: Path, *args: str, stdin: str = "") -> str:
+    """Runs git without the user's configuration, so that every machine gets the same patches."""
+    if shutil.which("git") is None:
+        raise ForkError("git was not found on PATH. The build applies its patches with git: install it.")
+    env = {key: value for key, value in os.environ.items() if not key.startswith("GIT_")}
+    env.update(GIT_CONFIG_GLOBAL=os.devnull, GIT_CONFIG_NOSYSTEM="1", GIT_EDITOR="true")
+    command = ["git", "-c", f"user.name={AUTHOR[0]}", "-c", f"user.email={AUTHOR[1]}", *args]
+    result = subprocess.run(command, cwd=tree, env=env, input=stdin.encode(), capture_output=True)
+    if result.returncode:
+        raise ForkError(f"`git {' '.join(args)}` failed:\n{(result.stdout + result.stderr).decode().strip()}")
+    return result.stdout.decode()
+
+
+def patches() -> list[Path]:
+    return sorted((ROOT / "patches").glob("*.patch"))
+
+
+def modules() -> list[str]:
+    """Our whole modules, as paths from the root."""
+    return sorted(path.relative_to(ROOT).as_posix() for path in (ROOT / "src").rglob("*.py"))
+
+
+def trailers(message: str, key: str) -> list[str]:
+    return re.findall(rf"^{key}: (.+)$", message, flags=re.MULTILINE)
+
+
+def unpack(wheel: Path, tree: Path) -> None:
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tree / "src", [name for name in archive.namelist() if ".dist-info/" not in name])
+
+
+def start(tree: Path, wheel: Path, ignored: list[str]) -> None:
+    """Makes ``tree`` a repository with one commit: the wheel's files, less the ``ignored`` ones."""
+    unpack(wheel, tree)
+    git(tree, "init", "-q")
+    info = tree / ".git" / "info"
+    info.mkdir(exist_ok=True)
+    (info / "attributes").write_text("*.py diff=python\n")
+    _ignore(tree, ignored)
+    git(tree, "add", "-A")
+    git(tree, "commit", "-qm", wheel.name)
+
+
+def _ignore(tree: Path, paths: list[str]) -> None:
+    (tree / ".git" / "info" / "exclude").write_text("\n".join(["__pycache__", "version.info", *paths, ""]))
+
+
+def apply(tree: Path, patch: Path, flavour: Flavour = LIGHTNING) -> tuple[str, str]:
+    """Stages a patch, and returns its commit message and date."""
+    mail = flavour.translate(patch.read_bytes().decode())
+    try:
+        git(tree, "apply", "--unidiff-zero", "--index", "--whitespace=nowarn", stdin=mail)
+    except ForkError as error:
+        raise ForkError(
+            f"patches/{patch.name} does not apply. Restore it from git, and change patches only through"
+            f" `tools/fork.py refresh`. {error}"
+        ) from None
+    headers = git(tree, "mailinfo", ".git/message", os.devnull, stdin=mail)
+    body = (tree / ".git" / "message").read_text(encoding="utf-8")
+    return f"{trailers(headers, 'Subject')[0]}\n\n{body}", trailers(headers, "Date")[0]
+
+
+def commit(tree: Path, message: str, date: str) -> None:
+    git(tree, "commit", "-q", "--cleanup=whitespace", "--date", date, "-F", "-", stdin=message)
+
+
+def build(tree: Path, flavour: Flavour = LIGHTNING) -> None:
+    """Assembles the whole package under ``tree/src``, with copies of our modules."""
+    start(tree, upstream.base_wheel(flavour), [flavour.translate(module) for module in modules()])
+    for patch in patches():
+        commit(tree, *apply(tree, patch, flavour))
+    for module in modules():
+        text = flavour.translate((ROOT / module).read_text(encoding="utf-8"))
+        (tree / flavour.translate(module)).write_bytes(text.encode())
+    _stamp_version(tree)
+
+
+def _stamp_version(tree: Path) -> None:
+    for path in tree.glob("src/*/version.info"):
+        path.write_bytes(f"{upstream.fork_version()}\n".encode())
+
+
+def _fingerprint() -> str:
+    content = b"".join(path.read_bytes() for path in patches()) + upstream.release()["base"].encode()
+    return hashlib.sha256(content).hexdigest()
+
+
+def _mark_in_step() -> None:
+    marks = {"patches": _fingerprint(), "head": git(TREE, "rev-parse", "HEAD")}
+    (TREE / ".git" / "fork.json").write_text(json.dumps(marks))
+
+
+def _marks() -> dict[str, str]:
+    try:
+        return json.loads((TREE / ".git" / "fork.json").read_text())
+    except FileNotFoundError:
+        raise ForkError(f"{TREE} was not made by `tools/fork.py assemble`. Move it away and run that.") from None
+
+
+def _has_edits() -> bool:
+    return bool(git(TREE, "status", "--porcelain")) or git(TREE, "rev-parse", "HEAD") != _marks()["head"]
+
+
+def _link_modules() -> None:
+    for path in TREE.glob("src/**/*.py"):
+        if path.is_symlink() and not path.exists():
+            path.unlink()
+    for module in modules():
+        link = TREE / module
+        if not link.is_symlink():
+            link.unlink(missing_ok=True)
+            link.symlink_to(os.path.relpath(ROOT / module, link.parent))
+    _ignore(TREE, modules())
+
+
+def assemble() -> None:
+    """Brings ``build/tree`` up to date. Our modules in it are links to ``src/``."""
+    if TREE.exists():
+        stale = _marks()["patches"] != _fingerprint() or git(TREE, "ls-files", "--", *modules(), "none")
+        if not stale:
+            _link_modules()
+            _stamp_version(TREE)
+            return
+        if _has_edits():
+            raise ForkError(
+                f"{TREE} holds edits that were not written back, and patches/ has changed since it was assembled."
+                " Nothing was touched. Move the tree away, assemble again, and redo the edits."
+            )
+    TREE.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=TREE.parent) as folder:
+        build(Path(folder, "tree"))
+        if TREE.exists():
+            TREE.rename(Path(folder, "old"))
+        Path(folder, "tree").rename(TREE)
+    _link_modules()
+    _mark_in_step()
+
+
+def _commits() -> list[tuple[str, str]]:
+    """The hash and topic of each commit after upstream's."""
+    commits = []
+    for sha in git(TREE, "rev-list", "--reverse", "HEAD").split()[1:]:
+        topic = trailers(git(TREE, "log", "-1", "--format=%B", sha), "Topic")
+        if not topic:
+            raise ForkError(f"Commit {sha[:8]} in {TREE} has no `Topic: name` line to name its patch. Add one.")
+        commits.append((sha, topic[0]))
+    return commits
+
+
+def _fold_edits(topic: Optional[str]) -> None:
+    commits = _commits()
+    git(TREE, "add", "-A")
+    edited = git(TREE, "diff", "--cached", "--name-only").split()
+    if not edited:
+        return
+    latest = git(TREE, "log", "-1", "--format=%H", "--", *edited).strip()
+    target = next((sha for sha, name in commits if (name == topic if topic else sha == latest)), None)
+    if target is None:
+        raise ForkError(f"Name the patch that the edits belong to: one of {', '.join(name for _, name in commits)}.")
+    git(TREE, "commit", "-q", "--fixup", target)
+    _rebase("-i", "--autosquash", f"{target}^")
+
+
+def _rebase(*args: str) -> None:
+    try:
+        git(TREE, "rebase", *args)
+    except ForkError as error:
+        raise ForkError(
+            f"{error}\nResolve the conflicts in {TREE}, run `git rebase --continue`, then `tools/fork.py refresh`."
+        ) from None
+
+
+def refresh(topic: Optional[str] = None) -> None:
+    """Writes the tree's commits to ``patches/``. Uncommitted edits join ``topic``, or their files' last patch."""
+    if _marks()["patches"] != _fingerprint():
+        raise ForkError(f"patches/ has changed since {TREE} was assembled. Run `tools/fork.py assemble` first.")
+    if (TREE / ".git" / "rebase-merge").exists():
+        raise ForkError(f"A rebase is under way in {TREE}. Finish it with `git rebase --continue` first.")
+    _fold_edits(topic)
+    options = ("--stdout", "-U0", "-N", "--zero-commit", "--no-signature", "--no-stat", "-1")
+    mails = {
+        f"{number:02}-{name}.patch": git(TREE, "format-patch", *options, sha)
+        for number, (sha, name) in enumerate(_commits(), 1)
+    }
+    for patch in patches():
+        patch.unlink()
+    for name, mail in mails.items():
+        (ROOT / "patches" / name).write_bytes(mail.encode())
+    _mark_in_step()
+
+
+def move(version: str) -> None:
+    """Rebases the patches onto another upstream release, and pins that release."""
+    assemble()
+    if _has_edits():
+        raise ForkError(f"{TREE} holds edits that were not written back. Run `tools/fork.py refresh` first.")
+    wheels = {flavour.distribution: upstream.download(flavour, version) for flavour in (LIGHTNING, upstream.PYTORCH)}
+    with tempfile.TemporaryDirectory() as folder:
+        start(Path(folder), wheels["lightning"], modules())
+        git(TREE, "fetch", "-q", folder)
+    pins = {**upstream.release(), "base": version, "sha256": {k: upstream.sha256(v) for k, v in wheels.items()}}
+    (ROOT / "release.json").write_text(json.dumps(pins, indent=2) + "\n")
+    _mark_in_step()
+    _stamp_version(TREE)
+    _rebase("--onto", "FETCH_HEAD", git(TREE, "rev-list", "--max-parents=0", "HEAD").strip())
+    refresh()
