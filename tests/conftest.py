@@ -1,0 +1,16 @@
+import os
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Runs each test in a folder of its own, on one thread, and undoes what it did to the environment."""
+    monkeypatch.chdir(tmp_path)
+    torch.set_num_threads(1)
+    environment = dict(os.environ)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
