@@ -1,0 +1,186 @@
+"""Turns the counters of a checkpoint, from whichever hook saved it, into the point from which ``fit`` goes on.
+
+There are two such points: the start of an epoch, and the end of a batch. Only counters that every checkpoint holds
+are read.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Optional
+
+from lightning.pytorch.loops.loader_state import _load_between_passes
+from lightning.pytorch.loops.loop import _Loop
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+
+if TYPE_CHECKING:
+    from lightning.pytorch.loops.fetchers import _DataFetcher
+    from lightning.pytorch.loops.fit_loop import _FitLoop
+
+
+class _Resume:
+    """Lives from the start of a resumed ``fit`` to the end of its first epoch."""
+
+    def __init__(self, loop: "_FitLoop") -> None:
+        self._loop, self._epoch_loop = loop, loop.epoch_loop
+        self._epochs: Any = loop.epoch_progress.current
+        self._batches: Any = loop.epoch_loop.batch_progress
+        self._stepped = loop.epoch_loop._batches_that_stepped
+        epochs, batches = self._epochs, self._batches.current
+
+        self._batch_in_flight = batches.ready > batches.processed
+        self._at_batch_end = batches.started == batches.processed > batches.completed
+        at_epoch_start = epochs.ready > epochs.started
+        # `started` lags in a run that older releases resumed on an epoch's last batch, so the batch is asked as well
+        epoch_is_open = epochs.started > epochs.processed or self._at_batch_end or self._step_is_uncounted
+        self._in_epoch = epoch_is_open and not at_epoch_start and epochs.processed == epochs.completed
+        # `max_steps` or `should_stop` ended the epoch early. A longer run would have gone on with it
+        self._cut_short = not (self._in_epoch or at_epoch_start or self._batches.is_last_batch) and batches.ready > 0
+        self._batch_is_open = self._in_epoch and not self._batch_in_flight and batches.ready > 0
+        self.mid_epoch = self._in_epoch or (self._cut_short and epochs.processed > 0)
+
+    @property
+    def _step_is_uncounted(self) -> bool:
+        """Whether the checkpoint precedes the end of ``on_advance_end``, which counts the step for the loggers."""
+        loop = self._epoch_loop
+        automatic = loop.trainer.lightning_module.automatic_optimization
+        return self._stepped + 1 == (loop.global_step if automatic else self._batches.total.processed)
+
+    @property
+    def validation_is_pending(self) -> bool:
+        loop = self._epoch_loop
+        if not self._batch_is_open or self._loop._data_fetcher is None or not loop._should_check_val_epoch():
+            return False
+        progress = loop.val_loop.batch_progress
+        if not self._at_batch_end and progress.current.ready > 0:
+            return not (progress.is_last_batch and progress.current.ready == progress.current.completed)
+        return loop._should_check_val_fx(self._loop._data_fetcher)
+
+    def prepare(self) -> None:
+        """Sets the counters to the resume point, and gives the loop the loaders that it had there."""
+        loop = self._loop
+        if 0 <= loop.max_steps <= self._epoch_loop.global_step and not self._batch_is_open:
+            loop.setup_data()
+            return
+        states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
+        epoch = self._epochs.processed - (self.mid_epoch and self._cut_short)
+        self._build_loaders(epoch)
+        if self.mid_epoch and self._cut_short and self._batches.current.ready >= loop.max_batches:
+            self.mid_epoch, epoch = False, epoch + 1
+        self._set_epoch(epoch)
+        if self.mid_epoch:
+            self._close_batch()
+        else:
+            self._batches.reset_on_run()
+        # the fit loop's own setter would turn `False` into `True` whenever `max_steps` is set
+        _Loop.restarting.fset(loop, self.mid_epoch)
+        if loop._data_fetcher is None:
+            return
+        every = loop.trainer.reload_dataloaders_every_n_epochs
+        if every and epoch > 0 and epoch % every == 0 and not self.mid_epoch:
+            # this epoch replaces the saved loaders. A reload calls `iter()` once more, which moves a seeded sampler on
+            iter(loop._data_fetcher)
+        elif states:
+            self._load_states(states)
+
+    def start_epoch(self, fetcher: "_DataFetcher") -> None:
+        """Creates the iterator, after ``set_epoch`` and ``on_train_epoch_start`` as in any other epoch."""
+        self._epoch_loop._batches_that_stepped = self._stepped
+        if not self._batches.is_last_batch:
+            iter(fetcher)
+
+    def finish_batch(self, fetcher: "_DataFetcher") -> None:
+        """Does what was still to follow the checkpoint's batch. An interrupted validation run is repeated whole."""
+        loop = self._epoch_loop
+        validate = self.validation_is_pending
+        unfinished = validate or (self._batch_is_open and (self._at_batch_end or self._step_is_uncounted))
+        if validate and not self._at_batch_end:
+            progress = loop.val_loop.batch_progress
+            progress.total.increment_by(-progress.current.completed)
+        self._batch_is_open = False
+        loop.restarting = False
+        loop.on_iteration_done()
+        if unfinished:
+            loop._validate_next = validate
+            loop.on_advance_end(fetcher)
+
+    def _set_epoch(self, epoch: int) -> None:
+        progress: Any = self._loop.epoch_progress
+        for tracker in (progress.current, progress.total):
+            tracker.ready = tracker.started = epoch + self.mid_epoch
+            tracker.processed = tracker.completed = epoch
+
+    def _close_batch(self) -> None:
+        """Counts a batch that was processed as completed, and takes back one that was not."""
+        batches = self._batches
+        for name in ("ready", "started", "completed"):
+            change = batches.current.processed - getattr(batches.current, name)
+            for tracker in (batches.current, batches.total):
+                setattr(tracker, name, getattr(tracker, name) + change)
+        was_last = batches.is_last_batch and not self._batch_in_flight
+        batches.is_last_batch = was_last or batches.current.ready >= self._loop.max_batches
+
+    def _build_loaders(self, epoch: int) -> None:
+        """Calls the dataloader hooks as of the epochs in which the uninterrupted run last did."""
+        loop, trainer, val_loop = self._loop, self._loop.trainer, self._epoch_loop.val_loop
+        every = trainer.reload_dataloaders_every_n_epochs
+        if not every:
+            loop.setup_data()
+            return
+        with _as_of_epoch(loop, epoch // every * every):
+            loop.setup_data()
+        val_epoch = _last_val_reload(epoch, every, trainer.check_val_every_n_epoch or 1)
+        if val_epoch is not None and trainer.enable_validation:
+            val_loop._combined_loader = None
+            if val_epoch < epoch:
+                trainer.validating = True
+                with _as_of_epoch(loop, val_epoch):
+                    val_loop.setup_data()
+                trainer.training = True
+
+    def _load_states(self, states: list[dict[str, Any]]) -> None:
+        loop, batches = self._loop, self._batches
+        assert loop._combined_loader is not None
+        if self.mid_epoch and batches.current.ready > 0 and not batches.is_last_batch:
+            loop._combined_loader._load_state_dicts(states)
+            return
+        pass_has_run = batches.is_last_batch if self.mid_epoch else batches.total.ready > 0
+        try:
+            _load_between_passes(loop._combined_loader, states, loop.max_batches if pass_has_run else None)
+        except Exception as error:
+            rank_zero_warn(
+                f"The dataloader state in the checkpoint could not be loaded ({error!r}). The next epoch starts from a"
+                " new dataloader. To keep the order of samples, define the dataloaders as they were when it was saved."
+            )
+            loop._combined_loader = None
+            self._build_loaders(loop.trainer.current_epoch)
+
+
+def _last_val_reload(epoch: int, reload_every: int, validate_every: int) -> Optional[int]:
+    """The latest epoch up to ``epoch`` that both validates and finds its validation loaders out of date."""
+    first, period = validate_every - 1, math.ceil(reload_every / validate_every) * validate_every
+    return None if epoch < first else epoch - (epoch - first) % period
+
+
+@contextmanager
+def _as_of_epoch(loop: "_FitLoop", epoch: int) -> Iterator[None]:
+    progress = loop.epoch_progress.current
+    actual, progress.completed = progress.completed, epoch
+    try:
+        yield
+    finally:
+        progress.completed = actual
+
+
+def _start_fetching(loop: "_FitLoop") -> None:
+    """Creates the training iterator. On a resume that is left to `_Resume`, and only the length becomes known."""
+    trainer, loader = loop.trainer, loop._combined_loader
+    assert loader is not None
+    assert loop._data_fetcher is not None
+    will_resume = trainer.state.fn == TrainerFn.FITTING and "loops" in trainer._checkpoint_connector._loaded_checkpoint
+    if loop.is_resuming or will_resume:
+        loader._iterator = _SUPPORTED_MODES[loader._mode]["iterator"](loader.flattened, loader.limits)
+    else:
+        iter(loop._data_fetcher)
