@@ -82,5 +82,9 @@ def _load_between_passes(
         if not hasattr(part, "__iter__") or next(iter(part), _END) is _END:
             continue
         part.load_state_dict(state)  # gives back the batch just taken
-        if batches_run is not None and batches_run != (sized_len(part) or float("inf")):
+        # torchdata says whether its pass has ended. For other loaders the length tells
+        ended = state.get("_iterator_finished") if isinstance(state, dict) else None
+        if ended is None:
+            ended = batches_run == (sized_len(part) or float("inf"))
+        if batches_run is not None and not ended:
             iter(part)  # the epoch stopped inside this pass, and the next `iter()` has to find it under way

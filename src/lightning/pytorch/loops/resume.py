@@ -174,13 +174,13 @@ def _as_of_epoch(loop: "_FitLoop", epoch: int) -> Iterator[None]:
         progress.completed = actual
 
 
-def _start_fetching(loop: "_FitLoop") -> None:
-    """Creates the training iterator. On a resume that is left to `_Resume`, and only the length becomes known."""
+def _start_fetching(loop: "_FitLoop", defer: bool = False) -> None:
+    """Creates the training iterator. If that is deferred, as on every resume, only the length becomes known."""
     trainer, loader = loop.trainer, loop._combined_loader
     assert loader is not None
     assert loop._data_fetcher is not None
     will_resume = trainer.state.fn == TrainerFn.FITTING and "loops" in trainer._checkpoint_connector._loaded_checkpoint
-    if loop.is_resuming or will_resume:
+    if defer or loop._resume is not None or will_resume:
         loader._iterator = _SUPPORTED_MODES[loader._mode]["iterator"](loader.flattened, loader.limits)
     else:
         iter(loop._data_fetcher)

@@ -1,0 +1,94 @@
+"""Changes the batch size at given optimizer steps."""
+
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+from typing_extensions import override
+
+import lightning.pytorch as pl
+from lightning.pytorch.callbacks.callback import Callback
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr, lightning_setattr
+
+
+class BatchSizeScheduler(Callback):
+    """Sets the batch size from given values of ``global_step`` on, also in the middle of an epoch.
+
+    The epoch goes on with the samples that it has not seen, as with
+    :meth:`~lightning.pytorch.trainer.trainer.Trainer.reload_dataloaders`. The validation dataloaders are reloaded too.
+
+    Args:
+        schedule: Maps a ``global_step`` to the batch size from that step on. Before the first entry, the batch size
+            is left as it is.
+        batch_arg_name: The attribute that ``train_dataloader()`` reads the batch size from. It may be on the model,
+            the datamodule, or the ``hparams`` of either.
+
+    Raises:
+        ValueError:
+            If ``schedule`` is not a non-empty mapping from non-negative ints to positive ints.
+
+    Example::
+
+        trainer = Trainer(callbacks=[BatchSizeScheduler({0: 256, 2000: 64})])
+
+    """
+
+    def __init__(self, schedule: dict[int, int], batch_arg_name: str = "batch_size") -> None:
+        if not isinstance(schedule, Mapping) or not schedule:
+            raise ValueError(
+                f"`schedule` must map steps to batch sizes, as in `{{0: 256, 2000: 64}}`, got {schedule!r}."
+            )
+        for step, size in schedule.items():
+            if not _is_int(step) or step < 0:
+                raise ValueError(f"The steps in `schedule` must be non-negative ints, got {step!r}.")
+            if not _is_int(size) or size < 1:
+                raise ValueError(f"The batch sizes in `schedule` must be positive ints, got {size!r} at step {step}.")
+        self.schedule = {int(step): int(size) for step, size in sorted(schedule.items())}
+        self.batch_arg_name = batch_arg_name
+
+    @override
+    def setup(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", stage: str) -> None:
+        if stage != "fit":
+            return
+        if not trainer.fit_loop._data_source.is_module():
+            raise MisconfigurationException(
+                "`BatchSizeScheduler` cannot change a dataloader that was passed to `trainer.fit()`. Return it from"
+                " `train_dataloader()` of the model or a datamodule."
+            )
+        if lightning_hasattr(pl_module, self.batch_arg_name):  # else the model's own `setup` may yet define it
+            self._follow(trainer, trainer.global_step)
+
+    @override
+    def on_load_checkpoint(
+        self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", checkpoint: dict[str, Any]
+    ) -> None:
+        if trainer.state.fn == "fit":
+            self._follow(trainer, checkpoint["global_step"])
+
+    @override
+    def on_train_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
+        self._follow(trainer, trainer.global_step)
+        if trainer.fit_loop._reloader.record is not None:
+            # the resumed epoch has the checkpoint's batch size, which may predate this step's entry
+            trainer.reload_dataloaders()
+
+    @override
+    def on_train_batch_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", *_: Any) -> None:
+        self._follow(trainer, trainer.global_step)
+
+    def _follow(self, trainer: "pl.Trainer", global_step: int) -> None:
+        model, name = trainer.lightning_module, self.batch_arg_name
+        if not lightning_hasattr(model, name):
+            raise MisconfigurationException(
+                f"`BatchSizeScheduler` found no `{name}` on the model, the datamodule or their `hparams`. Define it and"
+                " use it in `train_dataloader()`, or pass the attribute's name as `batch_arg_name`."
+            )
+        size = next((size for step, size in reversed(self.schedule.items()) if step <= global_step), None)
+        if size is not None and size != lightning_getattr(model, name):
+            lightning_setattr(model, name, size)
+            trainer.reload_dataloaders(train=True, val=True)
+
+
+def _is_int(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)

@@ -1,0 +1,85 @@
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from tests_pytorch.helpers.resizing import Resizing, SizedStatefulStream, StatefulStream
+from tests_pytorch.helpers.traced import TracedModel, fit_on_ranks, quiet_trainer
+
+LOADERS = {
+    "shuffled": lambda m: DataLoader(range(40), m.batch_size, shuffle=True),
+    "generator": lambda m: DataLoader(range(40), m.batch_size, shuffle=True, generator=torch.Generator()),
+    "subset": lambda m: DataLoader(range(40), m.batch_size, sampler=SubsetRandomSampler(range(3, 40)), drop_last=True),
+    "listed": lambda m: DataLoader(range(40), m.batch_size, sampler=torch.randperm(40).tolist()),
+    "workers": lambda m: DataLoader(range(40), m.batch_size, shuffle=True, num_workers=1),
+    "stateful": lambda m: StatefulDataLoader(range(40), m.batch_size, shuffle=True),
+    "stream": lambda m: StatefulDataLoader(StatefulStream(40), m.batch_size),
+    "sized stream": lambda m: StatefulDataLoader(SizedStatefulStream(40), m.batch_size),
+}
+
+
+class Remembering(Resizing):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["own"] = (self.batch_size, self.changes)
+
+    def on_load_checkpoint(self, checkpoint):
+        self.batch_size, self.changes = checkpoint["own"]
+
+
+def saver(folder):
+    return ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+
+
+@pytest.mark.parametrize("kind", list(LOADERS))
+def test_every_checkpoint_after_a_change_has_the_same_remaining_batches(tmp_path, kind):
+    flags = {"max_epochs": 1, "val_check_interval": {"steps": 1}}
+    control = Remembering({2: 5, 4: 7}, "on_validation_epoch_start", loader=LOADERS[kind])
+    at_validation_end = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
+    quiet_trainer(enable_checkpointing=True, callbacks=at_validation_end, **flags).fit(control)
+    for step in range(2, control.global_step + 1):
+        model = Remembering({}, "on_validation_epoch_start", loader=LOADERS[kind])
+        quiet_trainer(**flags).fit(model, ckpt_path=tmp_path / f"step={step}.ckpt", weights_only=True)
+        assert model.events == control.events[2 * step :], step
+
+
+def test_rest_of_the_epoch_keeps_the_saved_size_and_later_checkpoints_have_no_key(tmp_path):
+    control = Resizing({2: 5}, loader=LOADERS["shuffled"])
+    quiet_trainer(max_epochs=2, enable_checkpointing=True, callbacks=saver(tmp_path)).fit(control)
+    model = TracedModel(loader=LOADERS["shuffled"])
+    quiet_trainer(max_epochs=2).fit(model, ckpt_path=tmp_path / "step=3.ckpt")
+    assert model.batches(0) == control.batches(0)[3:]
+    assert model.sizes(1) == [8] * 5
+    states = [torch.load(tmp_path / f"step={step}.ckpt")["loops"]["fit_loop"]["state_dict"] for step in (1, 3, 8)]
+    assert [list(state) for state in states] == [[], ["reload"], []]
+    assert "indices" not in states[1]["reload"]["ranks"][0]["parts"][0]["order"]
+
+
+def test_stateful_loader_goes_on_exactly_in_the_next_epoch(tmp_path):
+    control = Remembering({2: 7}, loader=LOADERS["stateful"])
+    quiet_trainer(max_epochs=2, enable_checkpointing=True, callbacks=saver(tmp_path)).fit(control)
+    for step in (3, 6):
+        model = Remembering({}, loader=LOADERS["stateful"])
+        quiet_trainer(max_epochs=2).fit(model, ckpt_path=tmp_path / f"step={step}.ckpt")
+        assert model.batches() == control.batches()[step:]
+
+
+def test_each_rank_replays_its_own_order_and_another_world_size_is_refused(tmp_path):
+    flags = {"max_epochs": 1, "enable_checkpointing": True}
+    make = LOADERS["subset"]
+    control = fit_on_ranks(Remembering({1: 3}, loader=make), tmp_path, callbacks=[saver(tmp_path)], **flags)
+    ranks = fit_on_ranks(Remembering({}, loader=make), tmp_path, ckpt_path=tmp_path / "step=2.ckpt", **flags)
+    assert [rank["events"] for rank in ranks] == [rank["events"][2:] for rank in control]
+    with pytest.raises(MisconfigurationException, match="on 2 process.*same world size"):
+        quiet_trainer(max_epochs=1).fit(Remembering({}, loader=make), ckpt_path=tmp_path / "step=2.ckpt")
+
+
+def test_sampler_with_another_seed_is_reported(tmp_path):
+    def model(seed):
+        sampler = DistributedSampler(range(40), 1, 0, seed=seed)
+        return Remembering({2: 5}, loader=lambda m: DataLoader(range(40), m.batch_size, sampler=sampler))
+
+    quiet_trainer(max_epochs=1, enable_checkpointing=True, callbacks=saver(tmp_path)).fit(model(0))
+    with pytest.warns(UserWarning, match="could not be replayed"):
+        quiet_trainer(max_epochs=1).fit(model(1), ckpt_path=tmp_path / "step=3.ckpt")
