@@ -25,21 +25,23 @@ class Resizing(TracedModel):
 
 class StatefulStream(IterableDataset):
     def __init__(self, samples):
-        self.samples, self.position = samples, 0
+        self.samples, self.start, self.position = samples, 0, 0
 
     def __iter__(self):
         worker = get_worker_info()
         own = range(self.samples)[worker.id :: worker.num_workers] if worker else range(self.samples)
-        while self.position < len(own):
-            self.position += 1
-            yield own[self.position - 1]
-        self.position = 0
+        self.position, self.start = self.start, 0
+        return (self.count(sample) for sample in own[self.position :])
+
+    def count(self, sample):
+        self.position += 1
+        return sample
 
     def state_dict(self):
         return {"position": self.position}
 
     def load_state_dict(self, state):
-        self.position = state["position"]
+        self.start = self.position = state["position"]
 
 
 class SizedStatefulStream(StatefulStream):

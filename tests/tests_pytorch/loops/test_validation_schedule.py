@@ -63,7 +63,7 @@ def test_two_epochs_of_ten_batches(interval, every_n_epoch, accumulate, expected
 def test_time_interval_waits_for_the_step(accumulate, expected):
     model = TracedModel(10, 1)
     flags = {"max_epochs": 1, "val_check_interval": {"seconds": 5}, "accumulate_grad_batches": accumulate}
-    with mock.patch("time.monotonic", lambda: len(model.batches())):  # a second a batch
+    with mock.patch("time.monotonic", side_effect=lambda: len(model.batches())):  # a second a batch
         assert validated_at(10, model, **flags) == expected
 
 

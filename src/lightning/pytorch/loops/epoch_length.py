@@ -3,6 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Union
 
+import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
@@ -62,10 +63,13 @@ def _step_with_held_gradients(loop: "_TrainingEpochLoop") -> None:
     trainer = loop.trainer
     if isinstance(trainer.model, DistributedDataParallel):
         # DDP reduces gradients in a window's last backward pass, and this window had none
-        for parameter in trainer.model.parameters():
-            if parameter.requires_grad and parameter.grad is not None:
-                parameter.grad.copy_(trainer.strategy.reduce(parameter.grad, reduce_op="mean"))
-    held = next((p.grad for p in trainer.lightning_module.parameters() if p.grad is not None), None)
+        parameters = list(trainer.model.parameters())
+        used = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int64, device=parameters[0].device)
+        for parameter, ranks in zip(parameters, trainer.strategy.reduce(used, reduce_op="sum").tolist()):
+            if ranks:
+                held = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                parameter.grad = trainer.strategy.reduce(held, reduce_op="mean")
+    gradient = next((p.grad for p in trainer.lightning_module.parameters() if p.grad is not None), None)
     # the precision plugins take a closure that returns no loss for a skipped step
-    result = ClosureResult(None if held is None else held.new_zeros(()))
+    result = ClosureResult(None if gradient is None else gradient.new_zeros(()))
     loop.automatic_optimization._optimizer_step(loop.batch_idx, Closure(lambda: result))

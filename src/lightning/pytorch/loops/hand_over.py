@@ -47,9 +47,9 @@ class _HandOver:
                     lefts[index] = 0  # this part is only being repeated until the longest one ends
         if reasons:
             rank_zero_warn(
-                f"The reloaded training dataloader starts from its first batch, at `batch_idx={self._consumed}`, so this"
-                f" epoch may repeat samples. The position could not be carried over ({'; '.join(reasons)}). To avoid"
-                " that, reload from `on_train_epoch_start`."
+                f"The reloaded training dataloader starts from its first batch, at `batch_idx={self._consumed}`, so"
+                f" this epoch may repeat samples. The position could not be carried over ({'; '.join(reasons)})."
+                " To avoid that, reload from `on_train_epoch_start`."
             )
         batches = min(lefts) if loader._mode == "min_size" else max(lefts)
         return max(min(batches, limit - self._consumed), 0) if isinstance(limit, int) else batches

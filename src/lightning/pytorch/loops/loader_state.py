@@ -66,6 +66,13 @@ def _keep_states(loop: "_FitLoop") -> None:
     loop._states_at_teardown = _consumed_states(loop) if is_running and not loop.trainer.interrupted else []
 
 
+def _end_restored_passes(loader: Optional[CombinedLoader]) -> None:
+    """litdata replays a loaded state until a pass runs into ``StopIteration``, and an epoch stops short of that."""
+    for part in _stateful_parts(loader) if loader is not None else ():
+        if getattr(part, "restore", None) is True:
+            part.restore = False
+
+
 def _load_between_passes(
     loader: CombinedLoader, states: list[dict[str, Any]], batches_run: Optional[Union[int, float]]
 ) -> None:
@@ -88,3 +95,5 @@ def _load_between_passes(
             ended = batches_run == (sized_len(part) or float("inf"))
         if batches_run is not None and not ended:
             iter(part)  # the epoch stopped inside this pass, and the next `iter()` has to find it under way
+    if batches_run is not None:
+        _end_restored_passes(loader)

@@ -1,0 +1,172 @@
+"""A dataloader wrapper whose batches all have one size."""
+
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from copy import deepcopy
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Optional
+
+import torch
+from torch.utils.data import default_collate
+
+from lightning.fabric.utilities.types import _Stateful
+from lightning.pytorch.utilities.batch_layout import _Layout
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
+_STATE_VERSION = 1
+
+
+@dataclass
+class _Held:
+    """An inner batch whose samples from ``start`` on have not been yielded."""
+
+    batch: Any
+    start: int
+    size: int
+    state_before: Optional[dict[str, Any]]
+
+
+class RebatchedLoader(Iterable):
+    """Cuts the batches of ``loader`` anew, so that all but the last have the same size.
+
+    Each worker of a dataloader batches its own share of an iterable dataset, so a worker that runs out early yields a
+    short batch in the middle of the epoch. This wrapper fills such batches from the next ones, and loses no sample.
+
+    It is stateful if ``loader`` is, and passes other attributes on to ``loader``. It has no ``len()``. Under DDP, all
+    ranks stop as soon as one has no batch left.
+
+    Args:
+        loader: Yields tensors, arrays or lists of samples, also nested in dicts, tuples, named tuples and dataclasses.
+        batch_size: The size to cut to. Defaults to ``loader.batch_size``.
+        drop_last: Whether to leave out a last batch that is short.
+
+    Raises:
+        ValueError:
+            If there is no positive ``batch_size``, or while iterating, if two batches cannot be joined.
+
+    Example::
+
+        def train_dataloader(self):
+            return RebatchedLoader(DataLoader(stream, batch_size=32, num_workers=4), drop_last=True)
+
+    """
+
+    _OWN = ("loader", "batch_size", "drop_last", "_held", "_skip", "_trainer")
+
+    def __new__(cls, loader: Any = None, *_: Any, **__: Any) -> "RebatchedLoader":
+        # the Trainer takes any loader that has a `state_dict` for a resumable one
+        is_stateful = cls is RebatchedLoader and isinstance(loader, _Stateful)
+        return super().__new__(_StatefulRebatchedLoader if is_stateful else cls)
+
+    def __init__(self, loader: Iterable, batch_size: Optional[int] = None, drop_last: bool = False) -> None:
+        size = getattr(loader, "batch_size", None) if batch_size is None else batch_size
+        if size is None:
+            raise ValueError(f"The `{type(loader).__name__}` has no `batch_size`. Pass one to `RebatchedLoader`.")
+        if isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
+            raise ValueError(f"`batch_size` must be a positive int, got {size!r}.")
+        self.loader: Any = loader
+        self.batch_size = int(size)
+        self.drop_last = drop_last
+        self._held: deque[_Held] = deque()
+        self._skip = 0  # samples of the next inner batch that were yielded before the state was saved
+        self._trainer: Optional[weakref.ref[pl.Trainer]] = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._OWN or name.startswith("__") or name in ("state_dict", "load_state_dict"):
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_inner = name not in self._OWN and "loader" in vars(self) and hasattr(self.loader, name)
+        if is_inner:
+            setattr(self.loader, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_trainer": None, "_held": deque()}
+
+    def __iter__(self) -> Iterator[Any]:
+        held: deque[_Held] = deque()
+        skip, self._skip, self._held = self._skip, 0, held
+        inner, layout, count = iter(self.loader), None, 0
+        is_dry = False
+        while True:
+            while count < self.batch_size and not is_dry:
+                state = deepcopy(self.loader.state_dict()) if isinstance(self, _Stateful) else None
+                batch = next(inner, held)
+                is_dry = batch is held
+                if not is_dry and batch is not None:
+                    layout = layout or self._learn_layout(batch)
+                    size = layout.size(batch)
+                    if size > skip:
+                        held.append(_Held(batch, skip, size, state))
+                        count += size - skip
+                    skip = max(skip - size, 0)
+            has_batch = count >= (self.batch_size if self.drop_last else 1)
+            if not self._all_ranks_go_on(has_batch, count):
+                held.clear()
+                return
+            assert layout is not None
+            size = min(count, self.batch_size)
+            count -= size
+            yield _take(held, size, layout)
+
+    def _learn_layout(self, batch: Any) -> _Layout:
+        lists_hold_fields = getattr(self.loader, "collate_fn", None) is default_collate
+        return _Layout(batch, None if lists_hold_fields else getattr(self.loader, "batch_size", None))
+
+    def _join_ranks(self, trainer: Optional["pl.Trainer"]) -> None:
+        self._trainer = None if trainer is None else weakref.ref(trainer)
+
+    def _all_ranks_go_on(self, has_batch: bool, samples: int) -> bool:
+        """A rank that ran one batch more would wait for ever for the others' gradients."""
+        trainer = self._trainer() if self._trainer is not None else None
+        if trainer is None or trainer.world_size == 1 or trainer.state.stopped:
+            return has_batch
+        votes = torch.tensor([not has_batch, samples * has_batch], device=trainer.strategy.root_device)
+        finished, left_out = trainer.strategy.reduce(votes, reduce_op="sum").tolist()
+        if finished and left_out:
+            rank_zero_warn(
+                f"`RebatchedLoader` stopped all ranks because {finished} of {trainer.world_size} ran out of batches. At"
+                f" least {left_out} samples of the others were left out of this epoch. To use them, give every rank the"
+                " same number of samples."
+            )
+        return not finished
+
+
+class _StatefulRebatchedLoader(RebatchedLoader):
+    """Its state is the inner loader's from before the oldest held batch, and how much of that batch was yielded."""
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._held:
+            return {"version": _STATE_VERSION, "loader": self._held[0].state_before, "skip": self._held[0].start}
+        return {"version": _STATE_VERSION, "loader": self.loader.state_dict(), "skip": self._skip}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if set(state) != {"version", "loader", "skip"}:  # saved before the loader was wrapped
+            state = {"version": _STATE_VERSION, "loader": state, "skip": 0}
+        if state["version"] > _STATE_VERSION:
+            raise ValueError(
+                f"This `RebatchedLoader` state has format {state['version']}. Upgrade Lightning to load it."
+            )
+        self.loader.load_state_dict(state["loader"])
+        self._held, self._skip = deque(), state["skip"]
+
+
+def _take(held: deque[_Held], size: int, layout: _Layout) -> Any:
+    parts = []
+    while size:
+        oldest = held[0]
+        stop = min(oldest.size, oldest.start + size)
+        is_whole = (oldest.start, stop) == (0, oldest.size)
+        parts.append(oldest.batch if is_whole else layout.cut(oldest.batch, oldest.start, stop))
+        size, oldest.start = size - (stop - oldest.start), stop
+        if stop == oldest.size:
+            held.popleft()
+    return parts[0] if len(parts) == 1 else layout.join(parts)

@@ -1,0 +1,145 @@
+import pickle
+from collections import namedtuple
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.utilities import RebatchedLoader
+from tests_pytorch.helpers.resizing import Resizing, StatefulStream
+from tests_pytorch.helpers.shards import Shards
+from tests_pytorch.helpers.traced import TracedModel, fit_on_ranks, quiet_trainer
+
+Pair = namedtuple("Pair", "array names")
+
+
+@dataclass(frozen=True)
+class Record:
+    pair: Pair
+    note: str = "constant"
+
+
+def nested(ids):
+    record = Record(Pair(np.array(ids), [f"n{i}" for i in ids]))
+    return {"x": (torch.tensor(ids)[:, None].expand(-1, 3), None), "record": record, "fields": [torch.tensor(ids)] * 2}
+
+
+def test_uneven_workers():
+    inner = DataLoader(Shards(13, 70), batch_size=8, num_workers=2)
+    batches = list(RebatchedLoader(inner))
+    assert [len(batch) for batch in batches] == [8] * 10 + [3]
+    assert torch.equal(torch.cat(batches), torch.cat(list(inner)))
+
+
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@given(sizes=st.lists(st.integers(1, 9), max_size=8), size=st.integers(1, 9), drop_last=st.booleans())
+def test_nested_batches_are_cut_anew_and_little_is_held(sizes, size, drop_last):
+    fetched, ids = [], list(range(sum(sizes)))
+
+    def source():
+        for count in sizes:
+            fetched.extend(ids[len(fetched) : len(fetched) + count])
+            yield nested(fetched[-count:])
+
+    expected = [ids[i : i + size] for i in range(0, len(ids), size) if not drop_last or i + size <= len(ids)]
+    for batch, wanted in zip(RebatchedLoader(source(), size, drop_last), expected, strict=True):
+        assert batch["x"][0].tolist() == [[i] * 3 for i in wanted]
+        assert batch["x"][1] is None
+        assert [field.tolist() for field in batch["fields"]] == [wanted] * 2
+        assert batch["record"].pair.array.tolist() == wanted
+        assert (batch["record"].pair.names, batch["record"].note) == ([f"n{i}" for i in wanted], "constant")
+        assert len(fetched) - wanted[-1] - 1 < max(sizes)
+
+
+def test_list_of_samples():
+    images = [torch.full((3, 2), i) for i in range(7)]
+    batches = list(RebatchedLoader(DataLoader(images, batch_size=4, collate_fn=list), 5))
+    assert [[int(image[0, 0]) for image in batch] for batch in batches] == [[0, 1, 2, 3, 4], [5, 6]]
+
+
+def test_full_batch_passes_untouched_while_nothing_is_held():
+    batches = [nested([0, 1]), nested([2]), nested([3]), nested([4, 5])]
+    first, _, last = RebatchedLoader(batches, 2)
+    assert first is batches[0]
+    assert last is batches[-1]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="pinning needs a GPU")
+def test_pinned_memory_stays_pinned():
+    batches = list(RebatchedLoader(DataLoader(range(20), batch_size=3, pin_memory=True), 2))
+    assert [batch.is_pinned() for batch in batches] == [True] * 10
+
+
+@pytest.mark.parametrize(
+    ("batches", "message"),
+    [
+        ([{"ids": torch.ones(1, 5)}, {"ids": torch.ones(1, 7)}], r"`batch\['ids'\]`.*\(1, 5\) and \(1, 7\). Pad"),
+        ([{"x": torch.ones(1), "n": 1}, {"x": torch.ones(1), "n": 2}], r"`batch\['n'\]` is one value"),
+        ([{"x": torch.ones(1)}, {"y": torch.ones(1)}], "other keys"),
+        ([{"x": torch.ones(1), "y": torch.ones(3)}], r"`batch\['x'\]` has 1, `batch\['y'\]` has 3"),
+        ([object()], "holds no tensor"),
+    ],
+)
+def test_batches_that_cannot_be_joined(batches, message):
+    with pytest.raises(ValueError, match=message):
+        list(RebatchedLoader(batches, 2))
+
+
+@pytest.mark.parametrize("size", [None, 0, 2.0, True])
+def test_bad_batch_size(size):
+    with pytest.raises(ValueError, match="batch_size"):
+        RebatchedLoader([], size)
+
+
+def test_sampler_gets_the_epoch_and_a_plain_loader_has_no_state():
+    sampler = DistributedSampler(range(8), 1, 0)
+    loader = RebatchedLoader(DataLoader(range(8), 3, sampler=sampler), 4)
+    model = TracedModel(loader=lambda _: loader)
+    quiet_trainer(max_epochs=2).fit(model)
+    assert (sampler.epoch, model.order(1)) == (1, list(sampler))
+    assert not hasattr(loader, "state_dict")
+    assert len(list(pickle.loads(pickle.dumps(loader)))) == 2
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_resume_keeps_held_samples(tmp_path, workers):
+    def make(_):
+        return RebatchedLoader(StatefulDataLoader(StatefulStream(22), 4, num_workers=workers), 5)
+
+    control, saver = TracedModel(loader=make), ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+    quiet_trainer(max_epochs=2, enable_checkpointing=True, callbacks=saver).fit(control)
+    for step in range(1, 6):
+        model = TracedModel(loader=make)
+        quiet_trainer(max_epochs=2).fit(model, ckpt_path=tmp_path / f"step={step}.ckpt", weights_only=True)
+        assert model.batches() == control.batches()[step:]
+
+
+def test_reload_carries_held_samples():
+    model = Resizing({2: 3}, loader=lambda m: RebatchedLoader(StatefulDataLoader(StatefulStream(25), 5), m.batch_size))
+    quiet_trainer(max_epochs=1).fit(model)
+    assert (model.sizes(), model.order()) == ([8, 8, 3, 3, 3], list(range(25)))
+
+
+def test_ranks_stop_together_and_say_what_is_left(tmp_path, recwarn):
+    model = TracedModel(loader=lambda _: RebatchedLoader(DataLoader(Shards(24, 29, by_rank=True), 8)))
+    note = LambdaCallback(on_train_epoch_end=lambda *_: setattr(model, "said", [str(w.message) for w in recwarn]))
+    ranks = fit_on_ranks(model, tmp_path, names=["events", "said"], callbacks=[note], max_epochs=2)
+    assert [[event[0] for event in rank["events"]] for rank in ranks] == [(["train"] * 3 + ["val"]) * 2] * 2
+    assert any("1 of 2 ran out of batches. At least 5 samples" in message for message in ranks[0]["said"])
+
+
+@pytest.mark.parametrize(("wrap", "graphs"), [(False, 3), (True, 1)])
+def test_compiled_graphs(wrap, graphs):
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    inner = DataLoader(Shards(13, 70), batch_size=8, num_workers=2)
+    model = TracedModel(loader=lambda _: RebatchedLoader(inner, drop_last=True) if wrap else inner)
+    model.layer = torch.compile(torch.nn.Sequential(model.layer), backend="eager", dynamic=False)
+    quiet_trainer(max_epochs=1, limit_val_batches=0).fit(model)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
