@@ -65,6 +65,7 @@ class _Reloader:
         self.record = state.get("reload")
         if self.record is not None:
             self._loop._combined_loader = None  # one built for `estimated_stepping_batches` lacks the saved length
+            self.record = {**self.record, "pending": self.record["pending"] or self.is_pending}
             self.size_may_change = True
 
     def intercepts_setup(self) -> bool:
@@ -181,6 +182,14 @@ class _Reloader:
         """Ends an epoch whose length was an upper bound, as that of a stream with several workers is."""
         if self._full_length is not None and _ran_dry(self._loop.epoch_loop, fetcher):
             _end_early(self._loop.epoch_loop, fetcher, self._loop.max_batches)
+
+    def build_idle(self) -> None:
+        """Builds the loaders for a run that is about to end, without starting their workers."""
+        self._loop._combined_loader, self.is_building, self.size_may_change = None, True, True
+        try:
+            self._loop.setup_data()
+        finally:
+            self.is_building = False
 
     def end_epoch(self) -> None:
         self._fetcher = None

@@ -84,9 +84,9 @@ class _StreamChecks:
             self._warn(
                 "uneven",
                 f"Training batch {short[0]} has {short[1]} samples instead of {watch.size}, and is not the last. Each"
-                " dataloader worker batches its own share of an iterable dataset, so a worker that runs out early yields"
-                " a short batch in mid-epoch. That also makes `torch.compile` recompile. For batches of one size, wrap"
-                " the dataloader in `lightning.pytorch.utilities.RebatchedLoader`.",
+                " dataloader worker batches its own share of an iterable dataset, so a worker that runs out early"
+                " yields a short batch in mid-epoch. That also makes `torch.compile` recompile. For batches of one"
+                " size, wrap the dataloader in `lightning.pytorch.utilities.RebatchedLoader`.",
             )
 
     def on_epoch_end(self, loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> None:

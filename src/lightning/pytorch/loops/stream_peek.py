@@ -3,6 +3,7 @@
 import dis
 import inspect
 from collections.abc import Iterator
+from contextlib import suppress
 from numbers import Number
 from pathlib import PurePath
 from types import CodeType
@@ -31,14 +32,13 @@ def _has_more(loader: Any, iterator: Any) -> bool:
     elif not _keeps_no_position(loader.dataset):
         return False
     timeout, iterator._timeout = iterator._timeout, _SECONDS_TO_WAIT
-    try:
-        with isolate_rng(include_cuda=False):
-            next(iterator)
-    except Exception:  # also `StopIteration`. An error here belongs to a batch that nobody asked for
-        return False
-    finally:
-        iterator._timeout = timeout
-    return True
+    has_more = False
+    # this also takes `StopIteration`. Any other error belongs to a batch that nobody asked for
+    with isolate_rng(include_cuda=False), suppress(Exception):
+        next(iterator)
+        has_more = True
+    iterator._timeout = timeout
+    return has_more
 
 
 def _keeps_no_position(dataset: Any) -> bool:

@@ -1,0 +1,111 @@
+"""Asks a policy what to try, runs the trials, and applies the answer."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Callable, Optional
+
+from lightning.pytorch.tuner.findings import _explain_failure, _warn_about_data
+from lightning.pytorch.tuner.new_size import _use_new_size
+from lightning.pytorch.tuner.policy import _Answer, _binsearch, _Known, _Policy, _power
+from lightning.pytorch.tuner.policy_estimate import _estimate
+from lightning.pytorch.tuner.policy_throughput import _throughput
+from lightning.pytorch.tuner.report import TOO_FEW_SAMPLES, BatchSizeReport, BatchSizeTrial
+from lightning.pytorch.tuner.search_options import _SearchOptions
+from lightning.pytorch.tuner.size_trial import _Ranks, _Result, _SizeTrials
+from lightning.pytorch.tuner.trial_data import _declared_size
+from lightning.pytorch.tuner.trial_session import _check_may_search, _TrialSession
+from lightning.pytorch.utilities.parsing import _lightning_get_all_attr_holders, lightning_getattr, lightning_setattr
+from lightning.pytorch.utilities.rank_zero import rank_zero_info
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
+_POLICIES: dict[str, _Policy] = {
+    "power": _power,
+    "binsearch": _binsearch,
+    "estimate": _estimate,
+    "throughput": _throughput,
+}
+_MODES_WITH_MARGIN = ("binsearch", "estimate")
+
+
+class _Search:
+    def __init__(self, trainer: "pl.Trainer", options: _SearchOptions, ranks: Optional[_Ranks] = None) -> None:
+        _check_may_search(trainer)
+        self._trainer, self._options, self._ranks = trainer, options, ranks or _Ranks()
+        self._results: list[_Result] = []
+        self.report = BatchSizeReport(options.mode, options.init_val, "`max_trials` is 0")
+        model, name = trainer.lightning_module, options.batch_arg_name
+        lightning_getattr(model, name)  # raises if there is none
+        holders = _lightning_get_all_attr_holders(model, name)
+        self._before = [(h, h[name] if isinstance(h, dict) else getattr(h, name)) for h in holders]
+
+    def run(self, is_oom_error: Callable[[BaseException], bool]) -> None:
+        """Fills the report, and leaves the batch size as it was."""
+        if not self._options.max_trials:
+            return
+        try:
+            with _TrialSession(self._trainer) as session:
+                self._follow_policy(_SizeTrials(self._trainer, session, self._options, self._ranks, is_oom_error))
+        finally:
+            for holder, value in self._before:
+                put = holder.__setitem__ if isinstance(holder, dict) else holder.__setattr__
+                put(self._options.batch_arg_name, value)
+
+    def apply(self) -> None:
+        size = self.report.batch_size
+        if size is None:
+            _explain_failure(self._results, self._options)
+            return
+        _warn_about_data(self.report, self._results, self._options)
+        lightning_setattr(self._trainer.lightning_module, self._options.batch_arg_name, size)
+        if any(value != size for _, value in self._before) or self._loader_lags():
+            _use_new_size(self._trainer)
+
+    def _follow_policy(self, trials: _SizeTrials) -> None:
+        options = self._options
+        known = _Known(options.init_val, options.max_val, options.max_trials)
+        while not isinstance(decision := _POLICIES[options.mode](known), _Answer):
+            if known.trials:
+                last = known.trials[-1]
+                verb = "succeeded" if last.passed else "failed"
+                rank_zero_info(f"Batch size {last.batch_size} {verb}, trying batch size {decision.size}")
+            result = trials.run(decision.size)
+            if result.samples:
+                known = replace(known, length=min(result.samples, known.length or result.samples))
+            if result.outcome != TOO_FEW_SAMPLES or known.cap >= decision.size:  # else only the cap was learned
+                known = _with_trial(known, decision.size, result)
+                self._results.append(result)
+        size = decision.size
+        if size is not None:
+            _log_cap(known, size)
+            size = _apply_margin(size, options)
+        self.report = BatchSizeReport(options.mode, size, decision.reason, list(known.trials))
+
+    def _loader_lags(self) -> bool:
+        """Whether the attribute had the right value already, but got it after the running loader was built."""
+        loop: Any = self._trainer.fit_loop if self._trainer.state.fn == "fit" else self._trainer._active_loop
+        live = tuple(map(_declared_size, getattr(loop._combined_loader, "flattened", ())))
+        follows = [t.batch_size in r.loader_sizes for t, r in zip(self.report.trials, self._results) if t.passed]
+        return bool(follows) and all(follows) and any(live) and self.report.batch_size not in live
+
+
+def _with_trial(known: _Known, size: int, result: _Result) -> _Known:
+    trial = BatchSizeTrial(size, result.outcome, None, None, result.samples_per_second, result.batches, result.seconds)
+    if (reading := result.reading) is not None:
+        trial = replace(trial, peak_memory=reading.peak, memory_budget=reading.budget)
+        known = replace(known, floor=reading.floor, overrun_is_fatal=reading.overrun_is_fatal)
+    return replace(known, trials=[*known.trials, trial])
+
+
+def _log_cap(known: _Known, size: int) -> None:
+    if size >= known.max_val:
+        rank_zero_info(f"Reached the maximum batch size limit of {known.max_val}. Stopping search.")
+    if known.length is not None and size >= known.length:
+        rank_zero_info(f"The batch size {size} is greater or equal than the length of your dataset: {known.length}.")
+
+
+def _apply_margin(size: int, options: _SearchOptions) -> int:
+    reduced = max(int(size * (1 - options.margin)), 1) if options.mode in _MODES_WITH_MARGIN else size
+    if reduced != size:
+        rank_zero_info(f"Applying margin of {options.margin:.1%}, reducing batch size from {size} to {reduced}")
+    return reduced

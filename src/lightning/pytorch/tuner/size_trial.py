@@ -1,0 +1,135 @@
+"""Tries one batch size in this process, and says how it went."""
+
+import traceback
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Callable, Optional
+
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.tuner.memory_gauge import _gauge_for, _Reading
+from lightning.pytorch.tuner.report import OUT_OF_MEMORY, PASSED, TOO_FEW_SAMPLES
+from lightning.pytorch.tuner.search_options import _SearchOptions
+from lightning.pytorch.tuner.stopwatch import _Stopwatch
+from lightning.pytorch.tuner.trial_data import _declared_size, _Demand, _TooFewSamples, _TrialLoader
+from lightning.pytorch.tuner.trial_session import _Trial, _TrialSession
+from lightning.pytorch.utilities.batch_layout import _fields, _is_array, _leading_size
+from lightning.pytorch.utilities.memory import garbage_collection_cuda
+from lightning.pytorch.utilities.out_of_memory import _causes, _may_be_out_of_memory
+from lightning.pytorch.utilities.parsing import lightning_setattr
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
+
+@dataclass
+class _Result:
+    outcome: str = PASSED
+    doubt: Optional[BaseException] = None  # an error that counts as out of memory only if a smaller size passes
+    samples: Optional[int] = None  # in the data
+    reading: Optional[_Reading] = None
+    samples_per_second: Optional[float] = None
+    batches: int = 0
+    seconds: float = 0.0
+    loader_sizes: tuple[Optional[int], ...] = ()  # the batch sizes that the loaders really had
+    shapes: set[tuple[tuple[int, ...], ...]] = field(default_factory=set)  # of each batch's fields
+
+
+class _Ranks:
+    """The processes that search together. This one is alone."""
+
+    def apart(self) -> AbstractContextManager:
+        """A context in which the model runs without waiting for another process."""
+        return nullcontext()
+
+    def agree(self, attempt: Callable[[], _Result]) -> _Result:
+        """Calls ``attempt`` in each process, and returns the same result in all."""
+        return attempt()
+
+
+def _shapes(node: Any) -> tuple[tuple[int, ...], ...]:
+    if _is_array(node):
+        return () if getattr(node, "is_nested", False) else (tuple(node.shape),)
+    return tuple(shape for child in (_fields(node) or {}).values() for shape in _shapes(child))
+
+
+class _SizeTrials:
+    def __init__(
+        self,
+        trainer: "pl.Trainer",
+        session: _TrialSession,
+        options: _SearchOptions,
+        ranks: _Ranks,
+        is_oom_error: Callable[[BaseException], bool],
+    ) -> None:
+        self._trainer, self._session, self._options, self._ranks = trainer, session, options, ranks
+        self._is_oom_error = is_oom_error
+        self._gauge = _gauge_for(trainer.strategy.root_device, trainer.num_devices)
+        self._demand = _Demand(0)
+
+    def run(self, size: int) -> _Result:
+        return self._ranks.agree(partial(self._attempt, size))
+
+    def _attempt(self, size: int) -> _Result:
+        result, start = _Result(), perf_counter()
+        with self._session.trial() as trial:
+            try:
+                self._try(trial, size, result)
+            except _TooFewSamples as shortage:
+                result.outcome, result.samples = TOO_FEW_SAMPLES, shortage.available
+            except Exception as error:
+                is_certain = self._is_oom_error(error)
+                if not is_certain and not _may_be_out_of_memory(error):
+                    raise
+                result.outcome, result.doubt = OUT_OF_MEMORY, None if is_certain else error
+                for cause in _causes(error):  # the frames hold the failed step's tensors
+                    traceback.clear_frames(cause.__traceback__)
+            if result.outcome == OUT_OF_MEMORY:
+                trial.release()
+                garbage_collection_cuda()  # before the run's gradients are allocated again
+        result.seconds = perf_counter() - start
+        return result
+
+    def _try(self, trial: _Trial, size: int, result: _Result) -> None:
+        trainer, options = self._trainer, self._options
+        lightning_setattr(trainer.lightning_module, options.batch_arg_name, size)
+        self._gauge.start()
+        # the hooks run on all ranks together, since they may wait for each other
+        loader = trial.load()
+        if trial.stage == RunningStage.TRAINING and trainer.enable_validation:
+            trial.load(validation=True).serve(_Demand(options.steps_per_trial))
+        result.samples, result.loader_sizes = loader.samples, tuple(map(_declared_size, loader.flattened))
+        if result.samples is not None and 0 < result.samples < size:
+            raise _TooFewSamples(result.samples)
+
+        def note(batch: Any) -> None:
+            result.batches += 1
+            result.shapes.add(_shapes(batch))
+            if not any(result.loader_sizes):
+                result.loader_sizes = (_leading_size(batch),)
+
+        is_timed = options.mode == "throughput"
+        watch = self._stopwatch(trial, loader, is_timed)
+        self._demand = replace(
+            self._demand,
+            batches=watch.most_batches if is_timed else trial.batches_for(options.steps_per_trial),
+            size=size,
+            make_batch=partial(options.worst_case, size) if options.worst_case is not None else None,
+            before_fetch=watch.lap,
+            after_fetch=note,
+        )
+        loader.serve(self._demand)
+        with self._ranks.apart():
+            trial.run(None if is_timed else options.steps_per_trial, after_steps=watch.lap)
+        result.reading = self._gauge.read()
+        if (speed := watch.batches_per_second) is not None:
+            result.samples_per_second = speed * (max(filter(None, result.loader_sizes), default=0) or size)
+
+    def _stopwatch(self, trial: _Trial, loader: _TrialLoader, is_timed: bool) -> _Stopwatch:
+        window = self._trainer.accumulate_grad_batches if trial.stage == RunningStage.TRAINING else 1
+        if not is_timed:
+            return _Stopwatch(self._gauge.wait, warm_up=window, group=window)
+        workers = max(getattr(part, "num_workers", 0) for part in loader.flattened)
+        prefetched = workers * max(getattr(part, "prefetch_factor", 0) or 0 for part in loader.flattened)
+        return _Stopwatch.steady(self._gauge.wait, self._options.steps_per_trial, window, workers, prefetched)

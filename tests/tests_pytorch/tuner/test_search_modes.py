@@ -1,0 +1,176 @@
+import json
+import logging
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from lightning.pytorch.tuner import Tuner, host_memory
+from tests_pytorch.helpers.searching import MIB, Hungry, Limited, cap_memory, finder_at, in_child, on_linux
+from tests_pytorch.helpers.traced import quiet_trainer
+
+
+def search_then_train(model, **options):
+    tuner = Tuner(quiet_trainer(max_steps=20, limit_val_batches=1, accelerator=options.pop("accelerator", "cpu")))
+    tuner.scale_batch_size(model, **options)
+    model.trainer.fit(model)
+    return tuner.batch_size_report, model.trainer.global_step
+
+
+@on_linux
+def test_modes_under_a_real_cap():
+    def run(mode):
+        search_then_train(Hungry(), max_trials=1)  # imports what a search needs
+        cap_memory(100 * MIB)
+        return search_then_train(Hungry(), mode=mode)
+
+    (exact, steps), (estimate, more_steps) = (in_child(lambda m=mode: run(m)) for mode in ("binsearch", "estimate"))
+    assert steps == more_steps == 20
+    assert 60 < exact.batch_size < 200
+    assert "out of memory" in [trial.outcome for trial in exact.trials]
+    assert estimate.batch_size >= 0.9 * exact.batch_size
+    assert len(estimate.trials) <= 6 < len(exact.trials)
+
+
+@on_linux
+def test_saved_state_takes_no_memory_from_the_search():
+    class Heavy(Hungry):
+        def __init__(self, weight):
+            super().__init__()
+            self.register_buffer("ballast", torch.ones(weight * MIB, dtype=torch.uint8))
+
+    def run(weight):
+        search_then_train(Hungry(), max_trials=1)
+        model = Heavy(weight)
+        cap_memory(100 * MIB)
+        return Tuner(quiet_trainer(max_epochs=1)).scale_batch_size(model, mode="binsearch", steps_per_trial=1)
+
+    assert in_child(lambda: run(150)) >= in_child(lambda: run(0)) - 2
+
+
+@on_linux
+def test_estimate_stays_within_a_limit_that_would_kill():
+    def run():
+        search_then_train(Hungry(), max_trials=1)
+        total = host_memory._process_status()["VmRSS"] + 120 * MIB
+        with mock.patch.object(host_memory, "_system_headroom", lambda: total - host_memory._process_status()["VmRSS"]):
+            return search_then_train(Hungry(), mode="estimate")[0]
+
+    report = in_child(run)
+    assert 60 < max(trial.batch_size for trial in report.trials) <= 120
+    assert "predicted" in report.stop_reason
+
+
+@pytest.mark.parametrize(
+    ("entry", "files"),
+    [
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "900", "a/memory.current": "500"}),
+        ("4:memory:/host/path", {"memory/memory.limit_in_bytes": "900", "memory/memory.usage_in_bytes": "500"}),
+    ],
+)
+def test_cgroup_limit(tmp_path, monkeypatch, entry, files):
+    stat = {f"{name.rsplit('/', 1)[0]}/memory.stat": "inactive_file 100\ntotal_inactive_file 100" for name in files}
+    for name, text in {**files, **stat, "self/cgroup": entry, "meminfo": "MemAvailable: 7 kB"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(host_memory, "_PROC", tmp_path)
+    monkeypatch.setattr(host_memory, "_CGROUP", tmp_path)
+    assert host_memory._system_headroom() == 500
+
+
+def test_estimate_bisects_where_memory_cannot_be_measured(tmp_path, monkeypatch):
+    monkeypatch.setattr(host_memory, "_PROC", tmp_path)
+    report, _ = search_then_train(Limited(41), mode="estimate", margin=0)
+    assert (report.batch_size, report.trials[0].peak_memory) == (41, None)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("mode", ["power", "binsearch", "estimate"])
+def test_cuda_with_a_memory_fraction(mode):
+    torch.cuda.set_per_process_memory_fraction(400 * MIB / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        report, steps = search_then_train(Hungry(), mode=mode, accelerator="cuda")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert (256 <= report.batch_size < 400, steps) == (True, 20)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_throughput_counts_loading_and_leaves_out_warm_up(accumulate):
+    clock = [0.0]
+
+    def collate(samples):
+        clock[0] += max(len(samples), 16) / 1000
+        return torch.tensor(samples)
+
+    class Compiling(Limited):
+        def on_train_batch_start(self, batch, batch_idx):
+            clock[0] += len(batch) * (batch_idx < 2)
+
+    model = Compiling(10**6, 4096, loader=lambda m: DataLoader(range(4096), m.batch_size, collate_fn=collate))
+    tuner = Tuner(quiet_trainer(max_epochs=1, accumulate_grad_batches=accumulate))
+    with mock.patch("lightning.pytorch.tuner.stopwatch.perf_counter", side_effect=lambda: clock[0]):
+        assert tuner.scale_batch_size(model, mode="throughput") == 16
+    speeds = {trial.batch_size: round(trial.samples_per_second) for trial in tuner.batch_size_report.trials}
+    assert speeds == {2: 125, 4: 250, 8: 500, 16: 1000, 32: 1000, 64: 1000}
+
+
+class Padded(Limited):
+    """Its memory goes with the number of tokens, and the longest sample comes last."""
+
+    def __init__(self):
+        def pad(lengths):
+            return torch.ones(len(lengths), max(lengths))
+
+        super().__init__(400, loader=lambda m: DataLoader([1, 1, 2, 2] * 200 + [50], m.batch_size, collate_fn=pad))
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch.flatten(), batch_idx)
+
+
+def test_varying_shapes_warn_and_worst_case_mends():
+    with pytest.warns(UserWarning, match="shapes of the batches varied.*worst_case"):
+        assert Tuner(quiet_trainer(max_epochs=1)).scale_batch_size(Padded()) == 128
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*shapes of the batches")
+        assert (
+            Tuner(quiet_trainer(max_epochs=1)).scale_batch_size(Padded(), worst_case=lambda n: torch.ones(n, 50)) == 8
+        )
+        assert Tuner(quiet_trainer(max_epochs=1)).scale_batch_size(Limited(20, 50)) == 16
+
+
+def test_report_and_output(caplog):
+    class Nagging(Limited):
+        def on_train_start(self):
+            if self.trainer.tuning:
+                warnings.warn("the same again", stacklevel=1)
+
+    finder = finder_at("on_fit_start")
+    with caplog.at_level(logging.INFO), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with (
+            mock.patch("gc.collect") as collect,
+            mock.patch.object(logging.getLogger("lightning.pytorch"), "propagate", True),
+        ):
+            quiet_trainer(max_steps=1, callbacks=finder).fit(Nagging(8))
+    assert collect.call_count == 1
+    assert [str(warning.message) for warning in caught].count("the same again") == 1
+    messages = [record.getMessage() for record in {id(r): r for r in caplog.records}.values()]
+    assert sum("`Trainer.fit` stopped" in message for message in messages) == 1
+    assert messages.count(str(finder.report)) == 1
+    assert str(finder.report).endswith("The power search stopped because size 16 failed.")
+
+    data = json.loads(json.dumps(finder.report.to_dict()))
+    assert [(t["batch_size"], t["outcome"], t["batches"]) for t in data["trials"]] == [
+        (2, "passed", 3),
+        (4, "passed", 3),
+        (8, "passed", 3),
+        (16, "out of memory", 1),
+    ]
+    pytest.importorskip("matplotlib").use("agg")
+    _, speed = finder.report.plot().axes
+    assert speed.lines[0].get_xydata().tolist() == [
+        [t["batch_size"], t["samples_per_second"]] for t in data["trials"][:3]
+    ]

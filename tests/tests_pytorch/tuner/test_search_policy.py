@@ -1,0 +1,93 @@
+import random
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lightning.pytorch.tuner.policy import _Known, _Try
+from lightning.pytorch.tuner.report import BatchSizeTrial
+from lightning.pytorch.tuner.search import _POLICIES
+
+MIB = 2**20
+quick = settings(max_examples=300, deadline=None, derandomize=True, database=None)
+
+
+def search(mode, fits, known, peak=None, speed=lambda size: size, budget=None):
+    for _ in range(200):
+        decision = _POLICIES[mode](known)
+        if not isinstance(decision, _Try):
+            return decision.size, known.trials
+        size = decision.size
+        if size > fits:
+            trial = BatchSizeTrial(size, "out of memory")
+        else:
+            trial = BatchSizeTrial(size, "passed", peak and int(peak(size)), budget, speed(size))
+        known = replace(known, trials=[*known.trials, trial])
+    raise AssertionError("the search does not end")
+
+
+@quick
+@given(
+    mode=st.sampled_from(list(_POLICIES)),
+    fits=st.integers(0, 3000),
+    start=st.integers(1, 4000),
+    max_val=st.integers(1, 4000),
+    length=st.none() | st.integers(1, 4000),
+    max_trials=st.sampled_from([1, 3, 50]),
+    claimed=st.none() | st.integers(1, 6000),
+)
+def test_answer_ran_and_is_within_the_caps(mode, fits, start, max_val, length, max_trials, claimed):
+    known = _Known(start, max_val, max_trials, length=length, floor=0)
+    memory = {"peak": lambda size: size * MIB, "budget": claimed * MIB} if claimed else {}
+    answer, trials = search(mode, fits, known, **memory)
+    cap = min(max_val, length or max_val)
+    assert all(1 <= trial.batch_size <= cap for trial in trials)
+    assert sum(trial.passed for trial in trials) <= max_trials
+    if fits == 0:
+        assert (answer, trials[-1].batch_size) == (None, 1)
+        return
+    assert answer in {trial.batch_size for trial in trials if trial.passed}
+    if max_trials == 50 and (mode == "binsearch" or (mode == "estimate" and not claimed)):
+        assert answer == min(fits, cap)
+    if max_trials == 50 and mode == "power":
+        assert answer == cap if fits >= cap else 2 * answer >= fits
+
+
+@quick
+@given(fits=st.integers(50, 2500), fixed=st.integers(0, 2000), seed=st.integers(0, 9))
+def test_estimate_is_cheap_and_close_on_noisy_readings(fits, fixed, seed):
+    rng, per_sample = random.Random(seed), 1000 / fits
+
+    def peak(size):
+        return (fixed + per_sample * size + rng.uniform(0, 5)) * MIB
+
+    known = _Known(2, 8192, 25, floor=fixed * MIB, overrun_is_fatal=True)
+    answer, trials = search("estimate", fits, known, peak, budget=(fixed + 1000) * MIB)
+    assert all(trial.passed for trial in trials)
+    assert len(trials) <= 6
+    assert sum(trial.batch_size for trial in trials) <= 2 * answer
+    assert answer >= 0.9 * fits
+
+
+@pytest.mark.parametrize(("fits", "least"), [(40, 40), (500, 500), (950, 860)])
+def test_estimate_recovers_from_a_wrong_prediction(fits, least):
+    answer, _ = search("estimate", fits, _Known(2, 8192, 25, floor=0), lambda size: size * MIB, budget=1000 * MIB)
+    assert least <= answer <= fits
+
+
+@pytest.mark.parametrize("start", [2, 512])
+def test_throughput_stops_at_the_plateau(start):
+    answer, trials = search("throughput", 10**6, _Known(start, 10**6, 25), speed=lambda size: min(size, 33))
+    assert answer == 32
+    assert max(trial.batch_size for trial in trials) == 4 * max(32, start)
+
+
+@pytest.mark.parametrize("disturbed", [32, 64, 128])
+def test_throughput_is_not_swayed_by_one_slow_reading(disturbed):
+    slow = [disturbed]
+
+    def speed(size):
+        return min(size, 64) * (0.75 if size in slow and slow.pop() else 1)
+
+    assert search("throughput", 10**6, _Known(2, 10**6, 25), speed=speed)[0] == 64
