@@ -54,7 +54,7 @@ class Limited(TracedModel):
 
 
 def at_hook(finder_class, search, hook, when):
-    """A subclass of ``finder_class`` that calls its method ``search`` from ``hook`` only, the first time ``when`` holds."""
+    """A subclass that calls its method ``search`` from ``hook`` only, the first time that ``when`` holds."""
 
     def run(self, trainer, model, *_, **__):
         if not trainer.sanity_checking and not self.runs and when(trainer):

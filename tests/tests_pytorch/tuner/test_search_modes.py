@@ -55,8 +55,8 @@ def test_estimate_stays_within_a_limit_that_would_kill():
     def run():
         search_then_train(Hungry(), max_trials=1)
         total = host_memory._process_status()["VmRSS"] + 120 * MIB
-        with mock.patch.object(host_memory, "_system_headroom", lambda: total - host_memory._process_status()["VmRSS"]):
-            return search_then_train(Hungry(), mode="estimate")[0]
+        host_memory._system_headroom = lambda: total - host_memory._process_status()["VmRSS"]
+        return search_then_train(Hungry(), mode="estimate")[0]
 
     report = in_child(run)
     assert 60 < max(trial.batch_size for trial in report.trials) <= 120

@@ -16,8 +16,8 @@ def _explain_failure(results: list[_Result], options: _SearchOptions) -> None:
             " hook is called."
         )
     rank_zero_warn(
-        f"No batch size fits in memory, not even 1, so `{options.batch_arg_name}` is left as it was. Try a smaller model"
-        " or smaller samples, lower `precision`, activation checkpointing, or a device with more free memory."
+        f"No batch size fits in memory, not even 1, so `{options.batch_arg_name}` is left as it was. Try a smaller"
+        " model or smaller samples, lower `precision`, activation checkpointing, or a device with more free memory."
     )
 
 

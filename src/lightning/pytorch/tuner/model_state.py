@@ -44,6 +44,8 @@ class _ModelState:
         for module in _modules(model):
             if with_weights or isinstance(module, (Metric, MetricCollection)):
                 self._add_module(module)
+            elif module._non_persistent_buffers_set:  # no checkpoint holds them
+                self._steps.append(self._save(module._buffers))
             self._add_attribute(module, "training")
         self._add_attribute(model, "_param_requires_grad_state")
         self._add_attribute(model, "_metric_attributes")
@@ -70,7 +72,7 @@ class _ModelState:
         self._steps.append(lambda: set_attribute(owner, name, value()))
 
     def _add_module(self, module: Module) -> None:
-        is_unshaped = any(map(is_lazy, (*module._parameters.values(), *module._buffers.values())))
+        is_unshaped = any(map(is_lazy, (*module.parameters(recurse=False), *module.buffers(recurse=False))))
         if is_unshaped or isinstance(module, (Metric, MetricCollection)):
             # their plain attributes are state too. A lazy module also changes its class in its first call
             self._add_attribute(module, "__class__")

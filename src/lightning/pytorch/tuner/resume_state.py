@@ -20,7 +20,8 @@ class _RandomState:
     def __init__(self, device: torch.device) -> None:
         self._host, self._device = _collect_rng_states(include_cuda=False), device
         self._api: Any = None if device.type == "cpu" else getattr(torch, device.type, None)
-        self._state = self._api.get_rng_state(device) if hasattr(self._api, "get_rng_state") else None
+        get_state = getattr(self._api, "get_rng_state", None)
+        self._state = None if get_state is None else get_state(device)
 
     def restore(self) -> None:
         _set_rng_states(self._host)

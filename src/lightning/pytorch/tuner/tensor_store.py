@@ -24,7 +24,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _memory_order(tensor: Tensor) -> list[int]:
-    return sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+    return sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])
 
 
 def _chunks(flat: Tensor) -> Iterator[Tensor]:

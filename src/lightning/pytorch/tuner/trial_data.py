@@ -85,7 +85,7 @@ class _Refill(Iterable):
 
     def close(self) -> None:
         for iterator in (self._iterator, getattr(self._loader, "_iterator", None)):
-            if hasattr(iterator, "_shutdown_workers"):
+            if iterator is not None and hasattr(iterator, "_shutdown_workers"):
                 iterator._shutdown_workers()
         self._iterator = None
 
@@ -125,11 +125,12 @@ class _TrialLoader(CombinedLoader):
     def __init__(self, trainer: "pl.Trainer", source: _DataLoaderSource, stage: RunningStage) -> None:
         loaders = _request_dataloader(source)
         if isinstance(loaders, CombinedLoader):
-            super().__init__(tree_unflatten(loaders.flattened, loaders._spec), loaders._mode)  # type: ignore[arg-type]
+            super().__init__(tree_unflatten(loaders.flattened, loaders._spec), loaders._mode)
         else:
             super().__init__(loaders, "max_size_cycle" if stage == RunningStage.TRAINING else "sequential")
         self._trainer, self._source, self._stage = trainer, source, stage
-        self._state, self._refills, self._demand = _DataState(), [], _Demand(0)
+        self._state, self._demand = _DataState(), _Demand(0)
+        self._refills: list[_Refill] = []
         for part in self.flattened:
             self._state.add(part, is_iterated=True)
 

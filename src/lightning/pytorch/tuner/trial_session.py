@@ -14,6 +14,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn, TrainerStatus
+from lightning.pytorch.tuner.ddp_state import _ddp_put_back
 from lightning.pytorch.tuner.resume_state import _ResumeState
 from lightning.pytorch.tuner.trial_data import _TrialLoader
 from lightning.pytorch.tuner.trial_loops import _TrialEvaluationLoop, _TrialFitLoop, _TrialPredictionLoop
@@ -122,8 +123,8 @@ class _Trial:
     def _check_progress(self, progress: Any) -> None:
         if not progress.current.started:
             raise MisconfigurationException(
-                f"A trial ran no batch, so it shows nothing. Make sure that `{self.stage.dataloader_prefix}_dataloader()`"
-                " yields batches every time it is called, and that no hook skips them while `trainer.tuning` is True."
+                f"A trial ran no batch, so it shows nothing. Make sure that the {self.stage.dataloader_prefix}"
+                " dataloader yields batches every time, and that no hook skips them while `trainer.tuning` is True."
             )
 
 
@@ -153,6 +154,7 @@ class _TrialSession:
     def __enter__(self) -> "_TrialSession":
         with ExitStack() as stack:
             stack.enter_context(_validation_clock_stopped(self._trainer))
+            stack.enter_context(_ddp_put_back(self._trainer))
             self._state = _ResumeState(self._trainer, self._with_weights)
             stack.callback(self._state.close)
             stack.callback(self._restore)  # once more, if Ctrl-C came in the middle of it
