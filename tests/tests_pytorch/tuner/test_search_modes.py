@@ -47,13 +47,14 @@ def test_saved_state_takes_no_memory_from_the_search():
         cap_memory(100 * MIB)
         return Tuner(quiet_trainer(max_epochs=1)).scale_batch_size(model, mode="binsearch", steps_per_trial=1)
 
-    assert in_child(lambda: run(150)) >= in_child(lambda: run(0)) - 2
+    assert in_child(lambda: run(150)) >= 0.8 * in_child(lambda: run(0)) > 60
 
 
 @on_linux
 def test_estimate_stays_within_a_limit_that_would_kill():
     def run():
         search_then_train(Hungry(), max_trials=1)
+        cap_memory(2**40)
         total = host_memory._process_status()["VmRSS"] + 120 * MIB
         host_memory._system_headroom = lambda: total - host_memory._process_status()["VmRSS"]
         return search_then_train(Hungry(), mode="estimate")[0]

@@ -70,10 +70,20 @@ def test_estimate_is_cheap_and_close_on_noisy_readings(fits, fixed, seed):
     assert answer >= 0.9 * fits
 
 
-@pytest.mark.parametrize(("fits", "least"), [(40, 40), (500, 500), (950, 860)])
+@pytest.mark.parametrize(("fits", "least"), [(40, 40), (500, 500), (700, 630), (950, 860)])
 def test_estimate_recovers_from_a_wrong_prediction(fits, least):
     answer, _ = search("estimate", fits, _Known(2, 8192, 25, floor=0), lambda size: size * MIB, budget=1000 * MIB)
     assert least <= answer <= fits
+
+
+@pytest.mark.parametrize("is_fatal", [False, True])
+@pytest.mark.parametrize("fits", [40, 110, 1000])
+def test_estimate_is_not_misled_while_the_optimizer_makes_the_peak(fits, is_fatal):
+    known = _Known(2, 8192, 25, floor=0, overrun_is_fatal=is_fatal)
+    answer, trials = search("estimate", fits, known, lambda size: max(180, 11 * size) * MIB, budget=11 * fits * MIB)
+    assert all(trial.passed for trial in trials)
+    assert len(trials) <= 6
+    assert answer >= 0.9 * fits
 
 
 @pytest.mark.parametrize("start", [2, 512])

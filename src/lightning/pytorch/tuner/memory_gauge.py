@@ -105,7 +105,8 @@ class _HostGauge(_Gauge):
         if not slacks:
             return None
         slack, is_fatal = min(slacks)
-        return _Reading(now["VmHWM"], now["VmHWM"] + max(slack, 0), now["VmRSS"], is_fatal)
+        peak = now["VmRSS"] + (resident if is_fatal else max(resident, reserved))  # an rlimit counts untouched pages
+        return _Reading(peak, peak + max(slack, 0), now["VmRSS"], is_fatal)
 
 
 def _gauge_for(device: torch.device, processes_on_host: int) -> _Gauge:

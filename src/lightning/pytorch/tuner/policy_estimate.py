@@ -1,46 +1,61 @@
 """The ``estimate`` mode: extrapolates peak memory to the budget, and confirms the result with a trial."""
 
 import math
+from collections.abc import Sequence
 from typing import Optional
 
 from lightning.pytorch.tuner.policy import _Answer, _binsearch, _blocker, _Decision, _Known, _limit_reached, _Try
 from lightning.pytorch.tuner.report import BatchSizeTrial
 
 _MOST_GROWTH = 8  # from one trial to the next. The smallest trials are too noisy to be trusted further
+_NOISE = 2**20  # bytes
 # shares of the predicted limit
 _REHEARSAL = 0.3  # cheap, and yet large enough to give the slope
 _AIM = 0.97
-_GOOD_ENOUGH = 0.92
-_NOISE = 2**20  # bytes
+_GOOD_ENOUGH = 0.91
+
+
+def _peak(trial: BatchSizeTrial) -> int:
+    return trial.peak_memory or 0
 
 
 def _slack(trial: BatchSizeTrial) -> int:
-    assert trial.peak_memory is not None
-    assert trial.memory_budget is not None
-    return trial.memory_budget - trial.peak_memory
+    return (trial.memory_budget or 0) - _peak(trial)
 
 
-def _predicted_limit(known: _Known) -> Optional[float]:
-    """The size at which the peak would meet the budget, or ``None`` if memory was not measured."""
-    passes = known.passes
-    if any(trial.peak_memory is None or trial.memory_budget is None for trial in passes):
+def _measured_slope(passes: Sequence[BatchSizeTrial], with_workers: bool) -> Optional[float]:
+    """Bytes for each sample, between the largest trial and a clearly smaller one."""
+    if len(passes) < 2:
         return None
     top = passes[-1]
-    assert top.peak_memory is not None
-    if len(passes) == 1:
-        # all that the step gave back is taken to grow with the batch, which errs on the safe side
-        limit = top.batch_size * (1 + _slack(top) / max(top.peak_memory - (known.floor or 0), _NOISE))
-        return limit if known.overrun_is_fatal else max(limit, 2 * top.batch_size / _AIM + 1)
-    low = next((trial for trial in reversed(passes) if 1.5 * trial.batch_size <= top.batch_size), passes[0])
-    assert low.peak_memory is not None
-    growth = max(top.peak_memory - low.peak_memory, _slack(low) - _slack(top), _NOISE)
-    return top.batch_size + _slack(top) * (top.batch_size - low.batch_size) / growth
+    low = next((trial for trial in reversed(passes) if 2 * trial.batch_size <= top.batch_size), passes[0])
+    # dataloader workers are no part of this process's peak, but take from the system's memory
+    growth = max(_peak(top) - _peak(low), _slack(low) - _slack(top) if with_workers else 0, _NOISE)
+    return growth / (top.batch_size - low.batch_size)
+
+
+def _predicted_limits(known: _Known) -> tuple[float, float]:
+    """The sizes at which the peak would meet the budget: one to rely on, and one that the slope alone gives."""
+    top, is_fatal = known.passes[-1], known.overrun_is_fatal
+    # While the optimizer's temporaries make the peak, it hardly rises with the size, and later it does. Taking all
+    # that a step gives back to grow with the size errs on the safe side of that bend.
+    bound = max(_peak(top) - (known.floor or 0), _NOISE) / top.batch_size
+    slope, earlier = _measured_slope(known.passes, is_fatal), _measured_slope(known.passes[:-1], is_fatal)
+    by_slope = math.inf if slope is None else top.batch_size + _slack(top) / slope
+    by_bound = top.batch_size + _slack(top) / bound
+    is_before_bend = slope is None or slope < 0.5 * bound
+    if is_fatal:
+        return min(by_slope, by_bound), by_slope
+    if is_before_bend:  # a failure costs little here, and the bound may be far too careful
+        return min(by_slope, max(by_bound, 3 * top.batch_size + 1)), by_slope
+    is_straight = slope is not None and earlier is not None and 0.8 * slope < earlier
+    return by_slope if is_straight else min(by_slope, by_bound), by_slope
 
 
 def _estimate(known: _Known) -> _Decision:
-    limit = _predicted_limit(known) if known.passes and not _limit_reached(known) else None
-    if limit is None:
+    if not known.passes or _limit_reached(known) or any(trial.memory_budget is None for trial in known.passes):
         return _binsearch(known)
+    limit, by_slope = _predicted_limits(known)
     best, aim = known.best, math.floor(_AIM * limit)
     if known.cap <= limit:
         aim = known.cap
@@ -49,16 +64,17 @@ def _estimate(known: _Known) -> _Decision:
 
     if (failed := _blocker(known)) is not None:
         return _after_a_miss(known, failed, limit, aim)
-    rehearsal = math.floor(_REHEARSAL * limit)
-    if rehearsal >= 1.5 * best:
-        aim = min(aim, rehearsal)
+    if _REHEARSAL * by_slope >= 1.5 * best:
+        aim = math.floor(min(aim, _REHEARSAL * by_slope))
     return _Try(min(aim, _MOST_GROWTH * best))
 
 
 def _after_a_miss(known: _Known, failed: int, limit: float, aim: int) -> _Decision:
-    is_near_miss = failed >= 0.8 * limit and sum(not trial.passed for trial in known.trials) == 1
-    if is_near_miss:
-        size = min(math.floor(_GOOD_ENOUGH * failed), aim)
-        return _Try(size) if size > known.best else _Answer(known.best, f"size {failed} failed")
+    if failed >= 0.6 * limit:  # the prediction was close, so a size just below is likely to pass and will do
+        just_below = math.floor(_GOOD_ENOUGH * failed)
+        if known.best >= just_below:
+            return _Answer(known.best, f"size {failed} failed")
+        if sum(not trial.passed for trial in known.trials) == 1:
+            return _Try(min(just_below, aim))
     decision = _binsearch(known)
     return _Try(min(decision.size, aim)) if isinstance(decision, _Try) else decision

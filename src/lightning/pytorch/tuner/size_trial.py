@@ -120,9 +120,12 @@ class _SizeTrials:
             after_fetch=note,
         )
         loader.serve(self._demand)
+        readings: list[Optional[_Reading]] = []
         with self._ranks.apart():
-            trial.run(None if is_timed else options.steps_per_trial, after_steps=watch.lap)
-        result.reading = self._gauge.read()
+            steps = None if is_timed else options.steps_per_trial
+            trial.run(steps, after_steps=lambda: (watch.lap(), readings.append(self._gauge.read())))
+        if readings[0] is not None and (reading := self._gauge.read()) is not None:
+            result.reading = replace(reading, floor=readings[0].floor)  # validation has freed the gradients since
         if (speed := watch.batches_per_second) is not None:
             result.samples_per_second = speed * (max(filter(None, result.loader_sizes), default=0) or size)
 

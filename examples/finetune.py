@@ -1,0 +1,104 @@
+"""Fine-tunes a small network on scikit-learn's digits under a real memory cap.
+
+The backbone is frozen at first. Unfreezing it takes more memory for each sample, so the batch size is found again.
+"""
+
+import ctypes
+import sys
+from pathlib import Path
+
+import torch
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset, random_split
+
+import lightning as L
+from lightning.pytorch.callbacks import BatchSizeFinder
+
+CAP = 160 * 2**20  # bytes beyond what is in use when training starts
+UNFREEZE_AT, EPOCHS = 2, 8
+
+
+class Classifier(L.LightningModule):
+    def __init__(self) -> None:
+        super().__init__()
+        self.batch_size = 2
+        layers: list[nn.Module] = [nn.Upsample(size=32, mode="bilinear")]
+        for channels in (1, 32, 32):
+            layers += [nn.Conv2d(channels, 32, 3, padding=1), nn.GroupNorm(4, 32), nn.GELU()]
+        self.backbone = nn.Sequential(*layers, nn.AvgPool2d(8), nn.Flatten()).requires_grad_(False)
+        self.head = nn.Linear(32 * 4 * 4, 10)
+        digits = load_digits()
+        data = TensorDataset(torch.tensor(digits.images).float()[:, None] / 16, torch.tensor(digits.target))
+        self.train_set, self.val_set = random_split(data, [0.8, 0.2])
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.backbone(images))
+
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    def validation_step(self, batch: list[Tensor]) -> None:
+        self.log("accuracy", (self(batch[0]).argmax(1) == batch[1]).float().mean())
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), lr=3e-3)
+
+    def train_dataloader(self) -> DataLoader:
+        return DataLoader(self.train_set, batch_size=self.batch_size, shuffle=True)
+
+    def val_dataloader(self) -> DataLoader:
+        return DataLoader(self.val_set, batch_size=self.batch_size)
+
+
+class FineTuning(BatchSizeFinder):
+    """Searches at the first epoch, and again when it has unfrozen the backbone."""
+
+    def on_fit_start(self, trainer: L.Trainer, model: L.LightningModule) -> None:
+        self.sizes: list[int] = []
+        print(cap_memory(model))
+
+    def on_train_epoch_start(self, trainer: L.Trainer, model: L.LightningModule) -> None:
+        if trainer.current_epoch == UNFREEZE_AT:
+            model.backbone.requires_grad_(True)
+        if trainer.current_epoch in (0, UNFREEZE_AT):
+            print(f"\nEpoch {trainer.current_epoch}: backbone {'unfrozen' if trainer.current_epoch else 'frozen'}")
+            self.scale_batch_size(trainer, model)
+            self.sizes.append(model.batch_size)
+
+
+def cap_memory(model: L.LightningModule) -> str:
+    if model.device.type == "cuda":
+        total = torch.cuda.get_device_properties(model.device).total_memory
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + CAP) / total, model.device)
+    elif model.device.type == "cpu" and sys.platform == "linux":
+        import resource
+
+        # glibc keeps freed tensors in its heap, which blurs so small a cap. This is its M_MMAP_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 2**20)
+        model(torch.zeros(64, 1, 8, 8))  # starts the threads, whose stacks count against the limit
+        used = int(Path("/proc/self/status").read_text().split("VmData:")[1].split()[0]) * 1024
+        resource.setrlimit(resource.RLIMIT_DATA, (used + CAP, resource.getrlimit(resource.RLIMIT_DATA)[1]))
+    else:
+        return "There is no memory cap on this platform, so both searches may end at the size of the dataset."
+    return f"Memory is capped at {CAP // 2**20} MiB more than is in use now."
+
+
+if __name__ == "__main__":
+    L.seed_everything(0, verbose=False)
+    torch.set_num_threads(2)
+    finder = FineTuning(init_val=8)
+    trainer = L.Trainer(
+        devices=1,
+        max_epochs=EPOCHS,
+        callbacks=[finder],
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(Classifier())
+    print(f"\nBatch size: {finder.sizes[0]} frozen, {finder.sizes[1]} unfrozen")
+    print(f"Validation accuracy: {trainer.callback_metrics['accuracy']:.1%}")
+    if finder.sizes[1] > finder.sizes[0]:
+        sys.exit("The search is wrong: a larger size cannot fit once the backbone is unfrozen.")
