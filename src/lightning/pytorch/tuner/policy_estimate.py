@@ -47,7 +47,8 @@ def _predicted_limits(known: _Known) -> tuple[float, float]:
     if is_fatal:
         return min(by_slope, by_bound), by_slope
     if is_before_bend:  # a failure costs little here, and the bound may be far too careful
-        return min(by_slope, max(by_bound, 3 * top.batch_size + 1)), by_slope
+        least = (3 if slope is None else 2) * top.batch_size + 1
+        return min(by_slope, max(by_bound, least)), by_slope
     is_straight = slope is not None and earlier is not None and 0.8 * slope < earlier
     return by_slope if is_straight else min(by_slope, by_bound), by_slope
 
