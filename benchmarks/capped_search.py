@@ -3,6 +3,7 @@
 search.py starts this once for each row. It uses only what stock Lightning has too.
 """
 
+import gc
 import json
 import logging
 import resource
@@ -63,6 +64,7 @@ def trainer(steps: int) -> L.Trainer:
 
 def cap(headroom: int) -> None:
     """Allows ``headroom`` bytes more than are in use."""
+    gc.collect()  # else a method that collects garbage would get more room
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
         torch.cuda.set_per_process_memory_fraction(headroom / torch.cuda.get_device_properties(0).total_memory)

@@ -18,7 +18,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
-_STATE_VERSION = 1
+_STATE_KEY, _STATE_VERSION = "rebatched_loader", 1
 
 
 @dataclass
@@ -144,19 +144,17 @@ class _StatefulRebatchedLoader(RebatchedLoader):
     """Its state is the inner loader's from before the oldest held batch, and how much of that batch was yielded."""
 
     def state_dict(self) -> dict[str, Any]:
-        if self._held:
-            return {"version": _STATE_VERSION, "loader": self._held[0].state_before, "skip": self._held[0].start}
-        return {"version": _STATE_VERSION, "loader": self.loader.state_dict(), "skip": self._skip}
+        held = self._held
+        inner, skip = (held[0].state_before, held[0].start) if held else (self.loader.state_dict(), self._skip)
+        # the inner state stays at the top level, so that the loader can also take it without this wrapper
+        return {**(inner or {}), _STATE_KEY: {"version": _STATE_VERSION, "skip": skip}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if set(state) != {"version", "loader", "skip"}:  # saved before the loader was wrapped
-            state = {"version": _STATE_VERSION, "loader": state, "skip": 0}
-        if state["version"] > _STATE_VERSION:
-            raise ValueError(
-                f"This `RebatchedLoader` state has format {state['version']}. Upgrade Lightning to load it."
-            )
-        self.loader.load_state_dict(state["loader"])
-        self._held, self._skip = deque(), state["skip"]
+        own = state.get(_STATE_KEY, {"version": _STATE_VERSION, "skip": 0})  # absent if saved without this wrapper
+        if own["version"] > _STATE_VERSION:
+            raise ValueError(f"This `RebatchedLoader` state has format {own['version']}. Upgrade Lightning to load it.")
+        self.loader.load_state_dict({key: value for key, value in state.items() if key != _STATE_KEY})
+        self._held, self._skip = deque(), own["skip"]
 
 
 def _take(held: deque[_Held], size: int, layout: _Layout) -> Any:
