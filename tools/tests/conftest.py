@@ -41,7 +41,9 @@ def python(tmp_path):
 
     def run(*arguments, fails=False, cwd=tmp_path, **variables):
         env = {**os.environ, "OMP_NUM_THREADS": "1", **{name: str(value) for name, value in variables.items()}}
-        result = subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, env=env, capture_output=True, text=True)
+        result = subprocess.run(
+            [sys.executable, *map(str, arguments)], cwd=cwd, env=env, capture_output=True, text=True
+        )
         assert bool(result.returncode) == fails, result.stdout + result.stderr
         return result.stderr if fails else result.stdout
 

@@ -131,6 +131,24 @@ def test_inside_an_evaluation_each_sample_counts_once(method, hook, sizes):
     assert (model.sizes(), model.order()) == (sizes, list(range(48)))
 
 
+def test_evaluation_data_from_the_models_setup():
+    class Late(Limited):
+        def setup(self, stage):
+            self.parts = [range(100)] * self.loaders
+
+        def test_dataloader(self):
+            return [DataLoader(part, self.batch_size) for part in self.parts]
+
+    model = Late(20)
+    model.loaders = 1
+    assert search(model, method="test") == 16
+    with pytest.raises(MisconfigurationException, match="ran no batch"):
+        search(model, {"limit_test_batches": 0}, method="test")
+    model.loaders, model.test_step = 2, lambda batch, batch_idx, dataloader_idx=0: None
+    with pytest.raises(MisconfigurationException, match="multiple test dataloaders"):
+        search(model, method="test")
+
+
 def test_search_in_mid_epoch_applies_to_the_next_batch():
     model = Limited(16, 64, batch_size=8)
     quiet_trainer(max_epochs=1, callbacks=finder_at("on_train_batch_end", lambda t: t.global_step == 2)).fit(model)

@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
+from torchmetrics import SumMetric
 
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, Timer
+from lightning.pytorch.callbacks import BatchSizeFinder, LambdaCallback, ModelCheckpoint, Timer
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.profilers import SimpleProfiler
 from lightning.pytorch.tuner import Tuner
@@ -193,3 +194,37 @@ def test_warns_once_about_a_planned_scheduler():
     with pytest.warns(UserWarning, match="= 64 steps, but .* takes 16. Set the batch size before") as caught:
         quiet_trainer(max_epochs=2, callbacks=finder_at("on_fit_start")).fit(Planned(8, 64))
     assert sum("was planned" in str(warning.message) for warning in caught) == 1
+
+
+def test_metric_counts_only_the_real_test_run():
+    class Counting(Limited):
+        def __init__(self):
+            super().__init__(16, 48)
+            self.count = SumMetric()
+
+        def test_step(self, batch, batch_idx):
+            self.count.update(len(batch))
+            self.log("count", self.count)
+            super().test_step(batch, batch_idx)
+
+    assert quiet_trainer(callbacks=BatchSizeFinder()).test(Counting(), verbose=False) == [{"count": 48}]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_litdata_dataset_shared_with_the_run(tmp_path, workers):
+    litdata = pytest.importorskip("litdata")
+    cache = litdata.streaming.cache.Cache(str(tmp_path), chunk_size=8)
+    for index in range(64):
+        cache[index] = index
+    cache.done()
+    cache.merge()
+
+    def events(*callbacks):
+        dataset = litdata.StreamingDataset(str(tmp_path), shuffle=True)
+        model = Limited(
+            8, 8, 8, loader=lambda m: litdata.StreamingDataLoader(dataset, batch_size=m.batch_size, num_workers=workers)
+        )
+        quiet_trainer(max_epochs=2, limit_val_batches=0, callbacks=list(callbacks)).fit(model)
+        return model.events, model.trainer.fit_loop.state_dict()
+
+    assert events(finder_at("on_train_batch_end", lambda trainer: trainer.global_step == 3, init_val=8)) == events()

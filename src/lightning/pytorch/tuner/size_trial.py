@@ -15,6 +15,7 @@ from lightning.pytorch.tuner.stopwatch import _Stopwatch
 from lightning.pytorch.tuner.trial_data import _declared_size, _Demand, _TooFewSamples, _TrialLoader
 from lightning.pytorch.tuner.trial_session import _Trial, _TrialSession
 from lightning.pytorch.utilities.batch_layout import _fields, _is_array, _leading_size
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.memory import garbage_collection_cuda
 from lightning.pytorch.utilities.out_of_memory import _causes, _may_be_out_of_memory
 from lightning.pytorch.utilities.parsing import lightning_setattr
@@ -97,6 +98,11 @@ class _SizeTrials:
         self._gauge.start()
         # the hooks run on all ranks together, since they may wait for each other
         loader = trial.load()
+        if trial.stage != RunningStage.TRAINING and len(loader.flattened) > 1:
+            raise MisconfigurationException(
+                f"The Batch size finder cannot be used with multiple {trial.stage.dataloader_prefix} dataloaders."
+                " Search with the one whose batches are heaviest."
+            )
         if trial.stage == RunningStage.TRAINING and trainer.enable_validation:
             trial.load(validation=True).serve(_Demand(options.steps_per_trial))
         result.samples, result.loader_sizes = loader.samples, tuple(map(_declared_size, loader.flattened))
