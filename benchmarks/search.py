@@ -29,9 +29,12 @@ def run(model: str, cap: int, method: str, stock: Path, malloc: dict[str, str]) 
 
 
 def row(method: str, result: dict[str, Any], base: Optional[dict[str, Any]]) -> str:
+    if "seconds" not in result:
+        return f"| {method} | {result['error']} | | | | | |"
+    ratio = f"{base['seconds'] / result['seconds']:.1f}" if base and "seconds" in base else "-"
     if not result["size"]:
-        return f"| {method} | no answer: {result.get('error', 'nothing fits')} | | | | | |"
-    ratio = f"{base['seconds'] / result['seconds']:.1f}" if base and base["size"] else "-"
+        outcome = result.get("error", "nothing fits")
+        return f"| {method} | none: {outcome} | {result['seconds']:.1f} | {ratio} | {result['trials']} | | |"
     cells = (result["size"], f"{result['seconds']:.1f}", ratio, result["trials"])
     survived = "yes" if result["survived"] else "no"
     return f"| {method} | {' | '.join(map(str, cells))} | {result['samples'] / result['size']:.1f} | {survived} |"

@@ -1,5 +1,6 @@
 import json
 import logging
+import platform
 import warnings
 from unittest import mock
 
@@ -48,6 +49,32 @@ def test_saved_state_takes_no_memory_from_the_search():
         return Tuner(quiet_trainer(max_epochs=1)).scale_batch_size(model, mode="binsearch", steps_per_trial=1)
 
     assert in_child(lambda: run(150)) >= 0.8 * in_child(lambda: run(0)) > 60
+
+
+@on_linux
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN compiles its kernels in this way on x86")
+def test_training_goes_on_after_onednn_ran_out_of_memory():
+    class Convolving(Limited):
+        def loss(self, batch):
+            import resource
+
+            images, weight = torch.ones(len(batch), 16, 7, len(batch)), torch.ones(16, 16, 3, 3)
+            if len(batch) > 40:
+                torch.ones(2**60 if not torch.backends.mkldnn.enabled else 1, dtype=torch.uint8)
+                self.pin = [bytearray(50_000) for _ in range(400)][-1]  # leaves room in the heap, and none for code
+                cap_memory(0)
+            try:
+                torch.conv2d(images, weight, padding=1)
+            finally:
+                resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY,) * 2)
+            return super().loss(batch)
+
+    def run():
+        with pytest.warns(UserWarning, match="oneDNN ran out of memory"):
+            report, steps = search_then_train(Convolving(10**6), mode="binsearch")
+        return report.batch_size, steps
+
+    assert in_child(run) == (38, 20)
 
 
 @on_linux

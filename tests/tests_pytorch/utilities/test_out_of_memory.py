@@ -21,6 +21,7 @@ from lightning.pytorch.utilities.memory import is_cuda_out_of_memory, is_cudnn_s
         "cuFFT error: CUFFT_ALLOC_FAILED",
         "DefaultCPUAllocator: not enough memory: you tried to allocate 8 bytes.",
         "std::bad_alloc",
+        "posix_memalign failed:Cannot allocate memory (12)",
     ],
 )
 def test_messages_of_the_backends(message):

@@ -140,6 +140,7 @@ def _worst(votes: list[Any]) -> _Result:
         votes[0],
         outcome=outcome,
         doubt=doubt and doubt.rebuild(),
+        onednn_is_stuck=any(vote.onednn_is_stuck for vote in votes),
         samples=min(counted, default=None),
         reading=None if None in readings else min(readings, key=lambda reading: reading.budget - reading.peak),
         samples_per_second=None if None in speeds else min(speeds),

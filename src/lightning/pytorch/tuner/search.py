@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Callable, Optional
 
 from lightning.pytorch.tuner.findings import _explain_failure, _warn_about_data
 from lightning.pytorch.tuner.new_size import _use_new_size
+from lightning.pytorch.tuner.onednn import _turn_onednn_off
 from lightning.pytorch.tuner.policy import _Answer, _binsearch, _Known, _Policy, _power
 from lightning.pytorch.tuner.policy_estimate import _estimate
 from lightning.pytorch.tuner.policy_throughput import _throughput
@@ -64,6 +65,7 @@ class _Search:
     def _follow_policy(self, trials: _SizeTrials) -> None:
         options = self._options
         known = _Known(options.init_val, options.max_val, options.max_trials)
+        history: list[BatchSizeTrial] = []
         while not isinstance(decision := _POLICIES[options.mode](known), _Answer):
             if known.trials:
                 last = known.trials[-1]
@@ -74,12 +76,16 @@ class _Search:
                 known = replace(known, length=min(result.samples, known.length or result.samples))
             if result.outcome != TOO_FEW_SAMPLES or known.cap >= decision.size:  # else only the cap was learned
                 known = _with_trial(known, decision.size, result)
+                history.append(known.trials[-1])
                 self._results.append(result)
+            if result.onednn_is_stuck:  # the other kernels take other amounts of memory, so the trials so far are void
+                _turn_onednn_off()
+                known = replace(known, trials=(), start=max(decision.size // 2, 1))
         size = decision.size
         if size is not None:
             _log_cap(known, size)
             size = _apply_margin(size, options)
-        self.report = BatchSizeReport(options.mode, size, decision.reason, list(known.trials))
+        self.report = BatchSizeReport(options.mode, size, decision.reason, history)
 
     def _loader_lags(self) -> bool:
         """Whether the attribute had the right value already, but got it after the running loader was built."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Callable, Optional
 
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.tuner.memory_gauge import _gauge_for, _Reading
+from lightning.pytorch.tuner.onednn import _onednn_is_stuck
 from lightning.pytorch.tuner.report import OUT_OF_MEMORY, PASSED, TOO_FEW_SAMPLES
 from lightning.pytorch.tuner.search_options import _SearchOptions
 from lightning.pytorch.tuner.stopwatch import _Stopwatch
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 class _Result:
     outcome: str = PASSED
     doubt: Optional[BaseException] = None  # an error that counts as out of memory only if a smaller size passes
+    onednn_is_stuck: bool = False
     samples: Optional[int] = None  # in the data
     reading: Optional[_Reading] = None
     samples_per_second: Optional[float] = None
@@ -89,6 +91,7 @@ class _SizeTrials:
             if result.outcome == OUT_OF_MEMORY:
                 trial.release()
                 garbage_collection_cuda()  # before the run's gradients are allocated again
+        result.onednn_is_stuck = result.doubt is not None and _onednn_is_stuck()
         result.seconds = perf_counter() - start
         return result
 

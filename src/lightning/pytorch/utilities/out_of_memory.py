@@ -23,8 +23,7 @@ _CERTAIN = (
     ("C10 Out of Memory",),  # the CPU allocator's accounting
     ("std::bad_alloc",),
     ("bad allocation",),  # the same from MSVC
-    ("unable to mmap", "Cannot allocate memory"),  # a batch in shared memory
-    ("[Errno 12] Cannot allocate memory",),  # starting a worker
+    ("Cannot allocate memory",),  # ENOMEM: from `posix_memalign`, a batch in shared memory, or starting a worker
     ("Caught MemoryError in",),  # a worker's error whose type takes other arguments, such as NumPy's
 )
 
