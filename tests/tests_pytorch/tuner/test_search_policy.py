@@ -13,7 +13,7 @@ MIB = 2**20
 quick = settings(max_examples=300, deadline=None, derandomize=True, database=None)
 
 
-def search(mode, fits, known, peak=None, speed=lambda size: size, budget=None):
+def search(mode, fits, known, peak=None, speed=lambda size: size, budget=None, activations=None):
     for _ in range(200):
         decision = _POLICIES[mode](known)
         if not isinstance(decision, _Try):
@@ -24,6 +24,8 @@ def search(mode, fits, known, peak=None, speed=lambda size: size, budget=None):
         else:
             trial = BatchSizeTrial(size, "passed", peak and int(peak(size)), budget, speed(size))
         known = replace(known, trials=[*known.trials, trial])
+        if trial.passed and activations:
+            known = replace(known, activations=activations * size)
     raise AssertionError("the search does not end")
 
 
@@ -80,7 +82,8 @@ def test_estimate_recovers_from_a_wrong_prediction(fits, least):
 @pytest.mark.parametrize("fits", [40, 110, 1000])
 def test_estimate_is_not_misled_while_the_optimizer_makes_the_peak(fits, is_fatal):
     known = _Known(2, 8192, 25, floor=0, overrun_is_fatal=is_fatal)
-    answer, trials = search("estimate", fits, known, lambda size: max(180, 11 * size) * MIB, budget=11 * fits * MIB)
+    memory = {"peak": lambda size: max(180, 11 * size) * MIB, "budget": 11 * fits * MIB, "activations": 9 * MIB}
+    answer, trials = search("estimate", fits, known, **memory)
     assert all(trial.passed for trial in trials)
     assert len(trials) <= 6
     assert answer >= 0.9 * fits

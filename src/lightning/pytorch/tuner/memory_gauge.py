@@ -18,6 +18,7 @@ class _Reading:
     budget: int
     floor: int  # in use between two steps
     overrun_is_fatal: bool = False
+    activations: Optional[int] = None  # what a forward pass adds to the floor
 
 
 class _Gauge:

@@ -31,6 +31,7 @@ class _Known:
     trials: Sequence[BatchSizeTrial] = ()
     length: Optional[int] = None  # of the dataset
     floor: Optional[int] = None  # the memory in use between the steps of the latest trial that passed
+    activations: Optional[int] = None  # what its forward pass added to that
     overrun_is_fatal: bool = False  # going over the budget gets the process killed, instead of raising
 
     @property

@@ -11,6 +11,7 @@ _MOST_GROWTH = 8  # from one trial to the next. The smallest trials are too nois
 _NOISE = 2**20  # bytes
 # shares of the predicted limit
 _REHEARSAL = 0.3  # cheap, and yet large enough to give the slope
+_PAST_THE_BEND = 0.45
 _AIM = 0.97
 _GOOD_ENOUGH = 0.91
 
@@ -47,7 +48,11 @@ def _predicted_limits(known: _Known) -> tuple[float, float]:
     if is_fatal:
         return min(by_slope, by_bound), by_slope
     if is_before_bend:  # a failure costs little here, and the bound may be far too careful
-        least = (3 if slope is None else 2) * top.batch_size + 1
+        least: float = 2 * top.batch_size + 1
+        if known.activations is not None:  # they rise from the start, and are most of the peak beyond the bend
+            room = (top.memory_budget or 0) - (known.floor or 0)
+            least = _PAST_THE_BEND * top.batch_size * room / max(known.activations, _NOISE)
+            least = min(least, _MOST_GROWTH * top.batch_size / _AIM + 1)
         return min(by_slope, max(by_bound, least)), by_slope
     is_straight = slope is not None and earlier is not None and 0.8 * slope < earlier
     return by_slope if is_straight else min(by_slope, by_bound), by_slope

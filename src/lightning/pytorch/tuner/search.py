@@ -99,7 +99,9 @@ def _with_trial(known: _Known, size: int, result: _Result) -> _Known:
     trial = BatchSizeTrial(size, result.outcome, None, None, result.samples_per_second, result.batches, result.seconds)
     if (reading := result.reading) is not None:
         trial = replace(trial, peak_memory=reading.peak, memory_budget=reading.budget)
-        known = replace(known, floor=reading.floor, overrun_is_fatal=reading.overrun_is_fatal)
+        known = replace(
+            known, floor=reading.floor, activations=reading.activations, overrun_is_fatal=reading.overrun_is_fatal
+        )
     return replace(known, trials=[*known.trials, trial])
 
 

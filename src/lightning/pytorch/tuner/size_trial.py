@@ -7,6 +7,7 @@ from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.tuner.memory_gauge import _gauge_for, _Reading
 from lightning.pytorch.tuner.onednn import _onednn_is_stuck
@@ -70,13 +71,19 @@ class _SizeTrials:
         self._is_oom_error = is_oom_error
         self._gauge = _gauge_for(trainer.strategy.root_device, trainer.num_devices)
         self._demand = _Demand(0)
+        self._after_forward: Optional[_Reading] = None
+        self._callbacks = [LambdaCallback(on_before_zero_grad=self._note_forward)] if options.mode == "estimate" else []
 
     def run(self, size: int) -> _Result:
         return self._ranks.agree(partial(self._attempt, size))
 
+    def _note_forward(self, *_: Any) -> None:
+        self._after_forward = self._gauge.read()
+
     def _attempt(self, size: int) -> _Result:
         result, start = _Result(), perf_counter()
-        with self._session.trial() as trial:
+        self._after_forward = None
+        with self._session.trial(self._callbacks) as trial:
             try:
                 self._try(trial, size, result)
             except _TooFewSamples as shortage:
@@ -134,7 +141,9 @@ class _SizeTrials:
             steps = None if is_timed else options.steps_per_trial
             trial.run(steps, after_steps=lambda: (watch.lap(), readings.append(self._gauge.read())))
         if readings[0] is not None and (reading := self._gauge.read()) is not None:
-            result.reading = replace(reading, floor=readings[0].floor)  # validation has freed the gradients since
+            floor = readings[0].floor  # validation has freed the gradients since
+            activations = None if self._after_forward is None else self._after_forward.floor - floor
+            result.reading = replace(reading, floor=floor, activations=activations)
         if (speed := watch.batches_per_second) is not None:
             result.samples_per_second = speed * (max(filter(None, result.loader_sizes), default=0) or size)
 
