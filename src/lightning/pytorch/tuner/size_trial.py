@@ -137,9 +137,13 @@ class _SizeTrials:
         )
         loader.serve(self._demand)
         readings: list[Optional[_Reading]] = []
+
+        def after_steps() -> None:
+            watch.lap()
+            readings.append(self._gauge.read())
+
         with self._ranks.apart():
-            steps = None if is_timed else options.steps_per_trial
-            trial.run(steps, after_steps=lambda: (watch.lap(), readings.append(self._gauge.read())))
+            trial.run(None if is_timed else options.steps_per_trial, after_steps)
         if readings[0] is not None and (reading := self._gauge.read()) is not None:
             floor = readings[0].floor  # validation has freed the gradients since
             activations = None if self._after_forward is None else self._after_forward.floor - floor
