@@ -1,6 +1,7 @@
 """Models that run out of memory, really or by pretence, and a finder that searches from any hook."""
 
 import ctypes
+import gc
 import multiprocessing
 import sys
 import traceback
@@ -82,14 +83,23 @@ class Hungry(Limited):
         torch.ones(len(batch), MIB, dtype=torch.uint8, device=self.device)
 
 
+def _data_size():
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmData"))
+
+
 def cap_memory(headroom):
     """Makes allocations fail beyond ``headroom`` bytes more than the process has now."""
     import resource
 
-    ctypes.CDLL(None).mallopt(-3, 2**16)  # M_MMAP_THRESHOLD: freed tensors leave no holes, so the limit is sharp
-    with open("/proc/self/status") as status:
-        used = next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmData"))
-    resource.setrlimit(resource.RLIMIT_DATA, (used + headroom, resource.RLIM_INFINITY))
+    libc = ctypes.CDLL(None)
+    libc.mallopt(-3, 2**16)  # M_MMAP_THRESHOLD: freed tensors leave no holes, so the limit is sharp
+    # the garbage and the holes that earlier tests left in the heap would be room beyond the cap
+    gc.collect()
+    used = _data_size()
+    while _data_size() <= used:
+        libc.malloc(MIB // 2)
+    resource.setrlimit(resource.RLIMIT_DATA, (_data_size() + headroom, resource.RLIM_INFINITY))
 
 
 def in_child(function):

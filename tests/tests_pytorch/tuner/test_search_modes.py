@@ -24,15 +24,27 @@ def search_then_train(model, **options):
 def test_modes_under_a_real_cap():
     def run(mode):
         search_then_train(Hungry(), max_trials=1)  # imports what a search needs
-        cap_memory(100 * MIB)
+        cap_memory(200 * MIB)
         return search_then_train(Hungry(), mode=mode)
 
     (exact, steps), (estimate, more_steps) = (in_child(lambda m=mode: run(m)) for mode in ("binsearch", "estimate"))
     assert steps == more_steps == 20
-    assert 60 < exact.batch_size < 200
+    assert 170 < exact.batch_size < 200
     assert "out of memory" in [trial.outcome for trial in exact.trials]
     assert estimate.batch_size >= 0.9 * exact.batch_size
     assert len(estimate.trials) <= 6 < len(exact.trials)
+
+
+@on_linux
+def test_estimate_sees_memory_that_the_forward_pass_frees_itself():
+    def run():
+        search_then_train(Hungry(), max_trials=1)
+        cap_memory(100 * MIB)
+        return search_then_train(Hungry(), mode="estimate", init_val=32)[0]
+
+    report = in_child(run)
+    assert all(trial.passed for trial in report.trials)
+    assert report.batch_size > 80
 
 
 @on_linux

@@ -207,10 +207,10 @@ def test_real_cap_on_one_rank_allows_for_the_buckets(tmp_path, mode):
         def state_dict(self):  # too large to be sent back
             return {}
 
-    finder = BatchSizeFinder(mode, init_val=16, margin=0)
+    finder = BatchSizeFinder(mode, init_val=16)
     results = fit_on_ranks(Wide(), tmp_path, names=["batch_size", "global_step"], callbacks=[finder], max_steps=5)
     assert [(rank["batch_size"], rank["global_step"]) for rank in results] == [(finder.optimal_batch_size, 5)] * 2
-    assert 40 < finder.optimal_batch_size <= 80
+    assert 60 < finder.optimal_batch_size <= 80  # 95 without the bucket
 
 
 class SometimesUnused(Busy):

@@ -71,18 +71,26 @@ class _SizeTrials:
         self._is_oom_error = is_oom_error
         self._gauge = _gauge_for(trainer.strategy.root_device, trainer.num_devices)
         self._demand = _Demand(0)
-        self._after_forward: Optional[_Reading] = None
-        self._callbacks = [LambdaCallback(on_before_zero_grad=self._note_forward)] if options.mode == "estimate" else []
+        self._marks: list[_Reading] = []  # before the first batch, and after each forward pass
+        marker = LambdaCallback(on_train_start=self._mark, on_before_zero_grad=self._mark)
+        self._callbacks = [marker] if options.mode == "estimate" else []
 
     def run(self, size: int) -> _Result:
         return self._ranks.agree(partial(self._attempt, size))
 
-    def _note_forward(self, *_: Any) -> None:
-        self._after_forward = self._gauge.read()
+    def _mark(self, *_: Any) -> None:
+        if (reading := self._gauge.read()) is not None:
+            self._marks.append(reading)
+
+    def _activations(self, floor: int) -> Optional[int]:
+        if len(self._marks) < 2:
+            return None
+        # A frozen layer frees its activations at once. Only the first pass's peak is not hidden by an optimizer step's
+        return max(self._marks[-1].floor - floor, self._marks[1].peak - self._marks[0].floor)
 
     def _attempt(self, size: int) -> _Result:
         result, start = _Result(), perf_counter()
-        self._after_forward = None
+        self._marks = []
         with self._session.trial(self._callbacks) as trial:
             try:
                 self._try(trial, size, result)
@@ -146,8 +154,7 @@ class _SizeTrials:
             trial.run(None if is_timed else options.steps_per_trial, after_steps)
         if readings[0] is not None and (reading := self._gauge.read()) is not None:
             floor = readings[0].floor  # validation has freed the gradients since
-            activations = None if self._after_forward is None else self._after_forward.floor - floor
-            result.reading = replace(reading, floor=floor, activations=activations)
+            result.reading = replace(reading, floor=floor, activations=self._activations(floor))
         if (speed := watch.batches_per_second) is not None:
             result.samples_per_second = speed * (max(filter(None, result.loader_sizes), default=0) or size)
 
