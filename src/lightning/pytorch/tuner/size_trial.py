@@ -71,9 +71,8 @@ class _SizeTrials:
         self._is_oom_error = is_oom_error
         self._gauge = _gauge_for(trainer.strategy.root_device, trainer.num_devices)
         self._demand = _Demand(0)
-        self._marks: list[_Reading] = []  # before the first batch, and after each forward pass
-        marker = LambdaCallback(on_train_start=self._mark, on_before_zero_grad=self._mark)
-        self._callbacks = [marker] if options.mode == "estimate" else []
+        self._marks: list[_Reading] = []  # after each forward pass
+        self._callbacks = [LambdaCallback(on_before_zero_grad=self._mark)] if options.mode == "estimate" else []
 
     def run(self, size: int) -> _Result:
         return self._ranks.agree(partial(self._attempt, size))
@@ -83,10 +82,11 @@ class _SizeTrials:
             self._marks.append(reading)
 
     def _activations(self, floor: int) -> Optional[int]:
-        if len(self._marks) < 2:
+        if not self._marks:
             return None
-        # A frozen layer frees its activations at once. Only the first pass's peak is not hidden by an optimizer step's
-        return max(self._marks[-1].floor - floor, self._marks[1].peak - self._marks[0].floor)
+        # A frozen layer frees its activations at once. They show only in the first peak, before any optimizer step
+        first, last = self._marks[0], self._marks[-1]
+        return (last.floor - floor) + (first.peak - first.floor)
 
     def _attempt(self, size: int) -> _Result:
         result, start = _Result(), perf_counter()
