@@ -3,7 +3,6 @@
 The backbone is frozen at first. Unfreezing it takes more memory for each sample, so the batch size is found again.
 """
 
-import ctypes
 import sys
 from pathlib import Path
 
@@ -74,8 +73,6 @@ def cap_memory(model: L.LightningModule) -> str:
     elif model.device.type == "cpu" and sys.platform == "linux":
         import resource
 
-        # glibc keeps freed tensors in its heap, which blurs so small a cap. This is its M_MMAP_THRESHOLD
-        ctypes.CDLL(None).mallopt(-3, 2**20)
         model(torch.zeros(64, 1, 8, 8))  # starts the threads, whose stacks count against the limit
         used = int(Path("/proc/self/status").read_text().split("VmData:")[1].split()[0]) * 1024
         resource.setrlimit(resource.RLIMIT_DATA, (used + CAP, resource.getrlimit(resource.RLIMIT_DATA)[1]))

@@ -1,3 +1,4 @@
+import ctypes
 import json
 import logging
 import platform
@@ -61,6 +62,50 @@ def test_saved_state_takes_no_memory_from_the_search():
         return Tuner(quiet_trainer(max_epochs=1)).scale_batch_size(model, mode="binsearch", steps_per_trial=1)
 
     assert in_child(lambda: run(150)) >= 0.8 * in_child(lambda: run(0)) > 60
+
+
+@on_linux
+def test_failed_trial_leaves_the_memory_to_training():
+    libc = ctypes.CDLL(None)
+
+    class Fragmenting(Limited):
+        def loss(self, batch):
+            torch.ones(80 * MIB, dtype=torch.uint8)  # too large for a hole in the heap
+            activations = []
+            for index in range(len(batch)):
+                activations.append(torch.ones(MIB, dtype=torch.uint8))
+                if index % 8 == 0 and len(batch) > 64:
+                    libc.malloc(120_000)  # outlives the trial, as a cached kernel does
+            return super().loss(batch)
+
+    def run():
+        search_then_train(Hungry(), max_trials=1)
+        cap_memory(110 * MIB)
+        libc.mallopt(-3, 32 * MIB)  # where glibc's own threshold ends up once large tensors were freed
+        report, steps = search_then_train(Fragmenting(10**6), init_val=16)
+        return report.batch_size, steps
+
+    assert in_child(run) == (64, 20)
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("cap", "environment"),
+    [
+        (None, {}),
+        (2**50, {}),
+        (500 * MIB, {"MALLOC_MMAP_THRESHOLD_": "33554432"}),
+        (500 * MIB, {"GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=33554432"}),
+    ],
+)
+def test_allocator_is_left_alone_without_a_binding_cap_or_on_request(cap, environment):
+    def run():
+        if cap:
+            cap_memory(cap)
+        with mock.patch.dict("os.environ", environment), mock.patch("lightning.pytorch.tuner.heap.CDLL") as library:
+            return search_then_train(Hungry(), max_trials=1)[1], library.call_count
+
+    assert in_child(run) == (20, 0)
 
 
 @on_linux

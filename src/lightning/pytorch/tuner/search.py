@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
 from lightning.pytorch.tuner.findings import _explain_failure, _warn_about_data
+from lightning.pytorch.tuner.heap import _keep_tensors_out_of_the_heap
 from lightning.pytorch.tuner.new_size import _use_new_size
 from lightning.pytorch.tuner.onednn import _turn_onednn_off
 from lightning.pytorch.tuner.policy import _Answer, _binsearch, _Known, _Policy, _power
@@ -44,6 +45,8 @@ class _Search:
         """Fills the report, and leaves the batch size as it was."""
         if not self._options.max_trials:
             return
+        if self._trainer.strategy.root_device.type == "cpu":
+            _keep_tensors_out_of_the_heap()
         try:
             with _TrialSession(self._trainer) as session:
                 self._follow_policy(_SizeTrials(self._trainer, session, self._options, self._ranks, is_oom_error))
