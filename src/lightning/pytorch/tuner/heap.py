@@ -13,8 +13,8 @@ from functools import cache
 from lightning.pytorch.tuner import host_memory
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
-_M_MMAP_THRESHOLD = -3
-_INITIAL_THRESHOLD = 2**17  # glibc's own. Setting it stops it from rising
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_INITIAL_THRESHOLD = 2**17  # glibc's own, for both. Setting them stops them from rising
 
 
 def _rlimit_binds() -> bool:
@@ -30,7 +30,11 @@ def _keep_tensors_out_of_the_heap() -> None:
     is_chosen = "MALLOC_MMAP_THRESHOLD_" in os.environ or "mmap_threshold" in os.environ.get("GLIBC_TUNABLES", "")
     if is_chosen or not _rlimit_binds() or platform.libc_ver()[0] != "glibc":
         return
-    CDLL(None).mallopt(_M_MMAP_THRESHOLD, _INITIAL_THRESHOLD)
+    libc = CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, _INITIAL_THRESHOLD)
+    # spare room at the heap's top would let in a tensor that is just too large to be mapped
+    libc.mallopt(_M_TRIM_THRESHOLD, _INITIAL_THRESHOLD)
+    libc.malloc_trim(0)
     _say_so_once()
 
 
