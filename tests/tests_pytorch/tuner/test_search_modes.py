@@ -65,6 +65,28 @@ def test_saved_state_takes_no_memory_from_the_search():
 
 
 @on_linux
+@pytest.mark.parametrize("margin", [0, 0.05])
+def test_answer_fits_beside_what_later_trials_left_behind(margin):
+    kernels = {}
+
+    class Caching(Hungry):
+        def check(self, stage, batch, fits):
+            if len(batch) not in kernels:
+                kernels[len(batch)] = torch.ones(2 * MIB, dtype=torch.uint8)
+            super().check(stage, batch, fits)
+
+    def run():
+        search_then_train(Hungry(), max_trials=1)
+        cap_memory(70 * MIB + MIB // 2)
+        return search_then_train(Caching(samples=2000), mode="binsearch", init_val=64, margin=margin)
+
+    report, steps = in_child(run)
+    assert report.trials[0].passed
+    assert 25 < report.batch_size < 60
+    assert steps == 20
+
+
+@on_linux
 def test_failed_trial_leaves_the_memory_to_training():
     libc = ctypes.CDLL(None)
 
