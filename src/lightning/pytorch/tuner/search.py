@@ -7,7 +7,8 @@ from lightning.pytorch.tuner.findings import _explain_failure, _warn_about_data
 from lightning.pytorch.tuner.heap import _keep_tensors_out_of_the_heap
 from lightning.pytorch.tuner.new_size import _use_new_size
 from lightning.pytorch.tuner.onednn import _turn_onednn_off
-from lightning.pytorch.tuner.policy import _Answer, _binsearch, _Decision, _Known, _Policy, _power, _Try
+from lightning.pytorch.tuner.policy import _Answer, _binsearch, _Known, _Policy, _power
+from lightning.pytorch.tuner.policy_confirm import _Confirming
 from lightning.pytorch.tuner.policy_estimate import _estimate
 from lightning.pytorch.tuner.policy_throughput import _throughput
 from lightning.pytorch.tuner.report import TOO_FEW_SAMPLES, BatchSizeReport, BatchSizeTrial
@@ -28,7 +29,6 @@ _POLICIES: dict[str, _Policy] = {
     "throughput": _throughput,
 }
 _MODES_WITH_MARGIN = ("binsearch", "estimate")
-_LEFT_BEHIND = 0.05  # what a trial may leave allocated, as a share of the memory that a step can use
 
 
 class _Search:
@@ -70,7 +70,10 @@ class _Search:
         options = self._options
         known = _Known(options.init_val, options.max_val, options.max_trials)
         history: list[BatchSizeTrial] = []
-        while not isinstance(decision := self._decide(known), _Answer):
+        policy = _POLICIES[options.mode]
+        if self._trainer.strategy.root_device.type == "cpu":
+            policy = _Confirming(policy, lambda size: _less_margin(size, options))
+        while not isinstance(decision := policy(known), _Answer):
             if known.trials:
                 last = known.trials[-1]
                 verb = "succeeded" if last.passed else "failed"
@@ -92,13 +95,6 @@ class _Search:
                 rank_zero_info(f"Applying margin of {options.margin:.1%}, reducing batch size from {size} to {reduced}")
             size = reduced
         self.report = BatchSizeReport(options.mode, size, decision.reason, history)
-
-    def _decide(self, known: _Known) -> _Decision:
-        decision = _POLICIES[self._options.mode](known)
-        is_on_cpu = self._trainer.strategy.root_device.type == "cpu"
-        if is_on_cpu and isinstance(decision, _Answer) and decision.size and _may_be_crowded_out(known, decision.size):
-            return _Try(_less_margin(decision.size, self._options))
-        return decision
 
     def _loader_lags(self) -> bool:
         """Whether the attribute had the right value already, but got it after the running loader was built."""
@@ -127,11 +123,3 @@ def _log_cap(known: _Known, size: int) -> None:
 
 def _less_margin(size: int, options: _SearchOptions) -> int:
     return max(int(size * (1 - options.margin)), 1) if options.mode in _MODES_WITH_MARGIN else size
-
-
-def _may_be_crowded_out(known: _Known, size: int) -> bool:
-    """Whether ``size`` passed narrowly under an rlimit, before trials that have left their kernels in memory."""
-    later, trial = next((n, t) for n, t in enumerate(reversed(known.trials)) if t.passed and t.batch_size == size)
-    if known.trials[-1].passed or known.overrun_is_fatal or trial.memory_budget is None or trial.peak_memory is None:
-        return False
-    return trial.memory_budget - trial.peak_memory < later * _LEFT_BEHIND * (trial.memory_budget - (known.floor or 0))
