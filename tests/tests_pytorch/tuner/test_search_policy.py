@@ -82,11 +82,20 @@ def test_estimate_recovers_from_a_wrong_prediction(fits, least):
 @pytest.mark.parametrize("fits", [40, 110, 1000])
 def test_estimate_is_not_misled_while_the_optimizer_makes_the_peak(fits, is_fatal):
     known = _Known(2, 8192, 25, floor=0, overrun_is_fatal=is_fatal)
-    memory = {"peak": lambda size: max(180, 11 * size) * MIB, "budget": 11 * fits * MIB, "activations": 9 * MIB}
+    memory = {"peak": lambda size: max(180, 11 * size) * MIB, "budget": 11 * fits * MIB, "activations": 10.5 * MIB}
     answer, trials = search("estimate", fits, known, **memory)
     assert all(trial.passed for trial in trials)
     assert len(trials) <= 6
     assert answer >= 0.9 * fits
+
+
+@pytest.mark.parametrize(("per_sample", "most_trials"), [(10.5, 2), (11, 4), (12.2, 8), (16, 8)])
+def test_estimate_goes_by_the_activations_when_the_optimizer_takes_much_of_the_room(per_sample, most_trials):
+    fits = int(420 / per_sample)
+    memory = {"peak": lambda size: max(180, per_sample * size) * MIB, "budget": 420 * MIB, "activations": 10 * MIB}
+    answer, trials = search("estimate", fits, _Known(2, 8192, 25, floor=0), **memory)
+    assert len(trials) <= most_trials
+    assert 0.9 * fits <= answer <= fits
 
 
 @pytest.mark.parametrize("start", [2, 512])

@@ -14,6 +14,7 @@ _REHEARSAL = 0.3  # cheap, and yet large enough to give the slope
 _PAST_THE_BEND = 0.45
 _AIM = 0.97
 _GOOD_ENOUGH = 0.91
+_LEAP = 0.95
 
 
 def _peak(trial: BatchSizeTrial) -> int:
@@ -58,9 +59,25 @@ def _predicted_limits(known: _Known) -> tuple[float, float]:
     return by_slope if is_straight else min(by_slope, by_bound), by_slope
 
 
+def _leap(known: _Known) -> int:
+    """A size near the limit that the activations alone give, or 0 where they do not tell it.
+
+    If the optimizer's temporaries take much of the room, the gradients are large too. They are held through the forward
+    pass and freed before the backward pass, so the forward pass makes the peak near the limit.
+
+    """
+    top, floor, activations = known.passes[-1], known.floor or 0, known.activations or 0
+    room, temporaries = (top.memory_budget or 0) - floor, _peak(top) - floor
+    if known.overrun_is_fatal or activations < 16 * _NOISE or temporaries < max(room / 3, 2 * activations):
+        return 0
+    return min(math.floor(_LEAP * top.batch_size * room / activations), known.cap)
+
+
 def _estimate(known: _Known) -> _Decision:
     if not known.passes or _limit_reached(known) or any(trial.memory_budget is None for trial in known.passes):
         return _binsearch(known)
+    if known.failed is None and (size := _leap(known)) > known.best:
+        return _Try(size)
     limit, by_slope = _predicted_limits(known)
     best, aim = known.best, math.floor(_AIM * limit)
     if known.cap <= limit:
