@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning.pytorch.callbacks import BatchSizeFinder
+from lightning.pytorch.tuner.host_memory import _process_status
 from tests_pytorch.helpers.traced import TracedModel
 
 MIB = 2**20
@@ -83,11 +84,6 @@ class Hungry(Limited):
         torch.ones(len(batch), MIB, dtype=torch.uint8, device=self.device)
 
 
-def _data_size():
-    with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmData"))
-
-
 def cap_memory(headroom):
     """Makes allocations fail beyond ``headroom`` bytes more than the process has now."""
     import resource
@@ -96,10 +92,10 @@ def cap_memory(headroom):
     libc.mallopt(-3, 2**16)  # M_MMAP_THRESHOLD: freed tensors leave no holes, so the limit is sharp
     # the garbage and the holes that earlier tests left in the heap would be room beyond the cap
     gc.collect()
-    used = _data_size()
-    while _data_size() <= used:
+    used = _process_status()["VmData"]
+    while _process_status()["VmData"] <= used:
         libc.malloc(MIB // 2)
-    resource.setrlimit(resource.RLIMIT_DATA, (_data_size() + headroom, resource.RLIM_INFINITY))
+    resource.setrlimit(resource.RLIMIT_DATA, (_process_status()["VmData"] + headroom, resource.RLIM_INFINITY))
 
 
 def in_child(function):
