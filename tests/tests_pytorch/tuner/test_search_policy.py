@@ -1,5 +1,6 @@
 import random
 from dataclasses import replace
+from itertools import product
 
 import pytest
 from hypothesis import given, settings
@@ -78,12 +79,15 @@ def test_estimate_recovers_from_a_wrong_prediction(fits, least):
     assert least <= answer <= fits
 
 
-@pytest.mark.parametrize("is_fatal", [False, True])
-@pytest.mark.parametrize("fits", [40, 110, 1000])
-def test_estimate_is_not_misled_while_the_optimizer_makes_the_peak(fits, is_fatal):
+@pytest.mark.parametrize(
+    ("fits", "is_fatal", "activations"),
+    # 9 is left out where the search leaps, and overshoots. The next test has that case
+    [case for case in product([40, 110, 1000], [False, True], [9, 10.5]) if case != (40, False, 9)],
+)
+def test_estimate_is_not_misled_while_the_optimizer_makes_the_peak(fits, is_fatal, activations):
     known = _Known(2, 8192, 25, floor=0, overrun_is_fatal=is_fatal)
-    memory = {"peak": lambda size: max(180, 11 * size) * MIB, "budget": 11 * fits * MIB, "activations": 10.5 * MIB}
-    answer, trials = search("estimate", fits, known, **memory)
+    memory = {"peak": lambda size: max(180, 11 * size) * MIB, "budget": 11 * fits * MIB}
+    answer, trials = search("estimate", fits, known, activations=activations * MIB, **memory)
     assert all(trial.passed for trial in trials)
     assert len(trials) <= 6
     assert answer >= 0.9 * fits
