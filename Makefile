@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.13
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test lint series benchmark
+.PHONY: setup demo test lint series matrix benchmark
 
 $(VENV)/installed: requirements-dev.txt release.json
 	$(PYTHON) -m venv $(VENV)
@@ -24,10 +26,30 @@ test: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/docformatter --check --config pyproject.toml src tests/tests_pytorch
 	$(BIN)/mypy tools/*.py $(addprefix build/tree/,$(shell find src -name '*.py'))
 
 series: setup
 	$(BIN)/python tools/fork.py prove
+
+# torchdata 0.8 comes without its requirements, which ask for a newer torch
+build/oldest/installed: requirements-oldest.txt
+	$(OLDEST_PYTHON) -m venv build/oldest
+	build/oldest/bin/pip install -q -r requirements-oldest.txt PyYAML 'fsspec[http]' tqdm requests
+	build/oldest/bin/pip install -q --no-deps torchdata==0.8.0
+	touch $@
+
+build/newest/installed:
+	$(NEWEST_PYTHON) -m venv build/newest
+	build/newest/bin/pip install -q torch torchmetrics torchdata lightning-utilities PyYAML 'fsspec[http]' tqdm \
+		pytest pytest-timeout pytest-xdist hypothesis matplotlib 'rich<15' 'jsonargparse[signatures]==4.46.0'
+	touch $@
+
+matrix-%: build/%/installed
+	build/$*/bin/python tools/fork.py assemble
+	PYTHONPATH=$(CURDIR)/build/tree/src build/$*/bin/python -m pytest -q -n 2 tests tools/tests/test_differential.py
+
+matrix: matrix-oldest matrix-newest
 
 benchmark: setup
 	$(BIN)/python -m pip install -q transformers accelerate

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.demos.boring_classes import BoringModel, RandomDataset, RandomIterableDataset
+from lightning.pytorch.loops._data.stream_checks import _StreamChecks
 from lightning.pytorch.loops.epoch_position import _Position
-from lightning.pytorch.loops.stream_checks import _StreamChecks
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 

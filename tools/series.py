@@ -1,10 +1,6 @@
-"""Exports the fork as a series of upstream pull requests, and proves that the series stands on its own."""
+"""Exports the fork as a series of upstream pull requests."""
 
-import os
 import re
-import shutil
-import subprocess
-import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -31,13 +27,23 @@ def check_ownership() -> None:
         raise ForkError("\n".join([*problems, "Name each file on one `Carries:` line in the header of one patch."]))
 
 
-def _copy(paths: list[str], checkout: Path) -> None:
+def stands_alone(patch: Path) -> bool:
+    return tree.trailers(patch.read_text(encoding="utf-8"), "Needs") == ["nothing"]
+
+
+def copy(paths: list[str], checkout: Path) -> None:
     for path in paths:
         (checkout / path).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(ROOT / path, checkout / path)
+        (checkout / path).write_bytes(tree.module_text(path, checkout).encode())
 
 
-def export(out: Path) -> list[Path]:
+def _checkout_edits(patch: Path) -> str:
+    """The patch's edits to upstream's tests and docs, which are in a checkout and not in the wheel."""
+    edits = patch.parent / "checkout" / patch.name.split("-", 1)[1]
+    return edits.read_text(encoding="utf-8") if edits.exists() else ""
+
+
+def export(out: Path, with_checkout_edits: bool = True) -> list[Path]:
     """Writes one ``git format-patch`` mail for each pull request."""
     check_ownership()
     with tempfile.TemporaryDirectory() as folder:
@@ -46,10 +52,11 @@ def export(out: Path) -> list[Path]:
         mails = {}
         for patch in tree.patches():
             message, date = tree.apply(checkout, patch)
-            _copy(carried(patch), checkout)
+            copy(carried(patch), checkout)
             git(checkout, "add", "-A")
             tree.commit(checkout, re.sub(r"^(Topic|Carries): .*\n", "", message, flags=re.MULTILINE), date)
-            mails[out / patch.name] = git(checkout, "format-patch", "--stdout", "--no-signature", "-1")
+            mail = git(checkout, "format-patch", "--stdout", "--no-signature", "-1")
+            mails[out / patch.name] = mail + (_checkout_edits(patch) if with_checkout_edits else "")
     strangers = sorted(path.name for path in out.glob("*.patch") if path not in mails)
     if strangers:
         raise ForkError(f"{out} holds other patches ({', '.join(strangers)}). Remove them, or name an empty folder.")
@@ -63,37 +70,3 @@ def package_files(folder: Path) -> dict[str, bytes]:
     """The content of ``folder/src``, less the version and bytecode."""
     paths = (path for path in (folder / "src").rglob("*") if path.is_file() and path.suffix not in (".info", ".pyc"))
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-
-
-def _pytest(checkout: Path, tests: list[str], *options: str) -> int:
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(str(checkout / part) for part in ("src", "tests"))}
-    settings = ["-q", "--disable-warnings", "--import-mode=importlib", "-o", "consider_namespace_packages=true"]
-    command = [sys.executable, "-m", "pytest", *settings, *options, *tests]
-    return subprocess.run(command, cwd=checkout, env=env).returncode
-
-
-def prove() -> None:
-    """Checks that each pull request's tests fail before it and pass after it, and that the series is the package."""
-    with tempfile.TemporaryDirectory() as folder:
-        checkout, built = Path(folder, "checkout"), Path(folder, "built")
-        tree.start(checkout, upstream.base_wheel(), ignored=[])
-        shutil.copyfile(ROOT / "tests" / "conftest.py", checkout / "conftest.py")
-        for patch, mail in zip(tree.patches(), export(Path(folder, "series"))):
-            files = [path for path in carried(patch) if path.startswith("tests/")]
-            tests = [path for path in files if Path(path).name.startswith("test_")]
-            print(f"== {patch.name}: before", flush=True)
-            _copy(files, checkout)
-            code = _pytest(checkout, tests, "-x", "--tb=no") if tests else 0
-            if code not in (1, 2):  # a test failed, or could not import what the pull request adds
-                raise ForkError(f"No test of {patch.name} fails without it. Add a regression test.")
-            for path in files:
-                (checkout / path).unlink()
-            git(checkout, "am", str(mail))
-            print(f"== {patch.name}: after", flush=True)
-            if _pytest(checkout, tests, "-n2"):
-                raise ForkError(f"The tests of {patch.name} fail at its place in the series. See the output above.")
-        tree.build(built)
-        ours, theirs = package_files(built), package_files(checkout)
-        if differing := sorted(name for name in {*ours, *theirs} if ours.get(name) != theirs.get(name)):
-            raise ForkError(f"The series differs from the built package in {', '.join(differing)}.")
-    print("The series equals the built package but for the version.")

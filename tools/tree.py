@@ -15,6 +15,7 @@ import upstream
 from upstream import LIGHTNING, ROOT, Flavour, ForkError
 
 TREE = ROOT / "build" / "tree"
+LICENCE_URL = "http://www.apache.org/licenses/LICENSE-2.0"
 AUTHOR = ("Lightning tuner fork", "maintainers@lightning-tuner.invalid")
 
 
@@ -84,15 +85,28 @@ def commit(tree: Path, message: str, date: str) -> None:
     git(tree, "commit", "-q", "--cleanup=whitespace", "--date", date, "-F", "-", stdin=message)
 
 
-def build(tree: Path, flavour: Flavour = LIGHTNING) -> None:
-    """Assembles the whole package under ``tree/src``, with copies of our modules."""
-    start(tree, upstream.base_wheel(flavour), [flavour.translate(module) for module in modules()])
+def module_text(module: str, tree: Path) -> str:
+    """One of our files. Its licence header is completed with the disclaimer that upstream's files have."""
+    text = (ROOT / module).read_text(encoding="utf-8")
+    upstreams = next(tree.glob("src/*/__about__.py")).read_text(encoding="utf-8")
+    disclaimer = re.search(rf"{re.escape(LICENCE_URL)}\n((?:#.*\n)+)", upstreams)
+    return text.replace(f"{LICENCE_URL}\n", f"{LICENCE_URL}\n{disclaimer[1] if disclaimer else ''}", 1)
+
+
+def _patched(tree: Path, flavour: Flavour = LIGHTNING) -> None:
+    start(tree, upstream.base_wheel(flavour), [])
     for patch in patches():
         commit(tree, *apply(tree, patch, flavour))
-    for module in modules():
-        text = flavour.translate((ROOT / module).read_text(encoding="utf-8"))
-        (tree / flavour.translate(module)).write_bytes(text.encode())
     _stamp_version(tree)
+
+
+def build(tree: Path, flavour: Flavour = LIGHTNING) -> None:
+    """Assembles the whole package under ``tree/src``, with copies of our modules."""
+    _patched(tree, flavour)
+    for module in modules():
+        target = tree / flavour.translate(module)
+        target.parent.mkdir(exist_ok=True)
+        target.write_bytes(flavour.translate(module_text(module, tree)).encode())
 
 
 def _stamp_version(tree: Path) -> None:
@@ -121,6 +135,11 @@ def _has_edits() -> bool:
     return bool(git(TREE, "status", "--porcelain")) or git(TREE, "rev-parse", "HEAD") != _marks()["head"]
 
 
+def _replaced() -> list[str]:
+    """The files of upstream's that a module of ours takes the place of. Patches may still edit them."""
+    return git(TREE, "ls-files", "--", *modules()).split()
+
+
 def _link_modules() -> None:
     for path in TREE.glob("src/**/*.py"):
         if path.is_symlink() and not path.exists():
@@ -128,16 +147,27 @@ def _link_modules() -> None:
     for module in modules():
         link = TREE / module
         if not link.is_symlink():
+            link.parent.mkdir(exist_ok=True)
             link.unlink(missing_ok=True)
             link.symlink_to(os.path.relpath(ROOT / module, link.parent))
+    git(TREE, "update-index", "--skip-worktree", *_replaced())
     _ignore(TREE, modules())
+
+
+def unlink() -> None:
+    """Shows the files that our modules replace as the patches leave them, until the next `refresh` or `assemble`."""
+    linked = [module for module in _replaced() if (TREE / module).is_symlink()]
+    if linked:
+        git(TREE, "update-index", "--no-skip-worktree", *linked)
+        git(TREE, "checkout", "--", *linked)
 
 
 def assemble() -> None:
     """Brings ``build/tree`` up to date. Our modules in it are links to ``src/``."""
     if TREE.exists():
-        stale = _marks()["patches"] != _fingerprint() or git(TREE, "ls-files", "--", *modules(), "none")
-        if not stale:
+        if _marks()["patches"] == _fingerprint():
+            if git(TREE, "status", "--porcelain", "--untracked-files=no", "--", *modules()):
+                raise ForkError(f"{TREE} holds edits to a file that we replace. Run `tools/fork.py refresh` first.")
             _link_modules()
             _stamp_version(TREE)
             return
@@ -148,7 +178,7 @@ def assemble() -> None:
             )
     TREE.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=TREE.parent) as folder:
-        build(Path(folder, "tree"))
+        _patched(Path(folder, "tree"))
         if TREE.exists():
             TREE.rename(Path(folder, "old"))
         Path(folder, "tree").rename(TREE)
@@ -196,6 +226,7 @@ def refresh(topic: Optional[str] = None) -> None:
         raise ForkError(f"patches/ has changed since {TREE} was assembled. Run `tools/fork.py assemble` first.")
     if (TREE / ".git" / "rebase-merge").exists():
         raise ForkError(f"A rebase is under way in {TREE}. Finish it with `git rebase --continue` first.")
+    unlink()
     _fold_edits(topic)
     options = ("--stdout", "-U0", "-N", "--zero-commit", "--no-signature", "--no-stat", "-1")
     mails = {
@@ -206,6 +237,7 @@ def refresh(topic: Optional[str] = None) -> None:
         patch.unlink()
     for name, mail in mails.items():
         (ROOT / "patches" / name).write_bytes(mail.encode())
+    _link_modules()
     _mark_in_step()
 
 
@@ -216,11 +248,12 @@ def move(version: str) -> None:
         raise ForkError(f"{TREE} holds edits that were not written back. Run `tools/fork.py refresh` first.")
     wheels = {flavour.distribution: upstream.download(flavour, version) for flavour in (LIGHTNING, upstream.PYTORCH)}
     with tempfile.TemporaryDirectory() as folder:
-        start(Path(folder), wheels["lightning"], modules())
+        start(Path(folder), wheels["lightning"], [])
         git(TREE, "fetch", "-q", folder)
     pins = {**upstream.release(), "base": version, "sha256": {k: upstream.sha256(v) for k, v in wheels.items()}}
     (ROOT / "release.json").write_text(json.dumps(pins, indent=2) + "\n")
     _mark_in_step()
     _stamp_version(TREE)
+    unlink()
     _rebase("--onto", "FETCH_HEAD", git(TREE, "rev-list", "--max-parents=0", "HEAD").strip())
     refresh()

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 WHEEL_VARIABLE = "LIGHTNING_BASE_WHEEL"
+_UV_VARIABLES = {
+    "UV_INDEX_URL": "--index-url",
+    "UV_DEFAULT_INDEX": "--index-url",
+    "UV_EXTRA_INDEX_URL": "--extra-index-url",
+    "UV_INDEX": "--extra-index-url",
+    "UV_FIND_LINKS": "--find-links",
+}
 
 
 class ForkError(Exception):
@@ -43,7 +51,9 @@ PYTORCH = Flavour(
 
 def selected_flavour() -> Flavour:
     flavours = {"lightning": LIGHTNING, "pytorch": PYTORCH}
-    name = os.environ.get("PACKAGE_NAME") or "lightning"
+    sdist_info = ROOT / "PKG-INFO"
+    is_its_sdist = sdist_info.exists() and f"Name: {PYTORCH.distribution}\n" in sdist_info.read_text(encoding="utf-8")
+    name = "pytorch" if is_its_sdist else os.environ.get("PACKAGE_NAME") or "lightning"
     if name not in flavours:
         raise ForkError(f"PACKAGE_NAME={name} is not built by this fork. Unset it, or set it to `pytorch`.")
     return flavours[name]
@@ -61,6 +71,16 @@ def sha256(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
+def _uv_index_options() -> list[str]:
+    """The index settings that uv was given in the environment, as options of pip."""
+    options = []
+    for variable, option in _UV_VARIABLES.items():
+        for value in re.split(r"[\s,]+", os.environ.get(variable, "").strip()):
+            options += [option, re.sub(r"^[\w.-]+=", "", value)] if value else []  # uv's indexes may have a name
+    is_offline = os.environ.get("UV_OFFLINE", "").lower() in ("1", "true")
+    return [*options, "--no-index"] if is_offline else options
+
+
 def download(flavour: Flavour, version: str) -> Path:
     """Downloads a wheel into ``build/base`` with pip, which honours the user's index settings."""
     wheel = ROOT / "build" / "base" / f"{flavour.package}-{version}-py3-none-any.whl"
@@ -70,12 +90,13 @@ def download(flavour: Flavour, version: str) -> Path:
     requirement = f"{flavour.distribution}=={version}"
     with tempfile.TemporaryDirectory(dir=wheel.parent) as folder:
         command = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", "-d", folder]
-        result = subprocess.run([*command, requirement], capture_output=True, text=True)
+        result = subprocess.run([*command, *_uv_index_options(), requirement], capture_output=True, text=True)
         found = list(Path(folder).glob("*.whl"))
         if result.returncode or not found:
             raise ForkError(
-                f"Could not download the base, {requirement}. Check pip's index settings, or set {WHEEL_VARIABLE} to"
-                f" a local copy of {wheel.name}. pip said:\n{result.stderr.strip()}"
+                f"Could not download the base, {requirement}. It is fetched with pip, which reads its own settings and"
+                " the variables UV_DEFAULT_INDEX, UV_INDEX and UV_FIND_LINKS, but not uv's options or files. Set one of"
+                f" those, or set {WHEEL_VARIABLE} to a local copy of {wheel.name}. pip said:\n{result.stderr.strip()}"
             )
         shutil.move(found[0], wheel)
     return wheel

@@ -8,7 +8,7 @@ import pytest
 import tree
 import upstream
 
-PARTS = ("src", "patches", "tools", "tests", "pyproject.toml", "release.json", ".gitignore")
+PARTS = ("src", "patches", "pytorch-lightning", "tools", "tests", "pyproject.toml", "release.json", ".gitignore")
 TEXTS = ("README.md", "CHANGELOG.md", "LICENSE", "NOTICE")
 
 

@@ -3,10 +3,12 @@
 import json
 import os
 
+import pytest
 import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+import released_runs
 import upstream
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import RebatchedLoader
@@ -87,6 +89,17 @@ def test_stock_opens_the_forks_checkpoints(tmp_path, python, stock):
         flags = {"enable_checkpointing": True, "callbacks": saver, "val_check_interval": {"steps": 2}}
         quiet_trainer(max_steps=4, **flags).fit(model)
     loops = {name: torch.load(tmp_path / f"{name}.ckpt", weights_only=True)["loops"]["fit_loop"] for name in models}
-    assert loops["reloaded"]["state_dict"]["reload"]["version"] == 1
+    assert loops["reloaded"]["state_dict"]["position"]["version"] == 1
     assert loops["manual"]["epoch_loop.state_dict"]["validation_schedule"]["version"] == 1
     assert on_stock(python, stock, OPEN) == {name: [3] for name in models}
+
+
+@pytest.mark.parametrize("name", released_runs.RUNS)
+def test_fork_resumes_the_checkpoints_of_its_first_release(name):
+    path = released_runs.FOLDER / f"{name}.ckpt"
+    checkpoint = torch.load(path, weights_only=True)
+    assert checkpoint["pytorch-lightning_version"] == "2.6.6+tuner.1"
+    assert f"'{name.split('-')[0]}': {{'version': 1" in str(checkpoint["loops"])
+    whole, resumed = released_runs.fit(name), released_runs.fit(name, path)
+    step = released_runs.STEP
+    assert resumed.events == [event for event in whole.events if event[3 if event[0] == "train" else 2] >= step]

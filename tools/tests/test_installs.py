@@ -1,3 +1,5 @@
+import os
+import re
 import sys
 import venv
 import zipfile
@@ -56,8 +58,22 @@ def test_pip_from_git_replaces_stock_and_searches(project, tmp_path, python, nam
     assert python("-c", SEARCH, *modules, packages, PYTHONPATH=packages).split() == [VERSION, "70", "True"]
 
 
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_requirements_file_of_the_readme_patches_both_packages(project, tmp_path, python, installer):
+    interpreter, packages = environment(tmp_path / "env")
+    lines = re.findall(r"^\S+ @ git\+<url>@main.*", (project / "README.md").read_text(), flags=re.MULTILINE)
+    (tmp_path / "requirements.txt").write_text("\n".join(lines).replace("git+<url>@main", commit(project)))
+    command = ["pip", "--python", interpreter, "install", "--no-compile"]
+    if installer == "uv":
+        command = ["uv", "pip", "install", "--python", interpreter, "--cache-dir", tmp_path / "cache"]
+    python("-m", *command, "--no-deps", "-r", "requirements.txt")
+    found = sorted(path.name for path in packages.glob("*.dist-info"))
+    assert found == [f"lightning-{VERSION}.dist-info", f"pytorch_lightning-{VERSION}.dist-info"]
+    assert (packages / "pytorch_lightning/tuner/report.py").exists()
+
+
 def build(python, project, hook, **variables):
-    code = f"import backend; print(backend.{hook}('..'))"
+    code = f"import backend; print(backend.{hook}({hook.replace('editable', 'wheel')[6:]}_directory='..'))"
     return project.parent / python("-c", code, cwd=project, PYTHONPATH=project / "tools", **variables).strip()
 
 
@@ -84,7 +100,7 @@ def test_wheel_keeps_upstreams_requirements(project, python):
 def test_editable_install_links_to_src(project, python):
     with zipfile.ZipFile(build(python, project, "build_editable")) as wheel:
         folder = wheel.read("lightning_fork.pth").decode().strip()
-    module = "lightning/pytorch/tuner/policy.py"
+    module = "lightning/pytorch/tuner/report.py"
     assert (project / folder / module).resolve() == (project / "src" / module).resolve()
 
 
@@ -100,9 +116,9 @@ def test_wrong_hash(project, python):
 
 
 def test_patch_that_does_not_apply(project, python):
-    patch = project / "patches" / "02-resume.patch"
+    patch = project / "patches" / "10-resume.patch"
     patch.write_text(patch.read_text().replace("\n-        ", "\n-        changed "))
-    assert "patches/02-resume.patch does not apply" in failure(python, project)
+    assert "patches/10-resume.patch does not apply" in failure(python, project)
 
 
 def test_no_git(project, python):
@@ -115,3 +131,10 @@ def test_no_way_to_get_the_base(project, python):
     message = failure(python, project, PIP_NO_INDEX=1, PIP_FIND_LINKS=project)
     assert "Could not download the base" in message
     assert "LIGHTNING_BASE_WHEEL" in message
+
+
+def test_uvs_index_settings_reach_the_download(project, tmp_path, python):
+    (project / "build" / "base").rename(tmp_path / "mirror")
+    variables = {"UV_FIND_LINKS": tmp_path / "mirror", "UV_OFFLINE": 1, "PIP_CONFIG_FILE": os.devnull}
+    assert "UV_FIND_LINKS" in failure(python, project, **{**variables, "UV_FIND_LINKS": project})
+    assert build(python, project, "build_wheel", **variables).exists()

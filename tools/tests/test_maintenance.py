@@ -1,10 +1,13 @@
+import pytest
+
+import proof
 import series
 import tree
 import upstream
 
 
 def patches(project):
-    return {path.name: path.read_text() for path in (project / "patches").iterdir()}
+    return {path.name: path.read_text() for path in (project / "patches").glob("*.patch")}
 
 
 def test_edit_is_written_back_to_its_patch_alone(project, python):
@@ -16,21 +19,21 @@ def test_edit_is_written_back_to_its_patch_alone(project, python):
         file.write("# an edit\n")
     python(fork, "refresh")
     changed = {name: text for name, text in patches(project).items() if text != before[name]}
-    assert list(changed) == ["05-out-of-memory.patch"]
-    assert "+# an edit\n" in changed["05-out-of-memory.patch"]
+    assert list(changed) == ["06-out-of-memory.patch"]
+    assert "+# an edit\n" in changed["06-out-of-memory.patch"]
 
 
 def test_assembling_keeps_edits_that_were_not_written_back(project, python):
     fork, edited = project / "tools" / "fork.py", project / "build/tree/src/lightning/__about__.py"
     python(fork, "assemble")
     edited.write_text("# an edit\n")
-    (project / "patches" / "08-search-ddp.patch").unlink()
+    max((project / "patches").glob("*.patch")).unlink()
     assert "not written back" in python(fork, "assemble", fails=True)
     assert edited.read_text() == "# an edit\n"
 
 
 def test_exported_series_applies_and_equals_the_package(project, tmp_path, python):
-    python("-S", project / "tools" / "fork.py", "export", tmp_path / "out")  # with no installed package at hand
+    python("-S", project / "tools" / "fork.py", "export", "--package-only", tmp_path / "out")  # with nothing installed
     checkout, built = tmp_path / "checkout", tmp_path / "built"
     tree.start(checkout, upstream.base_wheel(), ignored=[])
     tree.git(checkout, "am", *sorted(map(str, (tmp_path / "out").iterdir())))
@@ -38,7 +41,7 @@ def test_exported_series_applies_and_equals_the_package(project, tmp_path, pytho
     assert series.package_files(checkout) == series.package_files(built)
     for mail in (tmp_path / "out").iterdir():
         text = mail.read_text()
-        for part in ("Fault:", "Cause:", "Change:", "Behaviour:", "Upstream issues:", "Needs:", "pytorch/CHANGELOG.md"):
+        for part in ("Fault:", "Cause:", "Fix:", "Test:", "Upstream issues:", "Needs:", "pytorch/CHANGELOG.md"):
             assert part in text, mail.name
 
 
@@ -47,3 +50,29 @@ def test_export_fails_on_a_file_of_no_pull_request(project, tmp_path, python):
     message = python(project / "tools" / "fork.py", "export", tmp_path / "out", fails=True)
     assert "stray.py belongs to no pull request" in message
     assert not (tmp_path / "out").exists()
+
+
+def test_fix_to_a_file_that_we_replace_can_be_edited(project, python):
+    fork, file = project / "tools" / "fork.py", project / "build/tree/src/lightning/pytorch/tuner/batch_size_scaling.py"
+    python(fork, "assemble")
+    python(fork, "unlink")
+    file.write_text(file.read_text().replace("the largest size that has passed", "an edit"))
+    python(fork, "refresh", "search-downwards")
+    assert "# an edit" in patches(project)["02-search-downwards.patch"]
+    assert file.is_symlink()
+    assert "an edit" not in file.read_text()
+
+
+def test_first_five_are_small_and_apply_alone(tmp_path):
+    checkout = tmp_path / "checkout"
+    tree.start(checkout, upstream.base_wheel(), ignored=[])
+    for mail in series.export(tmp_path / "out")[:5]:
+        counts = tree.git(checkout, "apply", "--numstat", "--include=src/*.py", str(mail)).splitlines()
+        assert 0 < sum(int(line.split()[0]) for line in counts) < 100
+        tree.git(checkout, "apply", "--check", "--include=src/*.py", str(mail))
+
+
+def test_import_error_is_no_proof_of_a_fix(tmp_path, monkeypatch):
+    monkeypatch.setattr(tree, "module_text", lambda *_: "import what_the_fix_adds\n")
+    with pytest.raises(upstream.ForkError, match="fails by an assertion"):
+        proof.check_fails_before(tree.patches()[0], tmp_path)

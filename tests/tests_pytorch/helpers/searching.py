@@ -1,3 +1,10 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
 """Models that run out of memory, really or by pretence, and a finder that searches from any hook."""
 
 import ctypes
@@ -11,7 +18,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning.pytorch.callbacks import BatchSizeFinder
-from lightning.pytorch.tuner.host_memory import _process_status
+from lightning.pytorch.utilities._memory.host import _process_status
 from tests_pytorch.helpers.traced import TracedModel
 
 MIB = 2**20
@@ -19,7 +26,11 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs `setrlimit`
 
 
 class Limited(TracedModel):
-    """Pretends to run out of memory beyond ``fits`` samples. ``tried`` lists the batches of trials."""
+    """Pretends to run out of memory beyond ``fits`` samples.
+
+    ``tried`` lists the batches of trials.
+
+    """
 
     def __init__(self, fits, samples=1000, batch_size=2, val_fits=None, **kwargs):
         super().__init__(samples, batch_size, **kwargs)

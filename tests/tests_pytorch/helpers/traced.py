@@ -1,4 +1,15 @@
-"""A small model that writes down what the Trainer does with it. A sample is its own index."""
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""A small model that writes down what the Trainer does with it.
+
+A sample is its own index.
+
+"""
 
 import pickle
 from pathlib import Path

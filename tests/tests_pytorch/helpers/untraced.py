@@ -1,18 +1,27 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
 """A run with every kind of state that a search could disturb, and a record of all that can be seen of it."""
 
 import copy
 import random
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
-from torchdata.stateful_dataloader import StatefulDataLoader
 from torchmetrics import CatMetric, MeanMetric
 
 from lightning.pytorch import Callback, LightningModule, seed_everything
 from lightning.pytorch.loggers.logger import DummyLogger
 from tests_pytorch.helpers.traced import quiet_trainer
+
+StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 
 
 class Noisy(Dataset):

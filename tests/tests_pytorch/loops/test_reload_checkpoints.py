@@ -1,12 +1,21 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
-from torchdata.stateful_dataloader import StatefulDataLoader
 
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import BatchSizeScheduler, ModelCheckpoint
+from lightning.pytorch.utilities import RebatchedLoader
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tests_pytorch.helpers.resizing import Resizing, SizedStatefulStream, StatefulStream
 from tests_pytorch.helpers.traced import TracedModel, fit_on_ranks, quiet_trainer
+
+StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 
 LOADERS = {
     "shuffled": lambda m: DataLoader(range(40), m.batch_size, shuffle=True),
@@ -52,8 +61,8 @@ def test_rest_of_the_epoch_keeps_the_saved_size_and_later_checkpoints_have_no_ke
     assert model.batches(0) == control.batches(0)[3:]
     assert model.sizes(1) == [8] * 5
     states = [torch.load(tmp_path / f"step={step}.ckpt")["loops"]["fit_loop"]["state_dict"] for step in (1, 3, 8)]
-    assert [list(state) for state in states] == [[], ["reload"], []]
-    assert "indices" not in states[1]["reload"]["ranks"][0]["parts"][0]["order"]
+    assert [list(state) for state in states] == [[], ["position"], []]
+    assert "indices" not in states[1]["position"]["ranks"][0]["places"][0]
 
 
 def test_stateful_loader_goes_on_exactly_in_the_next_epoch(tmp_path):
@@ -83,3 +92,22 @@ def test_sampler_with_another_seed_is_reported(tmp_path):
     quiet_trainer(max_epochs=1, enable_checkpointing=True, callbacks=saver(tmp_path)).fit(model(0))
     with pytest.warns(UserWarning, match="could not be replayed"):
         quiet_trainer(max_epochs=1).fit(model(1), ckpt_path=tmp_path / "step=3.ckpt")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_resume_keeps_held_samples(tmp_path, workers):
+    def make(_):
+        return RebatchedLoader(StatefulDataLoader(StatefulStream(22), 4, num_workers=workers), 5)
+
+    control, saver = TracedModel(loader=make), ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+    quiet_trainer(max_epochs=2, enable_checkpointing=True, callbacks=saver).fit(control)
+    for step in range(1, 6):
+        model = TracedModel(loader=make)
+        quiet_trainer(max_epochs=2).fit(model, ckpt_path=tmp_path / f"step={step}.ckpt", weights_only=True)
+        assert model.batches() == control.batches()[step:]
+
+
+def test_reload_carries_held_samples():
+    model = TracedModel(loader=lambda m: RebatchedLoader(StatefulDataLoader(StatefulStream(25), 5), m.batch_size))
+    quiet_trainer(max_epochs=1, callbacks=BatchSizeScheduler({2: 3})).fit(model)
+    assert (model.sizes(), model.order()) == ([8, 8, 3, 3, 3], list(range(25)))

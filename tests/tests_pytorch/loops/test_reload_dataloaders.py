@@ -1,3 +1,10 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
 import itertools
 import multiprocessing
 import random
@@ -5,10 +12,7 @@ import warnings
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler, WeightedRandomSampler
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import LambdaCallback, RichProgressBar, TQDMProgressBar
@@ -16,6 +20,11 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tests_pytorch.helpers.resizing import Resizing, SizedStatefulStream, StatefulStream
 from tests_pytorch.helpers.traced import Stream, TracedModel, fit_on_ranks, quiet_trainer
+
+given = pytest.importorskip("hypothesis").given
+settings = pytest.importorskip("hypothesis").settings
+st = pytest.importorskip("hypothesis.strategies")
+StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 
 
 class PythonShuffle(Sampler):
@@ -197,6 +206,11 @@ def test_validation_loader_is_reloaded_only_on_request():
     assert [len(event[-1]) for event in model.events if event[0] == "val"] == [2, 4, 4]
 
 
+class SizedStream(Stream):
+    def __len__(self):
+        return self.samples
+
+
 class Reversed(BatchSampler):
     def __iter__(self):
         return (batch[::-1] for batch in super().__iter__())
@@ -208,7 +222,7 @@ class Reversed(BatchSampler):
         (lambda m: DataLoader(range(20 if m.batch_size == 5 else 64), m.batch_size), "length has changed"),
         (lambda m: DataLoader(range(20), batch_sampler=Reversed(range(20), m.batch_size, False)), "custom batch"),
         (lambda m: DataLoader(Stream(20), m.batch_size), "stream without"),
-        (lambda m: StatefulDataLoader(Stream(20), m.batch_size), "dataset has no `state_dict"),
+        (lambda m: StatefulDataLoader(SizedStream(20), m.batch_size), "dataset has no `state_dict"),
     ],
 )
 def test_position_that_cannot_be_carried(make, reason):
@@ -226,8 +240,53 @@ def test_position_that_cannot_be_carried(make, reason):
 def test_stateful_stream_carries_its_state(stream, workers):
     model = fit(Resizing({3: 5}, loader=lambda m: StatefulDataLoader(stream(64), m.batch_size, num_workers=workers)))
     assert sorted(model.order()) == list(range(64))
-    assert model.sizes()[:6] == [8, 8, 8, 5, 5, 5]
+    assert model.sizes()[:6] == [8, 8, 8, 5 if stream is SizedStatefulStream else 8, 5, 5]  # 8 was read ahead
     assert model.val_steps == [len(model.sizes())]
+
+
+def test_stream_without_a_length_changes_at_once_after_an_earlier_request():
+    announce = LambdaCallback(on_train_start=lambda trainer, _: trainer.reload_dataloaders())
+    model = Resizing({3: 5}, loader=lambda m: StatefulDataLoader(StatefulStream(64), m.batch_size))
+    fit(model, callbacks=announce)
+    assert (model.sizes(), model.order()) == ([8] * 3 + [5] * 8, list(range(64)))
+
+
+class Unseeded(PythonShuffle):
+    def __iter__(self):
+        return iter(random.SystemRandom().sample(range(self.samples), self.samples))
+
+
+class OwnGenerator(PythonShuffle):
+    def __init__(self, samples):
+        self.samples, self.indices, self.generator = samples, list(range(samples)), random.Random()
+
+    def __iter__(self):
+        self.generator.shuffle(self.indices)
+        yield from self.indices
+
+
+@pytest.mark.parametrize(("sampler", "workers", "before"), [(OwnGenerator, 1, 1), (Unseeded, 0, 1), (Unseeded, 1, 3)])
+def test_order_that_no_global_seed_gives(sampler, workers, before):
+    """What workers were given of an order that cannot be drawn again is trained on at the old size."""
+    model = Resizing(
+        {1: 4}, loader=lambda m: DataLoader(range(64), m.batch_size, sampler=sampler(64), num_workers=workers)
+    )
+    fit(model)
+    assert model.sizes() == [8] * before + [4] * (16 - 2 * before)
+    assert sorted(model.order()) == list(range(64))
+
+
+class Ahead(DataLoader):
+    def __iter__(self):
+        yield from list(super().__iter__())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_loader_that_reads_ahead_loses_nothing(workers):
+    make = loader(kind=Ahead, num_workers=workers)
+    model = fit(Resizing({3: 5}, loader=make), max_epochs=2)
+    assert model.sizes(0) == [8] * 3 + [5] * 8
+    assert model.order() == fit(TracedModel(loader=make), max_epochs=2).order()
 
 
 @pytest.mark.parametrize(("mode", "batches"), [("max_size_cycle", 11), ("min_size", 5), ("max_size", 11)])

@@ -1,3 +1,10 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
 """Resumes from every checkpoint that a small run can write, and compares the rest with the uninterrupted run."""
 
 import copy
@@ -7,8 +14,6 @@ import random
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
-from torchdata.stateful_dataloader import StatefulDataLoader
-from torchdata.stateful_dataloader.sampler import RandomSampler
 
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import (
@@ -21,6 +26,9 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.plugins import TorchCheckpointIO
 from tests_pytorch.helpers.traced import Stream, TracedModel, fit_on_ranks, quiet_trainer
+
+StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+RandomSampler = pytest.importorskip("torchdata.stateful_dataloader.sampler").RandomSampler
 
 HOOKS = (
     "on_train_start",

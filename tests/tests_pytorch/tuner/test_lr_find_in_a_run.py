@@ -1,15 +1,27 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
 import functools
+import random
+from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.optim import lr_scheduler as schedulers
+from torch.utils.data import DataLoader
 
 from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.tuner import Tuner
+from lightning.pytorch.utilities._snapshot.generators import _generator_state
 from tests_pytorch.helpers.searching import at_hook
 from tests_pytorch.helpers.traced import TracedModel, fit_on_ranks, quiet_trainer
-from tests_pytorch.helpers.untraced import Busy, prepare, record_of
+from tests_pytorch.helpers.untraced import Busy, plain, prepare, record_of
 
 
 def finder_at(hook, when=lambda trainer: True, **options):
@@ -162,6 +174,102 @@ def test_sharded_optimizer_is_put_back(tmp_path):
 
 
 def test_strategy_that_needs_a_checkpoint(tmp_path):
-    with mock.patch("lightning.pytorch.tuner.lr_sweep._needs_checkpoint", return_value=True):
+    with mock.patch("lightning.pytorch.tuner._lr.sweep._needs_checkpoint", return_value=True):
         assert record_of(finder_at("on_train_epoch_end", **BRIEF)) == record_of()
     assert list(tmp_path.iterdir()) == []
+
+
+def unchanged_by_a_search(model, read):
+    class Finder(LearningRateFinder):
+        def on_fit_start(self, *_):
+            pass
+
+        def on_train_batch_end(self, trainer, model, *_):
+            seen.append(plain(read()))
+            self.lr_find(trainer, model)
+            seen.append(plain(read()))
+
+    seen, finder = [], Finder(**BRIEF)
+    trainer = quiet_trainer(max_steps=1, callbacks=finder)
+    trainer.fit(model)
+    assert len(finder.optimal_lr.results["lr"]) == 5
+    return seen[0] == seen[1]
+
+
+class Tally:
+    count = 0
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_state_behind_the_checkpoint_hooks_is_put_back(in_place):
+    class Averaged(Rated):
+        def __init__(self):
+            super().__init__()
+            self.average, self.tally = {"weight": torch.zeros(2000)}, Tally()
+
+        def on_train_batch_end(self, *_):
+            old, self.tally.count = self.average["weight"], self.tally.count + 1
+            self.average["weight"] = old.add_(1) if in_place else old + 1
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["own"] = (self.average, self.tally, checkpoint["state_dict"].pop("layer.bias").shape)
+
+        def on_load_checkpoint(self, checkpoint):
+            self.average, self.tally, _ = checkpoint["own"]
+
+    model = Averaged()
+    assert unchanged_by_a_search(model, lambda: (model.average, model.tally.count, model.state_dict()))
+
+
+def test_state_behind_state_dict_is_put_back():
+    class Tallying:
+        def state_dict(self, *args, **kwargs):
+            return {**super().state_dict(*args, **kwargs), "count": self.tally.count}
+
+        def load_state_dict(self, state, **kwargs):
+            self.tally.count = state.pop("count")
+            return super().load_state_dict(state, **kwargs)
+
+    class Optimizer(Tallying, torch.optim.Adam):
+        tally = Tally()
+
+        def step(self, closure):
+            self.tally.count += 1
+            Model.tally.count += 1
+            return super().step(closure)
+
+    class Model(Tallying, Rated):
+        tally = Tally()
+
+        def configure_optimizers(self):
+            return Optimizer(self.parameters())
+
+    model = Model()
+    assert unchanged_by_a_search(model, lambda: (model.state_dict(), model.trainer.optimizers[0].state_dict()))
+
+
+def test_generators_of_transforms_are_put_back():
+    class Jitter:
+        def __init__(self, generator):
+            self.generator = generator
+
+        def __call__(self, sample):
+            return sample + self.generator.random()
+
+    class Data(torch.utils.data.Dataset):
+        pipeline = None
+
+        def __len__(self):
+            return 48
+
+        def __getitem__(self, index):
+            return sum(transform(index) for transform in self.pipeline.transforms)
+
+    def collate(samples, generator):
+        return torch.tensor(samples) + torch.rand(1, generator=generator)
+
+    data, generators = Data(), (random.Random(0), np.random.default_rng(0), torch.Generator())
+    data.pipeline = SimpleNamespace(transforms=[Jitter(generator) for generator in generators[:2]])
+    model = Rated()
+    model.loader = lambda _: DataLoader(data, 8, collate_fn=functools.partial(collate, generator=generators[2]))
+    assert unchanged_by_a_search(model, lambda: list(map(_generator_state, generators)))

@@ -1,3 +1,10 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
 import functools
 import signal
 from pathlib import Path
@@ -7,7 +14,6 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
-from torchdata.stateful_dataloader import StatefulDataLoader
 from torchmetrics import SumMetric
 
 from lightning.pytorch.callbacks import BatchSizeFinder, LambdaCallback, ModelCheckpoint, Timer
@@ -19,6 +25,8 @@ from tests_pytorch.helpers.resizing import StatefulStream
 from tests_pytorch.helpers.searching import Limited, finder_at
 from tests_pytorch.helpers.traced import quiet_trainer
 from tests_pytorch.helpers.untraced import Busy, plain, record_of
+
+StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 
 HOOKS = {
     "on_fit_start": lambda t: True,

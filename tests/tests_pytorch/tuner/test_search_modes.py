@@ -1,3 +1,10 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
 import ctypes
 import json
 import logging
@@ -9,7 +16,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning.pytorch.tuner import Tuner, host_memory
+from lightning.pytorch.tuner import Tuner
+from lightning.pytorch.utilities._memory import host
 from tests_pytorch.helpers.searching import MIB, Hungry, Limited, cap_memory, finder_at, in_child, on_linux
 from tests_pytorch.helpers.traced import quiet_trainer
 
@@ -124,7 +132,10 @@ def test_allocator_is_left_alone_without_a_binding_cap_or_on_request(cap, enviro
     def run():
         if cap:
             cap_memory(cap)
-        with mock.patch.dict("os.environ", environment), mock.patch("lightning.pytorch.tuner.heap.CDLL") as library:
+        with (
+            mock.patch.dict("os.environ", environment),
+            mock.patch("lightning.pytorch.utilities._memory.heap.CDLL") as library,
+        ):
             return search_then_train(Hungry(), max_trials=1)[1], library.call_count
 
     assert in_child(run) == (20, 0)
@@ -161,8 +172,8 @@ def test_estimate_stays_within_a_limit_that_would_kill():
     def run():
         search_then_train(Hungry(), max_trials=1)
         cap_memory(2**40)
-        total = host_memory._process_status()["VmRSS"] + 120 * MIB
-        host_memory._system_headroom = lambda: total - host_memory._process_status()["VmRSS"]
+        total = host._process_status()["VmRSS"] + 120 * MIB
+        host._system_headroom = lambda: total - host._process_status()["VmRSS"]
         return search_then_train(Hungry(), mode="estimate")[0]
 
     report = in_child(run)
@@ -182,13 +193,13 @@ def test_cgroup_limit(tmp_path, monkeypatch, entry, files):
     for name, text in {**files, **stat, "self/cgroup": entry, "meminfo": "MemAvailable: 7 kB"}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(host_memory, "_PROC", tmp_path)
-    monkeypatch.setattr(host_memory, "_CGROUP", tmp_path)
-    assert host_memory._system_headroom() == 500
+    monkeypatch.setattr(host, "_PROC", tmp_path)
+    monkeypatch.setattr(host, "_CGROUP", tmp_path)
+    assert host._system_headroom() == 500
 
 
 def test_estimate_bisects_where_memory_cannot_be_measured(tmp_path, monkeypatch):
-    monkeypatch.setattr(host_memory, "_PROC", tmp_path)
+    monkeypatch.setattr(host, "_PROC", tmp_path)
     report, _ = search_then_train(Limited(41), mode="estimate", margin=0)
     assert (report.batch_size, report.trials[0].peak_memory) == (41, None)
 
@@ -218,7 +229,7 @@ def test_throughput_counts_loading_and_leaves_out_warm_up(accumulate):
 
     model = Compiling(10**6, 4096, loader=lambda m: DataLoader(range(4096), m.batch_size, collate_fn=collate))
     tuner = Tuner(quiet_trainer(max_epochs=1, accumulate_grad_batches=accumulate))
-    with mock.patch("lightning.pytorch.tuner.stopwatch.perf_counter", side_effect=lambda: clock[0]):
+    with mock.patch("lightning.pytorch.tuner._batch_size.stopwatch.perf_counter", side_effect=lambda: clock[0]):
         assert tuner.scale_batch_size(model, mode="throughput") == 16
     speeds = {trial.batch_size: round(trial.samples_per_second) for trial in tuner.batch_size_report.trials}
     assert speeds == {2: 125, 4: 250, 8: 500, 16: 1000, 32: 1000, 64: 1000}

@@ -1,32 +1,41 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
 import random
 from dataclasses import replace
 from itertools import product
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from lightning.pytorch.tuner.policy import _Known, _Try
+from lightning.pytorch.tuner._batch_size.policy import _Evidence, _Try
+from lightning.pytorch.tuner._batch_size.search import _POLICIES
 from lightning.pytorch.tuner.report import BatchSizeTrial
-from lightning.pytorch.tuner.search import _POLICIES
+
+given = pytest.importorskip("hypothesis").given
+settings = pytest.importorskip("hypothesis").settings
+st = pytest.importorskip("hypothesis.strategies")
 
 MIB = 2**20
 quick = settings(max_examples=300, deadline=None, derandomize=True, database=None)
 
 
-def search(mode, fits, known, peak=None, speed=lambda size: size, budget=None, activations=None):
+def search(mode, fits, evidence, peak=None, speed=lambda size: size, budget=None, activations=None):
     for _ in range(200):
-        decision = _POLICIES[mode](known)
+        decision = _POLICIES[mode](evidence)
         if not isinstance(decision, _Try):
-            return decision.size, known.trials
+            return decision.size, evidence.trials
         size = decision.size
         if size > fits:
             trial = BatchSizeTrial(size, "out of memory")
         else:
             trial = BatchSizeTrial(size, "passed", peak and int(peak(size)), budget, speed(size))
-        known = replace(known, trials=[*known.trials, trial])
+        evidence = replace(evidence, trials=[*evidence.trials, trial])
         if trial.passed and activations:
-            known = replace(known, activations=activations * size)
+            evidence = replace(evidence, activations=activations * size)
     raise AssertionError("the search does not end")
 
 
@@ -41,9 +50,9 @@ def search(mode, fits, known, peak=None, speed=lambda size: size, budget=None, a
     claimed=st.none() | st.integers(1, 6000),
 )
 def test_answer_ran_and_is_within_the_caps(mode, fits, start, max_val, length, max_trials, claimed):
-    known = _Known(start, max_val, max_trials, length=length, floor=0)
+    evidence = _Evidence(start, max_val, max_trials, length=length, floor=0)
     memory = {"peak": lambda size: size * MIB, "budget": claimed * MIB} if claimed else {}
-    answer, trials = search(mode, fits, known, **memory)
+    answer, trials = search(mode, fits, evidence, **memory)
     cap = min(max_val, length or max_val)
     assert all(1 <= trial.batch_size <= cap for trial in trials)
     assert sum(trial.passed for trial in trials) <= max_trials
@@ -65,8 +74,8 @@ def test_estimate_is_cheap_and_close_on_noisy_readings(fits, fixed, seed):
     def peak(size):
         return (fixed + per_sample * size + rng.uniform(0, 5)) * MIB
 
-    known = _Known(2, 8192, 25, floor=fixed * MIB, overrun_is_fatal=True)
-    answer, trials = search("estimate", fits, known, peak, budget=(fixed + 1000) * MIB)
+    evidence = _Evidence(2, 8192, 25, floor=fixed * MIB, overrun_is_fatal=True)
+    answer, trials = search("estimate", fits, evidence, peak, budget=(fixed + 1000) * MIB)
     assert all(trial.passed for trial in trials)
     assert len(trials) <= 6
     assert sum(trial.batch_size for trial in trials) <= 2 * answer
@@ -75,7 +84,7 @@ def test_estimate_is_cheap_and_close_on_noisy_readings(fits, fixed, seed):
 
 @pytest.mark.parametrize(("fits", "least"), [(40, 40), (500, 500), (700, 630), (950, 860)])
 def test_estimate_recovers_from_a_wrong_prediction(fits, least):
-    answer, _ = search("estimate", fits, _Known(2, 8192, 25, floor=0), lambda size: size * MIB, budget=1000 * MIB)
+    answer, _ = search("estimate", fits, _Evidence(2, 8192, 25, floor=0), lambda size: size * MIB, budget=1000 * MIB)
     assert least <= answer <= fits
 
 
@@ -85,9 +94,9 @@ def test_estimate_recovers_from_a_wrong_prediction(fits, least):
     [case for case in product([40, 110, 1000], [False, True], [9, 10.5]) if case != (40, False, 9)],
 )
 def test_estimate_is_not_misled_while_the_optimizer_makes_the_peak(fits, is_fatal, activations):
-    known = _Known(2, 8192, 25, floor=0, overrun_is_fatal=is_fatal)
+    evidence = _Evidence(2, 8192, 25, floor=0, overrun_is_fatal=is_fatal)
     memory = {"peak": lambda size: max(180, 11 * size) * MIB, "budget": 11 * fits * MIB}
-    answer, trials = search("estimate", fits, known, activations=activations * MIB, **memory)
+    answer, trials = search("estimate", fits, evidence, activations=activations * MIB, **memory)
     assert all(trial.passed for trial in trials)
     assert len(trials) <= 6
     assert answer >= 0.9 * fits
@@ -97,14 +106,14 @@ def test_estimate_is_not_misled_while_the_optimizer_makes_the_peak(fits, is_fata
 def test_estimate_goes_by_the_activations_when_the_optimizer_takes_much_of_the_room(per_sample, most_trials):
     fits = int(420 / per_sample)
     memory = {"peak": lambda size: max(180, per_sample * size) * MIB, "budget": 420 * MIB, "activations": 10 * MIB}
-    answer, trials = search("estimate", fits, _Known(2, 8192, 25, floor=0), **memory)
+    answer, trials = search("estimate", fits, _Evidence(2, 8192, 25, floor=0), **memory)
     assert len(trials) <= most_trials
     assert 0.9 * fits <= answer <= fits
 
 
 @pytest.mark.parametrize("start", [2, 512])
 def test_throughput_stops_at_the_plateau(start):
-    answer, trials = search("throughput", 10**6, _Known(start, 10**6, 25), speed=lambda size: min(size, 33))
+    answer, trials = search("throughput", 10**6, _Evidence(start, 10**6, 25), speed=lambda size: min(size, 33))
     assert answer == 32
     assert max(trial.batch_size for trial in trials) == 4 * max(32, start)
 
@@ -116,4 +125,4 @@ def test_throughput_is_not_swayed_by_one_slow_reading(disturbed):
     def speed(size):
         return min(size, 64) * (0.75 if size in slow and slow.pop() else 1)
 
-    assert search("throughput", 10**6, _Known(2, 10**6, 25), speed=speed)[0] == 64
+    assert search("throughput", 10**6, _Evidence(2, 10**6, 25), speed=speed)[0] == 64

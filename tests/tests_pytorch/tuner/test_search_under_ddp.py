@@ -1,3 +1,10 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
 import json
 import os
 import subprocess
@@ -23,7 +30,11 @@ pytestmark = [on_linux, pytest.mark.timeout(120)]
 
 
 class Talkative(Limited):
-    """Uses every collective that Lightning offers. The last rank fits 8 samples at ``place``, and the others 32."""
+    """Uses every collective that Lightning offers.
+
+    The last rank fits 8 samples at ``place``, and the others 32.
+
+    """
 
     def __init__(self, place="forward", samples=200, **kwargs):
         super().__init__(32, samples, **kwargs)
@@ -168,7 +179,7 @@ def test_throughput_goes_by_the_slowest_rank(tmp_path):
         def on_train_batch_end(self, outputs, batch, batch_idx):  # alone, rank 0 would go on to 64
             clock[0] += max(len(batch), 8) / 100 if self.global_rank else max(len(batch), 64) / 1000
 
-    with mock.patch("lightning.pytorch.tuner.stopwatch.perf_counter", side_effect=lambda: clock[0]):
+    with mock.patch("lightning.pytorch.tuner._batch_size.stopwatch.perf_counter", side_effect=lambda: clock[0]):
         tuner = Tuner(quiet_trainer(devices=2, strategy="ddp_fork", max_epochs=1))
         assert tuner.scale_batch_size(Uneven(1000), mode="throughput") == 8
 

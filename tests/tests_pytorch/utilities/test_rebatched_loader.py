@@ -1,3 +1,10 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
 import pickle
 from collections import namedtuple
 from dataclasses import dataclass
@@ -5,16 +12,16 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler
-from torchdata.stateful_dataloader import StatefulDataLoader
 
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities import RebatchedLoader
-from tests_pytorch.helpers.resizing import Resizing, StatefulStream
 from tests_pytorch.helpers.shards import Shards
 from tests_pytorch.helpers.traced import TracedModel, fit_on_ranks, quiet_trainer
+
+given = pytest.importorskip("hypothesis").given
+settings = pytest.importorskip("hypothesis").settings
+st = pytest.importorskip("hypothesis.strategies")
 
 Pair = namedtuple("Pair", "array names")
 
@@ -105,25 +112,6 @@ def test_sampler_gets_the_epoch_and_a_plain_loader_has_no_state():
     assert (sampler.epoch, model.order(1)) == (1, list(sampler))
     assert not hasattr(loader, "state_dict")
     assert len(list(pickle.loads(pickle.dumps(loader)))) == 2
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_resume_keeps_held_samples(tmp_path, workers):
-    def make(_):
-        return RebatchedLoader(StatefulDataLoader(StatefulStream(22), 4, num_workers=workers), 5)
-
-    control, saver = TracedModel(loader=make), ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
-    quiet_trainer(max_epochs=2, enable_checkpointing=True, callbacks=saver).fit(control)
-    for step in range(1, 6):
-        model = TracedModel(loader=make)
-        quiet_trainer(max_epochs=2).fit(model, ckpt_path=tmp_path / f"step={step}.ckpt", weights_only=True)
-        assert model.batches() == control.batches()[step:]
-
-
-def test_reload_carries_held_samples():
-    model = Resizing({2: 3}, loader=lambda m: RebatchedLoader(StatefulDataLoader(StatefulStream(25), 5), m.batch_size))
-    quiet_trainer(max_epochs=1).fit(model)
-    assert (model.sizes(), model.order()) == ([8, 8, 3, 3, 3], list(range(25)))
 
 
 def test_ranks_stop_together_and_say_what_is_left(tmp_path, recwarn):

@@ -1,6 +1,13 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
 """Changes the batch size at given optimizer steps."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -47,6 +54,10 @@ class BatchSizeScheduler(Callback):
         self.schedule = {int(step): int(size) for step, size in sorted(schedule.items())}
         self.batch_arg_name = batch_arg_name
 
+    @property
+    def _steps_that_reload(self) -> Iterable[int]:
+        return self.schedule
+
     @override
     def setup(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", stage: str) -> None:
         if stage != "fit":
@@ -69,7 +80,7 @@ class BatchSizeScheduler(Callback):
     @override
     def on_train_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
         self._follow(trainer, trainer.global_step)
-        if trainer.fit_loop._reloader.record is not None:
+        if trainer.fit_loop._position.was_reloaded:
             # the resumed epoch has the checkpoint's batch size, which may predate this step's entry
             trainer.reload_dataloaders()
 

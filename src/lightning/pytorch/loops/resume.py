@@ -1,23 +1,40 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
 """Turns the counters of a checkpoint, from whichever hook saved it, into the point from which ``fit`` goes on.
 
 There are two such points: the start of an epoch, and the end of a batch. Only counters that every checkpoint holds
 are read.
+
 """
 
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Optional
+from typing import TYPE_CHECKING, Any, Callable, Optional
 
-from lightning.pytorch.loops.loader_state import _load_between_passes
+import lightning.pytorch as pl
+from lightning.pytorch.loops._data.checkpoint import _SavedPosition
 from lightning.pytorch.loops.loop import _Loop
-from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
+from lightning.pytorch.utilities.exceptions import _TunerExitException
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.fetchers import _DataFetcher
     from lightning.pytorch.loops.fit_loop import _FitLoop
+
+_AFTER_BATCHES = (
+    "on_validation_start",
+    "on_validation_epoch_start",
+    "on_validation_epoch_end",
+    "on_validation_end",
+    "on_train_epoch_end",
+)
 
 
 class _Resume:
@@ -40,6 +57,11 @@ class _Resume:
         self._cut_short = not (self._in_epoch or at_epoch_start or self._batches.is_last_batch) and batches.ready > 0
         self._batch_is_open = self._in_epoch and not self._batch_in_flight and batches.ready > 0
         self.mid_epoch = self._in_epoch or (self._cut_short and epochs.processed > 0)
+        # the end of a cut epoch has been announced, and programs count on a start after it
+        was_announced = epochs.processed == epochs.completed or loop.max_steps == -1
+        self.announces_epoch = self.mid_epoch and self._cut_short and was_announced
+        self._position = _SavedPosition(loop, loop._saved_position, loop._combined_loader_states_to_load)
+        self._batches_before = self._batches.total.processed
 
     @property
     def _step_is_uncounted(self) -> bool:
@@ -64,16 +86,21 @@ class _Resume:
         if 0 <= loop.max_steps <= self._epoch_loop.global_step and not self._batch_is_open:
             loop.setup_data()
             return
-        states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
+        loop._combined_loader_states_to_load, loop._saved_position = [], None
         epoch = self._epochs.processed - (self.mid_epoch and self._cut_short)
         self._build_loaders(epoch)
-        if self.mid_epoch and self._cut_short and self._batches.current.ready >= loop.max_batches:
-            self.mid_epoch, epoch = False, epoch + 1
+        batches = self._batches
+        has_rest = batches.current.processed > 0 and (self._batch_in_flight or not batches.is_last_batch)
+        if loop._data_fetcher is not None and self.mid_epoch and (has_rest or self._position.has_places):
+            self._position.find_rest(has_rest or self._batch_in_flight)
+        if self.mid_epoch and self._cut_short and batches.current.ready >= loop.max_batches:
+            self.mid_epoch, self.announces_epoch, epoch = False, False, epoch + 1
+            loop._position.start_afresh()
         self._set_epoch(epoch)
         if self.mid_epoch:
             self._close_batch()
         else:
-            self._batches.reset_on_run()
+            batches.reset_on_run()
         # the fit loop's own setter would turn `False` into `True` whenever `max_steps` is set
         _Loop.restarting.fset(loop, self.mid_epoch)
         if loop._data_fetcher is None:
@@ -82,17 +109,49 @@ class _Resume:
         if every and epoch > 0 and epoch % every == 0 and not self.mid_epoch:
             # this epoch replaces the saved loaders. A reload calls `iter()` once more, which moves a seeded sampler on
             iter(loop._data_fetcher)
-        elif states:
-            self._load_states(states)
+        else:
+            self._load_states()
 
     def start_epoch(self, fetcher: "_DataFetcher") -> None:
         """Creates the iterator, after ``set_epoch`` and ``on_train_epoch_start`` as in any other epoch."""
         self._epoch_loop._batches_that_stepped = self._stepped
         if not self._batches.is_last_batch:
             iter(fetcher)
+            self._position.put_back_read_ahead(fetcher)
+
+    def forgiving(self, hook: Callable, name: str) -> Callable:
+        """Lets a hook fail that expects the epoch's batches, while none of them has run in this process."""
+        owner = getattr(hook, "__self__", None)
+        has_trained = self._batches.total.started > self._batches_before
+        if (
+            has_trained
+            or not self.mid_epoch
+            or name not in _AFTER_BATCHES
+            or isinstance(owner, pl.callbacks.Checkpoint)
+        ):
+            return hook
+
+        def forgiven(*args: Any, **kwargs: Any) -> None:
+            try:
+                hook(*args, **kwargs)
+            except _TunerExitException:
+                raise
+            except Exception as error:
+                warnings.warn(
+                    f"`{type(owner).__name__}.{name}` raised {error!r}, and training goes on. The batches of epoch"
+                    f" {self._loop.trainer.current_epoch} ran before the checkpoint was saved, so what the hook"
+                    " collects from them is missing. Keep that in the checkpoint, or let the hook return without it.",
+                    stacklevel=1,
+                )
+
+        return forgiven
 
     def finish_batch(self, fetcher: "_DataFetcher") -> None:
-        """Does what was still to follow the checkpoint's batch. An interrupted validation run is repeated whole."""
+        """Does what was still to follow the checkpoint's batch.
+
+        An interrupted validation run is repeated whole.
+
+        """
         loop = self._epoch_loop
         validate = self.validation_is_pending
         unfinished = validate or (self._batch_is_open and (self._at_batch_end or self._step_is_uncounted))
@@ -140,15 +199,13 @@ class _Resume:
                     val_loop.setup_data()
                 trainer.training = True
 
-    def _load_states(self, states: list[dict[str, Any]]) -> None:
+    def _load_states(self) -> None:
         loop, batches = self._loop, self._batches
-        assert loop._combined_loader is not None
-        if self.mid_epoch and batches.current.ready > 0 and not batches.is_last_batch:
-            loop._combined_loader._load_state_dicts(states)
+        if self.mid_epoch and not batches.is_last_batch and (batches.current.ready > 0 or self._position.has_places):
+            self._position.load_in_mid_epoch()
             return
-        pass_has_run = batches.is_last_batch if self.mid_epoch else batches.total.ready > 0
         try:
-            _load_between_passes(loop._combined_loader, states, loop.max_batches if pass_has_run else None)
+            self._position.load_between_epochs(batches.is_last_batch if self.mid_epoch else batches.total.ready > 0)
         except Exception as error:
             rank_zero_warn(
                 f"The dataloader state in the checkpoint could not be loaded ({error!r}). The next epoch starts from a"
@@ -172,15 +229,3 @@ def _as_of_epoch(loop: "_FitLoop", epoch: int) -> Iterator[None]:
         yield
     finally:
         progress.completed = actual
-
-
-def _start_fetching(loop: "_FitLoop", defer: bool = False) -> None:
-    """Creates the training iterator. If that is deferred, as on every resume, only the length becomes known."""
-    trainer, loader = loop.trainer, loop._combined_loader
-    assert loader is not None
-    assert loop._data_fetcher is not None
-    will_resume = trainer.state.fn == TrainerFn.FITTING and "loops" in trainer._checkpoint_connector._loaded_checkpoint
-    if defer or loop._resume is not None or will_resume:
-        loader._iterator = _SUPPORTED_MODES[loader._mode]["iterator"](loader.flattened, loader.limits)
-    else:
-        iter(loop._data_fetcher)

@@ -1,6 +1,12 @@
-"""Decides after which training batches validation runs. The predicates have no side effects."""
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Validation every so many optimizer steps, and what other code needs to know of the schedule."""
 
-from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Optional
 
@@ -10,10 +16,19 @@ if TYPE_CHECKING:
     import lightning.pytorch as pl
     from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
+_DURATION_KEYS = ("weeks", "days", "hours", "minutes", "seconds", "milliseconds", "microseconds")
+
 
 def _parse_step_interval(interval: Any, check_val_every_n_epoch: Optional[int]) -> Optional[int]:
     """Returns the ``N`` of ``val_check_interval={"steps": N}``, and ``None`` for every other kind of interval."""
-    if not isinstance(interval, dict) or "steps" not in interval:
+    if not isinstance(interval, dict):
+        return None
+    if unknown := [key for key in interval if key != "steps" and key not in _DURATION_KEYS]:
+        raise MisconfigurationException(
+            f"`val_check_interval={interval!r}` has the unknown key {unknown[0]!r}. Use 'steps' for optimizer steps, or"
+            f" any of {_DURATION_KEYS} for a duration."
+        )
+    if "steps" not in interval:
         return None
     steps = interval["steps"]
     if len(interval) > 1:
@@ -35,51 +50,25 @@ def _crossed(before: int, after: int, interval: int) -> bool:
     return after // interval > before // interval
 
 
-@dataclass(frozen=True)
-class _BatchEnd:
-    """Where training stands after a batch."""
-
-    batches: int  # in this epoch, this batch included
-    total_batches: int
-    accumulate: int
-    step_before: int  # `global_step` before this batch
-    step: int
-
-    @property
-    def window_start(self) -> int:
-        """The number of batches that the epoch had run when this accumulation window opened."""
-        return (self.batches - 1) // self.accumulate * self.accumulate
-
-    def is_due_by_steps(self, interval: int) -> bool:
-        return _crossed(self.step_before, self.step, interval)
-
-    def is_due_in_epoch(self, interval: int) -> bool:
-        return _crossed(self.window_start, self.batches, interval)
-
-    def is_due_across_epochs(self, interval: int) -> bool:
-        if self.accumulate == 1:
-            return self.total_batches % interval == 0
-        # every step counts as a full window, or the short one that ends an epoch would shift all later checks
-        return _crossed(self.step_before * self.accumulate, self.step * self.accumulate, interval)
-
-
-def _batch_end(loop: "_TrainingEpochLoop") -> _BatchEnd:
+def _is_due_by_steps(loop: "_TrainingEpochLoop", interval: int) -> bool:
     step, step_before = loop.global_step, loop._step_before_batch
     if step_before is None:  # the batch ran before the checkpoint was saved
         step_before = step if loop._should_accumulate() else max(step - 1, 0)
-    return _BatchEnd(
-        loop.batch_idx + 1, loop.total_batch_idx + 1, loop.trainer.accumulate_grad_batches, step_before, step
-    )
+    return _crossed(step_before, step, interval)
+
+
+def _is_due_after(loop: "_TrainingEpochLoop", batches: int, step: int) -> bool:
+    """Whether validation will follow once the epoch has had ``batches``, as far as counting can tell."""
+    trainer = loop.trainer
+    if not loop._should_check_val_epoch():
+        return False
+    if trainer._val_check_step_interval is not None:
+        return step % trainer._val_check_step_interval == 0
+    return trainer.val_check_batch not in (None, float("inf")) and loop._val_check_falls_due(batches, step)
 
 
 def _counts_across_epochs(trainer: "pl.Trainer") -> bool:
     return trainer.check_val_every_n_epoch is None and isinstance(trainer.val_check_interval, int)
-
-
-def _is_due_by_batches(loop: "_TrainingEpochLoop", interval: int) -> bool:
-    """Whether a check fell due in the accumulation window that has just closed."""
-    end = _batch_end(loop)
-    return end.is_due_across_epochs(interval) if _counts_across_epochs(loop.trainer) else end.is_due_in_epoch(interval)
 
 
 def _awaits_first_validation(loop: "_TrainingEpochLoop") -> bool:
@@ -90,7 +79,11 @@ def _awaits_first_validation(loop: "_TrainingEpochLoop") -> bool:
 
 
 def _schedule_state(loop: "_TrainingEpochLoop") -> dict[str, Any]:
-    """What a checkpoint needs to tell if a check is due. Only a manual step can move ``global_step`` by several."""
+    """What a checkpoint needs to tell if a check is due.
+
+    Only a manual step can move ``global_step`` by several.
+
+    """
     trainer = loop.trainer
     if trainer._val_check_step_interval is None or getattr(trainer.lightning_module, "automatic_optimization", True):
         return {}

@@ -1,16 +1,23 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
 """The entry to the batch size search."""
 
 import logging
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
+from lightning.pytorch.tuner._batch_size.options import _SearchOptions
+from lightning.pytorch.tuner._batch_size.search import _Search
 from lightning.pytorch.tuner.report import BatchSizeReport
-from lightning.pytorch.tuner.search_options import _SearchOptions
 from lightning.pytorch.utilities.memory import is_oom_error
 from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
-    from lightning.pytorch.tuner.size_trial import _Ranks
 
 log = logging.getLogger(__name__)
 
@@ -26,17 +33,17 @@ def _scale_batch_size(
     max_val: int = 8192,
     worst_case: Optional[Callable[[int], Any]] = None,
     on_report: Callable[[BatchSizeReport], None] = lambda report: None,
-    ranks: Optional["_Ranks"] = None,
 ) -> Optional[int]:
-    """Searches from inside a hook. :class:`~lightning.pytorch.callbacks.BatchSizeFinder` explains the arguments."""
+    """Searches from inside a hook.
+
+    :class:`~lightning.pytorch.callbacks.BatchSizeFinder` explains the arguments.
+
+    """
     options = _SearchOptions(mode, steps_per_trial, init_val, max_trials, batch_arg_name, margin, max_val, worst_case)
     if trainer.fast_dev_run:
         rank_zero_warn("Skipping batch size scaler since `fast_dev_run` is enabled.")
         return None
-    # local import, because the loops import the callbacks, which import this module
-    from lightning.pytorch.tuner.search import _Search
-
-    search = _Search(trainer, options, ranks)
+    search = _Search(trainer, options)
     search.run(is_oom_error)  # people patch this module's name for it
     on_report(search.report)
     rank_zero_info(str(search.report))

@@ -1,3 +1,10 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
 """The entry to the learning rate search, and its results."""
 
 import logging
@@ -6,8 +13,10 @@ from typing import TYPE_CHECKING, Any, Optional, Union
 
 import torch
 
-from lightning.pytorch.tuner.report import _pyplot
-from lightning.pytorch.tuner.search_options import _whole_number
+from lightning.pytorch.tuner._lr.apply import _use_new_rate
+from lightning.pytorch.tuner._lr.sweep import _sweep
+from lightning.pytorch.tuner._plot import _pyplot
+from lightning.pytorch.utilities._arguments import _whole_number
 from lightning.pytorch.utilities.parsing import lightning_hasattr, lightning_setattr
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
@@ -116,24 +125,26 @@ def _lr_find(
     early_stop_threshold: Optional[float] = 4.0,
     update_attr: bool = False,
     attr_name: str = "",
+    weights_only: Optional[bool] = None,  # no checkpoint is read but one that this search has just written
 ) -> Optional[_LRFinder]:
-    """Searches from inside a hook. :class:`~lightning.pytorch.callbacks.LearningRateFinder` explains the arguments."""
+    """Searches from inside a hook.
+
+    :class:`~lightning.pytorch.callbacks.LearningRateFinder` explains the arguments.
+
+    """
     if trainer.fast_dev_run:
         rank_zero_warn("Skipping learning rate finder since `fast_dev_run` is enabled.")
         return None
-    # local import, because the loops import the callbacks, which import this module
-    from lightning.pytorch.tuner.lr_sweep import _sweep
-    from lightning.pytorch.tuner.new_rate import _use_new_rate
-
     finder = _LRFinder(mode, min_lr, max_lr, _whole_number("num_training", num_training))
     if mode == "exponential" and min(min_lr, max_lr) <= 0:
         raise ValueError(f"`min_lr` and `max_lr` must be positive in exponential mode, got {min_lr} and {max_lr}.")
     name = _determine_lr_attr_name(model, attr_name) if update_attr else None
-    is_warming_up = _sweep(trainer, finder, early_stop_threshold)
+    sweep = _sweep(trainer, list(map(finder._rate, range(finder.num_training))), early_stop_threshold)
+    finder.results, finder._total_batch_idx = sweep.results, sweep.last_batch_idx
     if (tried := len(finder.results["lr"])) < finder.num_training:
         log.info(f"LR finder stopped early, after {tried} of {finder.num_training} steps.")
     if name is not None and (rate := finder.suggestion()) is not None:
         lightning_setattr(model, name, rate)
-        _use_new_rate(trainer, rate, as_base=is_warming_up or trainer.global_step == 0)
+        _use_new_rate(trainer, rate, as_base=sweep.is_warming_up or trainer.global_step == 0)
         log.info(f"Learning rate set to {rate}")
     return finder

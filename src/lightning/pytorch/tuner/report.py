@@ -1,16 +1,20 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
 """What a batch size search tried and found."""
 
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Optional
 
-from lightning_utilities.core.imports import RequirementCache
-
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.tuner._plot import _pyplot
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MATPLOTLIB_AVAILABLE = RequirementCache("matplotlib")
 _MIB = 2**20
 
 PASSED = "passed"
@@ -104,11 +108,3 @@ class BatchSizeReport:
         if show:
             plt.show()
         return figure
-
-
-def _pyplot() -> Any:
-    if not _MATPLOTLIB_AVAILABLE:
-        raise MisconfigurationException("Plotting needs Matplotlib. Install it with `pip install matplotlib`.")
-    import matplotlib.pyplot as plt
-
-    return plt

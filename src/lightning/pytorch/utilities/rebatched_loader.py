@@ -1,3 +1,10 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
 """A dataloader wrapper whose batches all have one size."""
 
 import weakref
@@ -12,7 +19,8 @@ import torch
 from torch.utils.data import default_collate
 
 from lightning.fabric.utilities.types import _Stateful
-from lightning.pytorch.utilities.batch_layout import _Layout
+from lightning.pytorch.utilities._arguments import _flag
+from lightning.pytorch.utilities._batch import _Layout
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
@@ -37,8 +45,8 @@ class RebatchedLoader(Iterable):
     Each worker of a dataloader batches its own share of an iterable dataset, so a worker that runs out early yields a
     short batch in the middle of the epoch. This wrapper fills such batches from the next ones, and loses no sample.
 
-    It is stateful if ``loader`` is, and passes other attributes on to ``loader``. It has no ``len()``. Under DDP, all
-    ranks stop as soon as one has no batch left.
+    It is stateful if ``loader`` is, and passes other attributes on to ``loader``. It has no ``len()``. In training
+    under DDP, all ranks stop as soon as one has no batch left.
 
     Args:
         loader: Yields tensors, arrays or lists of samples, also nested in dicts, tuples, named tuples and dataclasses.
@@ -71,7 +79,7 @@ class RebatchedLoader(Iterable):
             raise ValueError(f"`batch_size` must be a positive int, got {size!r}.")
         self.loader: Any = loader
         self.batch_size = int(size)
-        self.drop_last = drop_last
+        self.drop_last = _flag("drop_last", drop_last)
         self._held: deque[_Held] = deque()
         self._skip = 0  # samples of the next inner batch that were yielded before the state was saved
         self._trainer: Optional[weakref.ref[pl.Trainer]] = None

@@ -1,0 +1,82 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Lets an epoch be longer or shorter than its dataloader's ``len()``."""
+
+import math
+from typing import TYPE_CHECKING, Union
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
+from lightning.pytorch.loops.validation_schedule import _counts_across_epochs, _crossed
+
+if TYPE_CHECKING:
+    from lightning.pytorch.loops.fetchers import _DataFetcher
+    from lightning.pytorch.loops.fit_loop import _FitLoop
+    from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
+
+
+def _set_length(loop: "_FitLoop", batches: Union[int, float]) -> None:
+    """Sets the number of batches, and with it the validation intervals that depend on it."""
+    trainer, loop.max_batches = loop.trainer, batches
+    if trainer.val_check_batch is None or batches == math.inf or _counts_across_epochs(trainer):
+        return
+    interval = trainer.val_check_interval
+    trainer.val_check_batch = max(int(min(interval, batches) if isinstance(interval, int) else interval * batches), 1)
+
+
+def _ran_dry(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> bool:
+    """Whether the data ended after a batch that was not known to be the last."""
+    progress = loop.batch_progress
+    return fetcher.done and 0 < progress.current.ready == progress.current.completed and not progress.is_last_batch
+
+
+def _end_early(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher", expected: Union[int, float]) -> None:
+    """Does for an epoch that turns out to be over what its last batch would have done.
+
+    Args:
+        loop: The epoch's loop, after a batch that was not known to be the last.
+        fetcher: The loop's fetcher.
+        expected: The number of batches for which validation was scheduled.
+
+    """
+    trainer, progress = loop.trainer, loop.batch_progress
+    has_validated = loop._should_check_val_fx(fetcher)
+    window_is_open = loop._should_accumulate()
+    progress.is_last_batch = True
+    if steps := window_is_open and not loop._should_accumulate():
+        _step_with_held_gradients(loop)
+        loop.update_lr_schedulers("step", update_plateau_schedulers=False)
+    loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+
+    interval = trainer.val_check_batch
+    is_per_epoch = interval is not None and interval != math.inf and not _counts_across_epochs(trainer)
+    was_to_come = is_per_epoch and _crossed(progress.current.ready, int(expected), int(interval or 1))
+    is_due = (was_to_come and loop._should_check_val_epoch()) or loop._should_check_val_fx(fetcher)
+    loop._validate_next = is_due and not has_validated
+    if steps:
+        loop.on_advance_end(fetcher)
+    else:
+        loop._validate_if_needed(fetcher)
+
+
+def _step_with_held_gradients(loop: "_TrainingEpochLoop") -> None:
+    trainer = loop.trainer
+    if isinstance(trainer.model, DistributedDataParallel):
+        # DDP reduces gradients in a window's last backward pass, and this window had none
+        parameters = list(trainer.model.parameters())
+        used = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int64, device=parameters[0].device)
+        for parameter, ranks in zip(parameters, trainer.strategy.reduce(used, reduce_op="sum").tolist()):
+            if ranks:
+                held = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                parameter.grad = trainer.strategy.reduce(held, reduce_op="mean")
+    gradient = next((p.grad for p in trainer.lightning_module.parameters() if p.grad is not None), None)
+    # the precision plugins take a closure that returns no loss for a skipped step
+    result = ClosureResult(None if gradient is None else gradient.new_zeros(()))
+    loop.automatic_optimization._optimizer_step(loop.batch_idx, Closure(lambda: result))

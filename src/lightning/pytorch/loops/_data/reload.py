@@ -1,0 +1,194 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Replaces the training dataloaders between two accumulation windows, for ``Trainer.reload_dataloaders``."""
+
+from typing import TYPE_CHECKING, Optional
+
+from lightning.fabric.utilities.data import _set_sampler_epoch
+from lightning.fabric.utilities.types import _Stateful
+from lightning.pytorch.loops._data.length import _end_early
+from lightning.pytorch.loops._data.stateful import _StatefulPosition
+from lightning.pytorch.loops._data.step_plan import _StepPlan
+from lightning.pytorch.loops.fetchers import _DataFetcher
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+from lightning.pytorch.utilities._loader_internals import _kept_iterator, _start_afresh, _stop_workers
+from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+
+if TYPE_CHECKING:
+    from lightning.pytorch.loops.fit_loop import _FitLoop
+
+_CLOCKS = ("_train_start_time", "_last_val_time")
+
+
+class _Reloader:
+    """Queues a request, and applies it before an epoch or before a batch that opens an accumulation window."""
+
+    def __init__(self, loop: "_FitLoop") -> None:
+        self._loop, self._position = loop, loop._position
+        self.plan = _StepPlan(loop)
+        self.size_may_change = False
+        self._is_building = False  # `setup_data` is running for a reload
+        self._before_first_iter: Optional[_Snapshot] = None
+
+    def __getstate__(self) -> dict:
+        return {**vars(self), "_before_first_iter": None}
+
+    def request(self, train: bool, val: bool) -> None:
+        loop, position, trainer = self._loop, self._position, self._loop.trainer
+        if trainer.state.fn != TrainerFn.FITTING or trainer.state.status != TrainerStatus.RUNNING:
+            raise MisconfigurationException(
+                "`trainer.reload_dataloaders()` can only be called from a hook during `trainer.fit()`. Outside it there"
+                " is nothing to reload: every run calls the dataloader hooks anew."
+            )
+        loop.epoch_loop.val_loop._reload_requested |= val
+        if train and not self._is_building:
+            position.reload_is_pending = self.size_may_change = True
+            position.was_reloaded |= position.fetcher is not None or self._resumes_mid_epoch
+            # a stream without a length is read ahead, so only this tells its state at the next request
+            position.states.takes_every_state |= loop.max_batches == float("inf")
+
+    def intercepts_setup(self) -> bool:
+        """Turns ``_combined_loader = None`` followed by ``setup_data()`` in mid-epoch into a request."""
+        if self._is_building:
+            return False
+        if (fetcher := self._position.fetcher) is not None:
+            self._loop._combined_loader = fetcher.combined_loader
+            self.request(train=True, val=False)
+            return True
+        self._position.reload_is_pending = False
+        self._before_first_iter = _Snapshot()
+        self._before_first_iter.keep_random_state()
+        return False
+
+    def note_generators(self) -> None:
+        """Called before the loaders' first ``iter()``, which a reload before the first batch has to take back."""
+        if self._before_first_iter is not None and not self._is_building:
+            loaders = [part.loader for part in self._position.parts]
+            owners = (owner for loader in loaders for owner in (loader, getattr(loader, "__dict__", {}).get("sampler")))
+            self._before_first_iter.keep([getattr(owner, "__dict__", {}).get("generator") for owner in owners])
+
+    def clamp_interval(self) -> None:
+        """A changed batch size must not end the run for leaving fewer batches than ``val_check_interval``."""
+        trainer, batches = self._loop.trainer, self._loop.max_batches
+        is_per_epoch = trainer.check_val_every_n_epoch is not None and trainer.limit_val_batches > 0
+        if self.size_may_change and is_per_epoch and trainer.val_check_interval > batches:
+            trainer.val_check_batch = batches
+            rank_zero_warn(
+                f"An epoch now has {batches} batches, fewer than `val_check_interval={trainer.val_check_interval}`, so"
+                " validation runs at its end. To count across epochs, pass `val_check_interval={'steps': N}`."
+            )
+
+    def before_epoch(self) -> None:
+        """Replaces loaders from which this epoch has taken no batch yet."""
+        loop = self._loop
+        if not self._position.reload_is_pending or self._resumes_mid_epoch or loop._combined_loader is None:
+            return
+        # the first epoch's iterator exists already. The new one draws the random numbers that the old one drew
+        self._rebuild(as_at_setup=loop.trainer.current_epoch == 0 and loop._resume is None)
+        self._announce(consumed=0)
+
+    def before_batch(self, old: _DataFetcher) -> _DataFetcher:
+        """Replaces the loaders in mid-epoch if their position is known, and returns the next batch's fetcher."""
+        loop, position, trainer = self._loop, self._position, self._loop.trainer
+        if not loop.epoch_loop._accumulated_batches_reached():
+            return old
+        consumed = position.consumed()
+        loop._combined_loader = old.combined_loader
+        is_known = [part.prepare_to_leave() for part in position.parts]
+        if any(isinstance(part, _StatefulPosition) for part in position.parts):
+            is_known.append(position.states.is_known_at(consumed))
+        if not trainer.strategy.reduce_boolean_decision(all(is_known)):  # the hook that builds loaders has a barrier
+            return old
+
+        # read before the dataloader hook runs, which may return and change the same objects
+        places, stateful = position.places(), [part for part in position.parts if isinstance(part.loader, _Stateful)]
+        if any(isinstance(part, _StatefulPosition) for part in stateful):
+            for part, state in zip(stateful, position.states.states_at(consumed)):
+                places[position.parts.index(part)]["state"] = state
+        expected, interval = loop.max_batches, trainer.val_check_batch
+        self._rebuild()
+        left, reasons = position.go_on_from(places)
+        if reasons:
+            rank_zero_warn(
+                f"The reloaded training dataloader starts from its first batch, at `batch_idx={consumed}`, so this"
+                f" epoch may repeat samples. The position could not be carried over ({'; '.join(reasons)}). To avoid"
+                " that, reload from `on_train_epoch_start`."
+            )
+        position.set_length(consumed + left)
+        fetcher = loop._data_fetcher
+        assert fetcher is not None
+        self._start(fetcher, old, consumed)
+        self._announce(consumed)
+        if fetcher.done:  # `drop_last` has left no batch. The checks that the epoch owes are those of its old length
+            loop.max_batches, trainer.val_check_batch = expected, interval
+            _end_early(loop.epoch_loop, fetcher, expected)
+            loop.max_batches = consumed
+            raise StopIteration
+        return fetcher
+
+    def _start(self, fetcher: _DataFetcher, old: _DataFetcher, consumed: int) -> None:
+        iter(fetcher)
+        fetcher.fetched += consumed
+        fetcher._start_profiler, fetcher._stop_profiler = old._start_profiler, old._stop_profiler
+        self._position.begin(fetcher)
+
+    def build_idle(self) -> None:
+        """Builds the loaders for a run that is about to end, without starting their workers."""
+        self.size_may_change = True
+        self._set_up()
+
+    @property
+    def _resumes_mid_epoch(self) -> bool:
+        return self._loop._resume is not None and self._loop._resume.mid_epoch
+
+    def _set_up(self) -> None:
+        loop, old = self._loop, self._loop._combined_loader
+        loop._combined_loader, self._is_building, self._position.is_deferring = None, True, True
+        try:
+            loop.setup_data()
+        finally:
+            self._is_building = self._position.is_deferring = False
+            if loop._combined_loader is None:
+                loop._combined_loader = old  # an `on_exception` checkpoint still finds the run as it was
+
+    def _rebuild(self, as_at_setup: bool = False) -> None:
+        """Runs ``setup_data`` anew and ends the old workers.
+
+        Draws no random numbers, and restarts no clock.
+
+        """
+        loop, trainer, old = self._loop, self._loop.trainer, self._loop._combined_loader
+        assert old is not None
+        parts, iterators = old.flattened, list(getattr(old._iterator, "iterators", []))
+        kept = _Snapshot()
+        kept.keep_random_state()
+        for owner, names in ((loop, ("_last_train_dl_reload_epoch",)), (trainer, _CLOCKS)):
+            for name in filter(vars(owner).__contains__, names):
+                kept.keep_attribute(owner, name)
+        try:
+            if as_at_setup and self._before_first_iter is not None:
+                self._before_first_iter.restore()
+            self._set_up()
+            _stop_workers(*(getattr(found, "iterator", found) for found in iterators), *map(_kept_iterator, parts))
+            for part in parts:
+                _start_afresh(part)
+            for position in self._position.parts:
+                _set_sampler_epoch(position.loader, trainer.current_epoch)
+            if as_at_setup and loop._data_fetcher is not None:
+                iter(loop._data_fetcher)
+        finally:
+            kept.restore()
+        self._position.reload_is_pending = False
+
+    def _announce(self, consumed: int) -> None:
+        loop = self._loop
+        self.plan.check(loop.max_batches - consumed, self._position.full_length or loop.max_batches)
+        if (bar := loop.trainer.progress_bar_callback) is not None:
+            bar._set_train_total(min(loop.max_batches, consumed + bar.total_train_batches))

@@ -1,0 +1,62 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""The ``throughput`` mode: the smallest size that is about as fast as the fastest."""
+
+from collections import Counter
+
+from lightning.pytorch.tuner._batch_size.policy import (
+    _Answer,
+    _Decision,
+    _descend,
+    _Evidence,
+    _out_of_trials,
+    _power,
+    _Try,
+)
+
+_CLOSE = 0.95  # of the best speed
+_CONTENDING = 0.7  # a busy machine can take this much off a reading
+_READINGS = 2
+
+
+def _speeds(evidence: _Evidence) -> dict[int, float]:
+    """The best reading of each size, smallest size first.
+
+    Other work on the machine only ever slows a trial.
+
+    """
+    speeds: dict[int, float] = {}
+    for trial in evidence.passes:
+        speeds[trial.batch_size] = max(speeds.get(trial.batch_size, 0.0), trial.samples_per_second or 0.0)
+    return speeds
+
+
+def _throughput(evidence: _Evidence) -> _Decision:
+    if not evidence.passes:
+        return _descend(evidence)
+    speeds = _speeds(evidence)
+    readings, top = list(speeds.values()), max(speeds.values())
+    answer = next(size for size, speed in speeds.items() if speed >= _CLOSE * top)
+    if reason := _out_of_trials(evidence):
+        return _Answer(answer, reason)
+
+    growth = _power(evidence)
+    if len(readings) >= 3 and _CLOSE * max(readings[-2:]) <= max(readings[:-2]):
+        reason = "two larger sizes were no faster"
+    elif isinstance(growth, _Try):
+        return growth
+    else:
+        reason = growth.reason
+    if answer == min(speeds) > 1:
+        return _Try(answer // 2)
+
+    counts = Counter(trial.batch_size for trial in evidence.passes)
+    for size, speed in speeds.items():
+        if counts[size] < _READINGS and speed >= _CONTENDING * top:
+            return _Try(size)
+    return _Answer(answer, reason)

@@ -1,0 +1,64 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Times the batches of a trial from one fetch to the next, so that data loading counts."""
+
+import statistics
+from time import perf_counter
+from typing import Callable, Optional
+
+_LEAST_GROUPS = 5
+_MOST_GROUPS = 200
+_LEAST_SECONDS = 0.25
+
+
+class _Stopwatch:
+    """Takes the median over groups of batches.
+
+    Args:
+        wait: Waits for the device.
+        warm_up: How many batches to leave out.
+        group: How many batches to time together. Workers deliver in bursts, and only a window's last batch steps.
+        least_groups: If given, `lap` ends the trial once it has that many, and enough time has passed.
+
+    """
+
+    def __init__(self, wait: Callable[[], None], warm_up: int, group: int, least_groups: Optional[int] = None) -> None:
+        self._wait, self._warm_up, self._group, self._least_groups = wait, warm_up, group, least_groups
+        self._marks: list[float] = []
+        self._has_stopped = False
+
+    @classmethod
+    def steady(cls, wait: Callable[[], None], steps: int, window: int, workers: int, prefetched: int) -> "_Stopwatch":
+        """Leaves out two steps, which compile, and the batches that workers have prepared in the meantime."""
+        warm_up = (2 + -(-prefetched // window)) * window
+        return cls(wait, warm_up, window * -(-max(workers, 1) // window), max(steps, _LEAST_GROUPS))
+
+    @property
+    def most_batches(self) -> int:
+        return self._warm_up + self._group * max(self._least_groups or 0, _MOST_GROUPS)
+
+    def lap(self) -> bool:
+        """Called before each fetch, and after the last batch.
+
+        Returns whether more batches are needed.
+
+        """
+        if not self._has_stopped:
+            self._wait()
+            self._marks.append(perf_counter())
+            groups, rest = divmod(len(self._marks) - 1 - self._warm_up, self._group)
+            if self._least_groups is not None and groups >= self._least_groups and not rest:
+                self._has_stopped = self._marks[-1] - self._marks[self._warm_up] >= _LEAST_SECONDS
+        return not self._has_stopped
+
+    @property
+    def batches_per_second(self) -> Optional[float]:
+        for marks, group in ((self._marks[self._warm_up :: self._group], self._group), (self._marks, 1)):
+            if len(marks) > 1:
+                return group / max(statistics.median(b - a for a, b in zip(marks, marks[1:])), 1e-9)
+        return None

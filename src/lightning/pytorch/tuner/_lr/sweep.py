@@ -1,0 +1,89 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""The trial of a learning rate search: one optimizer step at each rate."""
+
+import math
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, NamedTuple, Optional
+
+from typing_extensions import override
+
+from lightning.pytorch.callbacks.callback import Callback
+from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
+from lightning.pytorch.tuner._lr.apply import _rate_is_rising, _set_rate
+from lightning.pytorch.tuner._trial.data import _Demand
+from lightning.pytorch.tuner._trial.session import _check_may_search, _TrialSession
+from lightning.pytorch.tuner._trial.sharded_state import _kept_in_checkpoint, _needs_checkpoint
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
+_SMOOTHING = 0.98
+
+
+class _Sweep(Callback):
+    def __init__(self, plan: list[float], threshold: Optional[float], bar: Tqdm) -> None:
+        self._plan, self._threshold, self._bar = plan, threshold, bar
+        self.rates: list[float] = []
+        self.losses: list[float] = []
+        self._step_before, self._average, self._best = 0, 0.0, math.inf
+
+    @override
+    def on_train_batch_start(self, trainer: "pl.Trainer", *_: Any) -> None:
+        self._step_before = trainer.global_step
+        for group in trainer.optimizers[0].param_groups:
+            _set_rate(group, self._plan[len(self.rates)])
+
+    @override
+    def on_train_batch_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", outputs: Any, *_: Any) -> None:
+        if trainer.global_step == self._step_before:
+            return
+        self.rates.append(self._plan[len(self.rates)])
+        self._bar.update()
+        loss = outputs.get("loss") if outputs else None
+        self.losses.append(math.nan if loss is None else self._smoothed(float(loss)))
+        # above the best loss by `threshold - 1` times its size, which also holds for a negative loss
+        limit = math.inf if self._threshold is None else self._best + (self._threshold - 1) * abs(self._best)
+        self._best = min(self._best, self.losses[-1])
+        is_done = self.losses[-1] > limit or len(self.rates) == len(self._plan)
+        trainer.should_stop = trainer.strategy.broadcast(is_done)
+
+    def _smoothed(self, loss: float) -> float:
+        self._average = _SMOOTHING * self._average + (1 - _SMOOTHING) * loss
+        return self._average / (1 - _SMOOTHING ** (len(self.rates) + 1))
+
+
+class _SweepResult(NamedTuple):
+    results: dict[str, list[float]]
+    last_batch_idx: int
+    is_warming_up: bool  # the run's own schedule is raising the rate at present
+
+
+def _sweep(trainer: "pl.Trainer", rates: list[float], early_stop_threshold: Optional[float]) -> _SweepResult:
+    _check_may_search(trainer)
+    if len(trainer.optimizers) != 1 or trainer.state.fn != "fit":
+        raise MisconfigurationException(
+            f"The learning rate finder only works with single optimizer during `fit`, and there are"
+            f" {len(trainer.optimizers)}. Return one from `configure_optimizers()` for the search."
+        )
+    with ExitStack() as stack:
+        if needs_checkpoint := _needs_checkpoint(trainer):
+            stack.enter_context(_kept_in_checkpoint(trainer))
+        is_quiet = trainer.progress_bar_callback is None or not trainer.is_global_zero
+        bar = stack.enter_context(Tqdm(desc="Finding best initial lr", total=len(rates), disable=is_quiet))
+        sweep = _Sweep(rates, early_stop_threshold, bar)
+        session = stack.enter_context(_TrialSession(trainer, with_weights=not needs_checkpoint))
+        trial = stack.enter_context(session.trial([sweep]))
+        is_rising = _rate_is_rising(trainer)
+        batches_before = trial.loop.epoch_loop.batch_progress.total.ready
+        trial.load().serve(_Demand(trial.batches_for(len(rates)), full_only=False))
+        trial.run(len(rates))
+        last_batch_idx = trial.loop.total_batch_idx - batches_before
+    results = trainer.strategy.broadcast({"lr": sweep.rates, "loss": sweep.losses})
+    return _SweepResult(results, last_batch_idx, is_rising)

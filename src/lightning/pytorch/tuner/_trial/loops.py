@@ -1,0 +1,118 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""The throw-away loops on which trials run."""
+
+from typing import TYPE_CHECKING, Any, Optional
+
+from typing_extensions import override
+
+from lightning.pytorch.loops import _EvaluationLoop, _FitLoop, _PredictionLoop, _TrainingEpochLoop
+from lightning.pytorch.loops._data.reload import _Reloader
+from lightning.pytorch.loops.fetchers import _DataFetcher
+from lightning.pytorch.loops.utilities import _select_data_fetcher
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
+
+class _NoReloads(_Reloader):
+    @override
+    def request(self, train: bool, val: bool) -> None:
+        pass
+
+
+class _TrialEvaluationLoop(_EvaluationLoop):
+    """Runs on the loader that it is given."""
+
+    @override
+    def setup_data(self) -> None:
+        loader = self._combined_loader
+        self._max_batches = list(loader.limits or []) if loader is not None else []
+
+
+class _TrialPredictionLoop(_PredictionLoop):
+    @override
+    def setup_data(self) -> None:
+        loader = self._combined_loader
+        self.max_batches = list(loader.limits or []) if loader is not None else []
+
+
+class _TrialEpochLoop(_TrainingEpochLoop):
+    def __init__(self, trainer: "pl.Trainer") -> None:
+        super().__init__(trainer)
+        self.val_loop = _TrialEvaluationLoop(
+            trainer, TrainerFn.FITTING, RunningStage.VALIDATING, verbose=False, inference_mode=False
+        )
+
+    @override
+    def _on_data_end(self, data_fetcher: _DataFetcher) -> None:
+        pass
+
+    @override
+    def on_run_start(self, data_fetcher: _DataFetcher) -> None:
+        iter(data_fetcher)
+
+    @override
+    def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:
+        return False
+
+    @override
+    def update_lr_schedulers(self, *_: Any, **__: Any) -> None:
+        """A trial near the end of the run would step a scheduler past its last step."""
+
+    @override
+    def _broadcast_sigterm_tensor(self) -> None:
+        """A rank that has run out of memory would never join this broadcast."""
+
+
+class _TrialFitLoop(_FitLoop):
+    """One epoch from batch 0, at the real ``current_epoch`` and ``global_step``, then one validation run."""
+
+    def __init__(self, trainer: "pl.Trainer", live: _FitLoop) -> None:
+        super().__init__(trainer, max_epochs=live.max_epochs)
+        self._reloader = _NoReloads(self)
+        self.epoch_loop = loop = _TrialEpochLoop(trainer)
+        self._data_source, loop.val_loop._data_source = live._data_source, live.epoch_loop.val_loop._data_source
+        epoch, step = live.epoch_progress.current.completed, live.epoch_loop.global_step
+        checkpoint = trainer._checkpoint_connector._loaded_checkpoint
+        if trainer.state.fn == TrainerFn.FITTING and "loops" in checkpoint:  # `on_fit_start` precedes their restoring
+            epoch, step = checkpoint.get("epoch", epoch), checkpoint.get("global_step", step)
+        self.epoch_progress.increment_by(epoch)
+        loop.automatic_optimization.optim_progress.optimizer.step.total.increment_by(step)
+        loop.manual_optimization.optim_step_progress.total.increment_by(step)
+        loop.batch_progress.total.increment_by(live.epoch_loop.batch_progress.total.completed)
+        loop._batches_that_stepped = live.epoch_loop._batches_that_stepped
+
+    def run_steps(self, steps: Optional[int]) -> None:
+        """Runs until ``steps`` optimizer steps are done, or the loader ends."""
+        loop, loader = self.epoch_loop, self._combined_loader
+        assert loader is not None
+        loop.max_steps = -1 if steps is None else loop.global_step + steps
+        self.max_batches = max(loader.limits or [0])
+        self._data_fetcher = _select_data_fetcher(self.trainer, RunningStage.TRAINING)
+        self._data_fetcher.setup(loader)
+        self.on_run_start()
+        self.on_advance_start()
+        self.advance()
+
+    def finish(self) -> None:
+        """Validates, if there is a loader for it, and calls the hooks that end an epoch and the run."""
+        assert self._data_fetcher is not None
+        self.epoch_loop._validate_next = self.epoch_loop.val_loop._combined_loader is not None
+        self.epoch_loop._validate_if_needed(self._data_fetcher)
+        self.on_advance_end()
+        self.on_run_end()
+
+    @override
+    def setup_data(self) -> None:
+        pass
+
+    @override
+    def _warn_if_modules_in_eval_mode(self) -> None:
+        pass

@@ -1,0 +1,152 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Trials on several ranks. Each runs its trial with no collective at all, and then the ranks vote once.
+
+Any collective inside a trial could deadlock, because a rank that has run out of memory never joins it.
+
+"""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Callable, Optional
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import SyncBatchNorm, _BatchNorm
+from torchmetrics import Metric
+
+import lightning.pytorch as pl
+from lightning.pytorch.utilities._snapshot.model import _modules
+from lightning.pytorch.utilities._snapshot.snapshot import _swapped
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+_SUPPORTED = (
+    "It supports a single device, and DDP (`ddp`, `ddp_spawn`, `ddp_fork`) with optimizers that keep their whole state"
+    " on each rank. Search in one of those ways, or set the batch size yourself."
+)
+
+
+def _check_strategy(trainer: "pl.Trainer", error: type[Exception]) -> None:
+    strategy = trainer.strategy
+    is_ddp = isinstance(strategy, pl.strategies.DDPStrategy) and not isinstance(
+        strategy, pl.strategies.DeepSpeedStrategy
+    )
+    is_ddp = is_ddp and not isinstance(strategy, pl.strategies.XLAStrategy)
+    if trainer._accelerator_connector.is_distributed and not is_ddp:
+        raise error(
+            f"The batch size finder is not supported with distributed strategies such as `{type(strategy).__name__}`."
+            f" {_SUPPORTED}"
+        )
+
+
+def _check_optimizers(trainer: "pl.Trainer", error: type[Exception]) -> None:
+    for optimizer in trainer.optimizers if trainer.state.fn == "fit" else ():
+        # such an optimizer talks to the other ranks in its step
+        if hasattr(optimizer, "consolidate_state_dict") or type(optimizer).__module__.startswith("torch.distributed"):
+            raise error(f"The batch size finder is not supported with `{type(optimizer).__name__}`. {_SUPPORTED}")
+
+
+@dataclass
+class _Failure:
+    """An exception on its way to the other ranks."""
+
+    rank: int
+    text: str
+    pickled: Optional[bytes]
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> "_Failure":
+        failure = cls(rank, f"{type(error).__name__}: {error}", None)
+        with suppress(Exception):
+            failure.pickled = pickle.dumps(error)
+        return failure
+
+    def rebuild(self, original: Optional[BaseException] = None) -> BaseException:
+        error = original or RuntimeError(self.text)
+        if original is None and self.pickled is not None:
+            with suppress(Exception):
+                error = pickle.loads(self.pickled)  # noqa: S301 (from another rank of this run)
+        note = f"(raised on rank {self.rank} in a trial of the batch size finder)"
+        if isinstance(error, Exception):
+            if len(error.args) <= 1 and all(isinstance(arg, str) for arg in error.args):
+                error.args = (" ".join([*error.args, note]),)
+            if note not in str(error):  # its message is not made from a single argument
+                error, error.__cause__ = RuntimeError(f"{self.text} {note}"), error
+        return error
+
+
+class _Ranks:
+    """The processes that search together, which may be just one."""
+
+    def __init__(self, trainer: "pl.Trainer") -> None:
+        self._trainer, self._are_several = trainer, trainer._accelerator_connector.is_distributed
+        if self._are_several:
+            _check_strategy(trainer, MisconfigurationException)
+            _check_optimizers(trainer, MisconfigurationException)
+
+    @contextmanager
+    def without_collectives(self) -> Iterator[None]:
+        """A context in which the model runs without waiting for another process."""
+        if not self._are_several:
+            yield
+            return
+        strategy, model = self._trainer.strategy, self._trainer.lightning_module
+        with ExitStack() as stack:
+            # the wrapper stays alive, so its gradient buckets take their memory as they do in real steps
+            alone = {
+                "_model": model,  # DDP's forward broadcasts buffers, and makes the backward pass reduce gradients
+                "_model_averager": None,
+                "barrier": lambda *_, **__: None,
+                "broadcast": lambda obj, *_, **__: obj,  # also behind `trainer.log_dir`
+                "reduce": lambda tensor, *_, **__: tensor,  # also behind `self.log(sync_dist=True)`
+                "reduce_boolean_decision": lambda decision, *_, **__: decision,
+                "all_gather": partial(_gather_copies, self._trainer.world_size),
+            }
+            stack.enter_context(_swapped(strategy, **alone))
+            for module in _modules(model):
+                if isinstance(module, Metric):  # `compute` gathers its states
+                    vars(module)["_sync_dist"] = lambda *_, **__: None
+                    stack.callback(vars(module).pop, "_sync_dist", None)
+                elif isinstance(module, SyncBatchNorm):
+                    stack.enter_context(_swapped(module, forward=partial(_BatchNorm.forward, module)))
+            yield
+
+    def vote(self, attempt: Callable[[], Any]) -> list[Any]:
+        """Calls ``attempt`` in each process, and returns all results.
+
+        An error on one rank is raised on all.
+
+        """
+        if not self._are_several:
+            return [attempt()]
+        own_error = None
+        try:
+            vote = attempt()
+        except BaseException as error:
+            vote, own_error = _Failure.of(error, self._trainer.global_rank), error
+        votes: list[Any] = [None] * self._trainer.world_size
+        torch.distributed.all_gather_object(votes, vote)
+        if own_error is not None:
+            raise vote.rebuild(own_error)
+        for other in votes:
+            if isinstance(other, _Failure):
+                raise other.rebuild()
+        return votes
+
+    def sendable(self, error: BaseException) -> Any:
+        return _Failure.of(error, self._trainer.global_rank) if self._are_several else error
+
+
+def _gather_copies(world_size: int, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+    """Has the shape, and takes the memory, of a real ``all_gather``."""
+    is_subgroup = group is not None and group is not torch.distributed.group.WORLD
+    copies = torch.distributed.get_world_size(group) if is_subgroup else world_size
+    return torch.stack([tensor if sync_grads else tensor.detach()] * copies)

@@ -1,0 +1,249 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Runs trials on a Trainer in the middle of its run, and leaves the run as it was."""
+
+import sys
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Callable, Optional
+
+import torch
+
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.profilers import PassThroughProfiler
+from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn, TrainerStatus
+from lightning.pytorch.tuner._trial.data import _TrialLoader
+from lightning.pytorch.tuner._trial.loops import _TrialEvaluationLoop, _TrialFitLoop, _TrialPredictionLoop
+from lightning.pytorch.tuner._trial.run_state import _RunState
+from lightning.pytorch.utilities._ddp_internals import _ddp_put_back
+from lightning.pytorch.utilities._snapshot.snapshot import _swapped
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
+_MOST_BATCHES_PER_STEP = 32  # where the model decides when to step, and may never do so
+_INSIDE_A_STEP = {
+    *("training_step", "validation_step", "test_step", "predict_step"),
+    *("backward", "on_before_backward", "on_after_backward", "on_before_zero_grad", "optimizer_zero_grad"),
+    *("optimizer_step", "on_before_optimizer_step", "configure_gradient_clipping"),
+    *("train_dataloader", "val_dataloader", "test_dataloader", "predict_dataloader"),
+}
+_BEFORE_OPTIMIZERS = {"prepare_data", "setup", "configure_model", "configure_optimizers", "on_load_checkpoint"}
+_STAGES = {
+    TrainerFn.FITTING: RunningStage.TRAINING,
+    TrainerFn.VALIDATING: RunningStage.VALIDATING,
+    TrainerFn.TESTING: RunningStage.TESTING,
+    TrainerFn.PREDICTING: RunningStage.PREDICTING,
+}
+
+
+def _check_may_search(trainer: "pl.Trainer") -> None:
+    hooks = (
+        "Start it from `on_fit_start`, `on_train_start`, `on_train_epoch_start/end`, `on_train_batch_start/end`, or an"
+        " `on_validation_*`, `on_test_*` or `on_predict_*` hook"
+    )
+    if trainer.tuning:
+        raise MisconfigurationException(
+            f"A search cannot start inside a trial of another. {hooks} of a callback. In a hook of the model, which"
+            " trials call too, skip it while `trainer.tuning` is True."
+        )
+    if trainer.state.status != TrainerStatus.RUNNING:
+        raise MisconfigurationException(f"A search needs a running Trainer. {hooks}, or use the `Tuner`.")
+    hook = trainer.lightning_module._current_fx_name
+    if hook in _INSIDE_A_STEP:
+        raise MisconfigurationException(f"A search cannot start from `{hook}`, whose work it would spoil. {hooks}.")
+    if hook in _BEFORE_OPTIMIZERS and trainer.state.fn == TrainerFn.FITTING:
+        raise MisconfigurationException(f"A search cannot start from `{hook}`, before there are optimizers. {hooks}.")
+
+
+class _Trial:
+    """The loops and loaders of one trial."""
+
+    def __init__(self, trainer: "pl.Trainer", cleanup: ExitStack) -> None:
+        self._trainer, self._cleanup = trainer, cleanup
+        assert trainer.state.stage is not None
+        self.stage = trainer.state.stage
+        self.loop: Any = trainer._active_loop
+
+    def load(self, validation: bool = False) -> _TrialLoader:
+        """Builds the loader of the stage that is being tuned, or that for validation during ``fit``."""
+        loop = self.loop.epoch_loop.val_loop if validation else self.loop
+        stage = self._trainer.state.stage = RunningStage.VALIDATING if validation else self.stage
+        loader = loop._combined_loader = _TrialLoader(self._trainer, loop._data_source, stage)
+        self._cleanup.callback(loader.close)
+        self._cleanup.callback(_drop_batches, loop)
+        loader.prepare()
+        self._trainer.state.stage = self.stage
+        return loader
+
+    def release(self) -> None:
+        """Ends the workers and frees the batches."""
+        self._cleanup.close()
+
+    def batches_for(self, steps: int) -> int:
+        """How many batches ``steps`` steps may take."""
+        trainer = self._trainer
+        if self.stage != RunningStage.TRAINING:
+            return steps
+        model = trainer.lightning_module
+        sets_own_pace = not model.automatic_optimization or is_param_in_hook_signature(
+            model.training_step, "dataloader_iter", explicit=True
+        )
+        return steps * trainer.accumulate_grad_batches * (_MOST_BATCHES_PER_STEP if sets_own_pace else 1)
+
+    def run(self, steps: Optional[int], after_steps: Callable[[], Any] = lambda: None) -> None:
+        """Runs the loop until ``steps`` optimizer steps are done, or its loader ends."""
+        if self.stage == RunningStage.TRAINING:
+            with torch.inference_mode(False), torch.enable_grad():
+                self.loop.run_steps(steps)
+                after_steps()
+                self._check_progress(self.loop.epoch_loop.batch_progress)
+                self.loop.finish()
+        else:
+            self.loop.run()
+            after_steps()
+            self._check_progress(self.loop.batch_progress)
+
+    def _check_progress(self, progress: Any) -> None:
+        if not progress.current.started:
+            raise MisconfigurationException(
+                f"A trial ran no batch, so it shows nothing. Make sure that the {self.stage.dataloader_prefix}"
+                " dataloader yields batches every time, and that no hook skips them while `trainer.tuning` is True."
+            )
+
+
+def _drop_batches(loop: Any) -> None:
+    """Frees them now.
+
+    The loops refer to each other, so they themselves last until the garbage collector runs.
+
+    """
+    loop._data_fetcher = None
+    results = getattr(loop, "epoch_loop", loop)._results
+    if results is not None:
+        results.batch = None
+        results.clear()
+
+
+class _TrialSession:
+    """A context in which any number of trials can run.
+
+    Args:
+        trainer: A Trainer that is inside a hook.
+        with_weights: ``False`` leaves the weights and the optimizers for the caller to put back.
+
+    """
+
+    def __init__(self, trainer: "pl.Trainer", with_weights: bool = True) -> None:
+        self._trainer, self._with_weights = trainer, with_weights
+        self._exit = ExitStack()
+        self._has_run = False
+
+    def __enter__(self) -> "_TrialSession":
+        with ExitStack() as stack:
+            stack.enter_context(_validation_clock_stopped(self._trainer))
+            stack.enter_context(_ddp_put_back(self._trainer))
+            self._state = _RunState(self._trainer, self._with_weights)
+            stack.callback(self._state.close)
+            stack.callback(self._state.restore_all)
+            stack.enter_context(_each_warning_once())
+            stack.enter_context(_compiled_graphs_discarded())
+            self._exit = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._exit.__exit__(*exception)
+
+    @contextmanager
+    def trial(self, callbacks: Sequence["pl.Callback"] = ()) -> Iterator[_Trial]:
+        """The one place where attributes of the Trainer are swapped."""
+        trainer, model = self._trainer, self._trainer.lightning_module
+        assert trainer.state.fn is not None
+        with ExitStack() as stack:
+            if self._has_run:
+                self._state.restore(with_weights=True)
+            self._has_run = True
+            stack.callback(setattr, model, "_current_fx_name", model._current_fx_name)
+            if trainer.state.fn == TrainerFn.FITTING and not trainer.training:
+                trainer.fit_loop.epoch_loop.val_loop._module_mode.restore(model)  # the modes that training has
+            swaps = {
+                "_tuning": True,
+                "state": replace(trainer.state, stage=_STAGES[trainer.state.fn]),
+                "should_stop": False,
+                "callbacks": list(callbacks),
+                "_loggers": [DummyLogger()] if trainer.loggers else [],
+                "_logger_connector": _LoggerConnector(trainer),
+                "profiler": PassThroughProfiler(),
+                **_throw_away_loops(trainer),
+            }
+            stack.enter_context(_swapped(trainer, **swaps))
+            yield _Trial(trainer, stack.enter_context(ExitStack()))
+
+
+def _throw_away_loops(trainer: "pl.Trainer") -> dict[str, Any]:
+    fn = trainer.state.fn
+    assert fn is not None
+    if fn == TrainerFn.FITTING:
+        return {"fit_loop": _TrialFitLoop(trainer, trainer.fit_loop)}
+    name = f"{fn.value}_loop"
+    live = getattr(trainer, name)
+    loop: Any
+    if fn == TrainerFn.PREDICTING:
+        loop = _TrialPredictionLoop(trainer, live.inference_mode)
+    else:
+        loop = _TrialEvaluationLoop(trainer, fn, _STAGES[fn], verbose=False, inference_mode=live.inference_mode)
+    loop._data_source = live._data_source
+    return {name: loop}
+
+
+@contextmanager
+def _validation_clock_stopped(trainer: "pl.Trainer") -> Iterator[None]:
+    start = time.monotonic()
+    try:
+        yield
+    finally:
+        if hasattr(trainer, "_last_val_time"):
+            trainer._last_val_time += time.monotonic() - start
+
+
+@contextmanager
+def _each_warning_once() -> Iterator[None]:
+    show, shown = warnings.showwarning, set()
+
+    def show_once(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+        if (category, str(message)) not in shown:
+            shown.add((category, str(message)))
+            show(message, category, *args, **kwargs)
+
+    warnings.showwarning = show_once
+    try:
+        yield
+    finally:
+        warnings.showwarning = show
+
+
+@contextmanager
+def _compiled_graphs_discarded() -> Iterator[None]:
+    """Else the trials' sizes would use up ``torch.compile``'s recompilations, and make the run's shapes dynamic."""
+    dynamo = sys.modules.get("torch._dynamo")
+    if dynamo is None:
+        yield
+        return
+    graphs = dynamo.utils.counters["stats"]["unique_graphs"]
+    try:
+        with dynamo.config.patch(cache_size_limit=dynamo.config.cache_size_limit + 64):
+            yield
+    finally:
+        if dynamo.utils.counters["stats"]["unique_graphs"] != graphs:
+            dynamo.reset()

@@ -1,0 +1,79 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Runs a finder for the ``Tuner``, and takes back what starting the Trainer for it has changed."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Callable
+
+from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
+
+def _is_inside_a_run(trainer: "pl.Trainer") -> bool:
+    return trainer.state.status == "running" and trainer.lightning_module._current_fx_name is not None
+
+
+def _run_finder(
+    trainer: "pl.Trainer", model: "pl.LightningModule", finder: Any, search: Callable, start: Callable[[], Any]
+) -> None:
+    """Calls ``search`` at once if the Trainer is running, and else lets ``start`` run it as far as the finder."""
+    if _is_inside_a_run(trainer):
+        finder._early_exit = False
+        search(trainer, trainer.lightning_module)
+        return
+    module = trainer.lightning_module if model is None else getattr(model, "_orig_mod", model)  # `torch.compile`'s
+    with _trainer_put_back(trainer, module):
+        trainer.callbacks = [finder, *trainer.callbacks]
+        with _ctrl_c_passed_on():
+            start()
+
+
+@contextmanager
+def _trainer_put_back(trainer: "pl.Trainer", model: "pl.LightningModule") -> Iterator[None]:
+    strategy, checkpoints, logs = trainer.strategy, trainer._checkpoint_connector, trainer._logger_connector
+    kept: list[tuple[Any, tuple[str, ...]]] = [
+        (trainer, ("callbacks", "should_stop")),
+        (checkpoints, ("_ckpt_path", "_user_managed", "_loaded_checkpoint")),
+        (logs, ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")),
+        *((module, ("training",)) for module in model.modules()),
+    ]
+    if strategy.optimizers and strategy.lightning_module is model:  # those of an earlier `fit`
+        kept.append((strategy, ("optimizers", "lr_scheduler_configs")))
+    if hasattr(strategy.launcher, "_already_fit"):  # a spawning strategy may fit only once, and this is not that once
+        kept.append((strategy.launcher, ("_already_fit",)))
+    values = [(owner, name, getattr(owner, name)) for owner, names in kept for name in names]
+    random_state = _collect_rng_states(include_cuda=False)
+    try:
+        yield
+    finally:
+        _set_rng_states(random_state)
+        for owner, name, value in values:
+            setattr(owner, name, value)
+
+
+@contextmanager
+def _ctrl_c_passed_on() -> Iterator[None]:
+    """The Trainer answers Ctrl-C by exiting, and ignores the key from then on.
+
+    A search is no reason for either.
+
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except SystemExit as exit:
+        if not isinstance(exit.__context__, KeyboardInterrupt):
+            raise
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, handler)
+        raise exit.__context__ from None

@@ -1,0 +1,23 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Checks of arguments, which may come from YAML or a command line."""
+
+from numbers import Real
+from typing import Any
+
+
+def _whole_number(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Real) or value % 1 != 0 or value < least:
+        raise ValueError(f"`{name}` must be a whole number of at least {least}, got {value!r}.")
+    return int(value)  # type: ignore[call-overload]
+
+
+def _flag(name: str, value: Any) -> bool:
+    if isinstance(value, str) or value not in (True, False, None):
+        raise ValueError(f"`{name}` must be `True` or `False`, got {value!r}. In YAML, write it without quotes.")
+    return bool(value)

@@ -1,0 +1,44 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Puts back what the ``DistributedDataParallel`` wrapper remembers from one batch to the next."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from torch.nn.parallel import DistributedDataParallel
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
+
+@contextmanager
+def _ddp_put_back(trainer: "pl.Trainer") -> Iterator[None]:
+    ddp = trainer.model
+    if not isinstance(ddp, DistributedDataParallel):
+        yield
+        return
+    batches = trainer.fit_loop.epoch_loop.batch_progress
+    is_over = batches.is_last_batch and batches.current.ready == batches.current.processed
+    is_in_window = batches.current.processed % trainer.accumulate_grad_batches != 0 and not is_over
+    window_is_open = is_in_window or not trainer.lightning_module.automatic_optimization
+    syncs_buffers = ddp.require_forward_param_sync  # False after a batch whose gradients were not reduced
+    # with `find_unused_parameters`, any backward pass marks parameters as used, also one that bypasses the wrapper
+    keeps_marks = ddp.find_unused_parameters and not ddp.static_graph and hasattr(ddp.reducer, "_reset_state")
+    parameters = ddp._build_params_for_reducer()[0] if keeps_marks and window_is_open and not syncs_buffers else []
+    if parameters and len(parameters) != len(ddp.reducer._get_local_used_map()):
+        parameters = []  # some were frozen or unfrozen after wrapping, so the indices are not the reducer's
+    marked = [index for index, parameter in enumerate(parameters) if parameter.grad is not None]
+    try:
+        yield
+    finally:
+        ddp.require_forward_param_sync = syncs_buffers
+        if keeps_marks:
+            ddp.reducer._reset_state()
+            for index in marked:
+                ddp.reducer._autograd_hook(index)

@@ -1,0 +1,138 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""The only code that touches private names of torch's and torchdata's dataloaders.
+
+Each function does nothing, or returns ``None``, for a loader that lacks them.
+
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+from typing import Any, Optional
+
+import torch
+from torch.utils.data import DataLoader
+
+_SAMPLER_STATES = ("_index_sampler_state", "_sampler_iter_state")
+
+
+def _is_torchdata(value: Any, name: str) -> bool:
+    return type(value).__module__.startswith("torchdata.stateful_dataloader") and type(value).__name__ == name
+
+
+def _kept_iterator(loader: Any) -> Any:
+    """The iterator that a loader with persistent workers, or one of torchdata's, holds on to."""
+    return vars(loader).get("_iterator") if isinstance(loader, DataLoader) else None
+
+
+def _stop_workers(*iterators: Any) -> None:
+    """Ends the workers now.
+
+    Left to the garbage collector, they would run beside the next ones.
+
+    """
+    for iterator in iterators:
+        if hasattr(iterator, "_shutdown_workers"):
+            iterator._shutdown_workers()
+
+
+def _start_afresh(loader: Any) -> None:
+    """Makes a loader forget its workers and any state that was loaded into it, without ending them."""
+    if isinstance(loader, DataLoader):
+        fresh = {"_iterator": None, "next_iter_state": None, "_initial_iter_for_state_dict": False, "restore": False}
+        vars(loader).update({name: value for name, value in fresh.items() if name in vars(loader)})
+
+
+def _draw_worker_seed(generator: Optional[torch.Generator]) -> int:
+    """Draws what a new iterator draws, with or without workers."""
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+
+
+def _undrawn_batches(iterator: Any) -> Optional[list[Any]]:
+    """The batches of indices that ``iterator`` has not loaded or given to a worker.
+
+    It will still yield them.
+
+    """
+    if not hasattr(iterator, "_sampler_iter"):
+        return None
+    batches = list(iterator._sampler_iter)
+    iterator._sampler_iter = iter(batches)
+    return batches
+
+
+@contextmanager
+def _indices_from(loader: DataLoader, source: Any, generator: torch.Generator) -> Iterator[None]:
+    """An iterator that is made or reset in this context takes one pass from ``source``, and seeds from
+    ``generator``."""
+    attributes = vars(loader)
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    before = {name: attributes[name], "generator": loader.generator}
+    if attributes.get("_initial_iter_for_state_dict"):  # torchdata would hand out one that it has made already
+        _stop_workers(_kept_iterator(loader))
+        _start_afresh(loader)
+
+    def point_at(attributes_to_set: dict[str, Any]) -> None:
+        attributes.update(attributes_to_set)
+        if hasattr(kept := _kept_iterator(loader), "_index_sampler") and loader.persistent_workers:
+            kept._index_sampler = attributes[name]
+
+    point_at({name: source, "generator": generator})
+    try:
+        yield
+    finally:
+        point_at(before)
+
+
+def _main_state(state: Any) -> Optional[dict[str, Any]]:
+    """The part of a torchdata loader's state that describes its sampler."""
+    main = state.get("_snapshot", {}).get("_main_snapshot", state) if isinstance(state, dict) else None
+    return main if isinstance(main, dict) and "_sampler_iter_yielded" in main else None
+
+
+def _sampler_progress(state: Any) -> Optional[tuple[int, int, Optional[torch.Tensor]]]:
+    """From a torchdata loader's state: the pass's batches and samples so far, and the state that shuffled it."""
+    main = _main_state(state) or {}
+    sampler = next((main[key] for key in _SAMPLER_STATES if main.get(key)), {})
+    if "samples_yielded" not in sampler or state.get("_steps_since_snapshot"):
+        return None
+    shuffle = sampler.get("sampler_iter_state")
+    generator = shuffle.get("generator") if isinstance(shuffle, dict) else None
+    return main["_sampler_iter_yielded"], sampler["samples_yielded"], generator
+
+
+def _without_order(state: Any) -> Any:
+    """A torchdata loader's state, less its place in the sampler.
+
+    The states of its dataset and workers remain.
+
+    """
+    if _main_state(state) is None:
+        return state
+    state = main = copy(state)
+    if "_snapshot" in state:
+        state["_snapshot"] = copy(state["_snapshot"])
+        main = state["_snapshot"]["_main_snapshot"] = copy(state["_snapshot"]["_main_snapshot"])
+    main.update(dict.fromkeys(_SAMPLER_STATES), _sampler_iter_yielded=0)
+    state["_iterator_finished"] = False
+    return state
+
+
+def _pass_has_ended(state: Any) -> Optional[bool]:
+    """Whether a torchdata loader ran into the end of its data."""
+    return state.get("_iterator_finished") if isinstance(state, dict) else None
+
+
+def _counts_batches_only(state: Any) -> bool:
+    """Whether this is torchdata's state of a stream that has none, which it restores by skipping batches."""
+    if not isinstance(state, dict):
+        return False
+    if "fetcher_state" in state:
+        return state.get("dataset_state") is None and (state["fetcher_state"] or {}).get("dataset_iter_state") is None
+    return any(_counts_batches_only(value) for value in state.values())

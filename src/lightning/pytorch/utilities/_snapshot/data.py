@@ -1,0 +1,109 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Finds what iterating over data changes: the attributes of loaders and samplers, and random generators.
+
+It works on attributes instead of ``state_dict()``, because loading a state ends a loader's running iterator.
+"""
+
+import inspect
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, Optional
+
+from torch.nn import Module
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
+
+import lightning.pytorch as pl
+from lightning.fabric.utilities.distributed import _DatasetSamplerWrapper
+from lightning.pytorch.utilities._snapshot.generators import _is_generator
+from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
+
+_MOVING = (DataLoader, Sampler, IterableDataset, _DatasetSamplerWrapper)
+_MOVING_ATTRIBUTES = ("sampler", "batch_sampler", "loader", "_sampler")
+_MOST_COPIED_ITEMS = 1_000_000  # a longer list is taken for data, which does not change
+_MOST_SEARCHED_ITEMS = 64  # a longer list is not searched for more loaders and generators
+_MOST_PLAIN_OBJECTS = 4  # in a row. That reaches the generator of a transform in a pipeline in a pipeline
+
+
+def _keep_data(snapshot: _Snapshot, *roots: Any, are_iterated: bool = False, with_datasets: bool = True) -> None:
+    """Keeps all that iterating can change in what ``roots`` hold.
+
+    ``are_iterated`` says that each is a loader.
+
+    """
+    for value in _Walk(with_datasets).over(roots, are_iterated):
+        (snapshot.keep if _is_generator(value) else snapshot.keep_items)(value)
+
+
+def _generators_of(*roots: Any) -> list[Any]:
+    """The random generators that ``roots`` hold, in an order that is the same for objects built alike."""
+    return list(filter(_is_generator, _Walk(with_datasets=True).over(roots, are_iterated=False)))
+
+
+class _Walk:
+    """Yields generators, and the containers in which a loader, sampler or stream keeps its position."""
+
+    def __init__(self, with_datasets: bool) -> None:
+        self._with_datasets = with_datasets
+        self._seen: dict[int, Any] = {}
+
+    def over(self, roots: Any, are_iterated: bool) -> Iterator[Any]:
+        for root in roots:
+            yield from self._visit(root, is_moving=are_iterated, is_owned=False, depth=0)
+
+    def _visit(self, value: Any, is_moving: bool, is_owned: bool, depth: int) -> Iterator[Any]:
+        if id(value) in self._seen or isinstance(value, (pl.Trainer, pl.LightningModule, pl.LightningDataModule)):
+            return
+        self._seen[id(value)] = value
+        if _is_generator(value):
+            yield value
+        elif isinstance(value, (list, tuple, dict, deque, set)):
+            if is_owned and type(value) in (list, dict, deque, set) and len(value) <= _MOST_COPIED_ITEMS:
+                yield value
+            if len(value) <= _MOST_SEARCHED_ITEMS:
+                for item in list(value.values() if isinstance(value, dict) else value):
+                    yield from self._visit(item, False, is_owned, depth)
+        elif (attributes := _attributes(value)) is not None:
+            is_moving = is_moving or isinstance(value, _MOVING) or _has_position(value)
+            if isinstance(value, Dataset) and not (self._with_datasets or isinstance(value, _DatasetSamplerWrapper)):
+                return
+            depth = 0 if is_moving or isinstance(value, Dataset) else depth + (not isinstance(value, Module))
+            if is_moving and attributes is getattr(value, "__dict__", None):
+                yield attributes
+            for name, item in list(attributes.items()) if depth <= _MOST_PLAIN_OBJECTS else ():
+                if name != "_iterator":  # the run's own iterator, which no one else gets
+                    yield from self._visit(item, is_moving and name in _MOVING_ATTRIBUTES, is_moving, depth)
+
+
+def _has_position(value: Any) -> bool:
+    kind = type(value)
+    is_data = isinstance(value, Dataset) or (hasattr(kind, "__iter__") and not isinstance(value, Module))
+    return is_data and hasattr(kind, "load_state_dict")
+
+
+def _attributes(value: Any) -> Optional[dict[str, Any]]:
+    """What an object holds.
+
+    A transform or a ``collate_fn`` may also be a function with values bound to it.
+
+    """
+    if isinstance(value, partial):
+        return {"function": value.func, "arguments": value.args, "keywords": value.keywords}
+    if inspect.ismethod(value):
+        return {"owner": value.__self__}
+    if inspect.isfunction(value):
+        with suppress(ValueError):  # a variable that is not assigned yet
+            return {str(index): cell.cell_contents for index, cell in enumerate(value.__closure__ or ())}
+    if inspect.isclass(value) or inspect.ismodule(value):
+        return None
+    try:
+        return object.__getattribute__(value, "__dict__")  # without waking a proxy's `__getattr__`
+    except AttributeError:
+        return None

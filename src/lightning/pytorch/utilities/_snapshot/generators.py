@@ -1,0 +1,86 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Reads and sets the state of random generators.
+
+Every state is plain data, which a checkpoint can hold.
+
+"""
+
+import random
+import sys
+from typing import Any, Optional
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+
+
+def _is_generator(value: Any) -> bool:
+    return isinstance(value, torch.Generator) or type(value) is random.Random or _is_numpy(value)
+
+
+def _is_numpy(value: Any) -> bool:
+    return type(value).__name__ in ("RandomState", "Generator") and type(value).__module__.startswith("numpy.random")
+
+
+def _generator_state(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    state = generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator.bit_generator.state
+    return apply_to_collection(state, sys.modules["numpy"].ndarray, lambda array: array.tolist())
+
+
+def _set_generator_state(generator: Any, state: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(state.cpu())
+    elif hasattr(generator, "setstate"):
+        generator.setstate((state[0], tuple(state[1]), state[2]))
+    elif hasattr(generator, "set_state"):
+        generator.set_state(state)
+    else:
+        generator.bit_generator.state = state
+    return generator
+
+
+def _global_generators() -> dict[str, Any]:
+    generators = {"torch": torch.default_generator, "python": random}
+    if "numpy" in sys.modules:
+        generators["numpy"] = sys.modules["numpy"].random
+    return generators
+
+
+def _device_api(device: Optional[torch.device]) -> Any:
+    api = None if device is None or device.type == "cpu" else getattr(torch, device.type, None)
+    return api if hasattr(api, "get_rng_state") else None
+
+
+def _device_arguments(device: Any) -> tuple[Any, ...]:
+    return () if device.type == "mps" else (device,)  # there is one such device, which torch 2.1 takes no argument for
+
+
+class _RandomState:
+    """The global generators.
+
+    Of the accelerators it reads the given device only, which starts no other.
+
+    """
+
+    def __init__(self, device: Optional[torch.device] = None) -> None:
+        self._device = device
+        self.states = {name: _generator_state(generator) for name, generator in _global_generators().items()}
+        if device is not None and (api := _device_api(device)) is not None:
+            self.states[device.type] = api.get_rng_state(*_device_arguments(device))
+
+    def restore(self) -> None:
+        for name, generator in _global_generators().items():
+            if name in self.states:
+                _set_generator_state(generator, self.states[name])
+        device = self._device
+        if device is not None and device.type in self.states:
+            _device_api(device).set_rng_state(self.states[device.type].cpu(), *_device_arguments(device))

@@ -1,0 +1,76 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Finds what a step changes in a model and its optimizers."""
+
+from collections.abc import Iterable, Iterator
+from copy import deepcopy
+from typing import Any
+
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+from torchmetrics import Metric, MetricCollection
+
+from lightning.pytorch.utilities._snapshot.generators import _is_generator
+from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
+
+_MOST_SEARCHED_ITEMS = 1000  # a longer list on the model is taken for data, and not searched for metrics
+
+
+def _modules(model: Module) -> Iterator[Module]:
+    """The submodules, and the metrics that the model keeps in a plain list or dict."""
+    yield from model.modules()
+    for name, value in vars(model).items():
+        if name != "_modules" and isinstance(value, (list, tuple, dict)) and len(value) <= _MOST_SEARCHED_ITEMS:
+            for item in value.values() if isinstance(value, dict) else value:
+                if isinstance(item, (Metric, MetricCollection)):
+                    yield from item.modules()
+
+
+def _keep_forward_state(snapshot: _Snapshot, model: Module, with_buffers: bool = True) -> None:
+    """Keeps what a forward pass changes: metrics, buffers, extra state and the modules' own generators."""
+    for module in _modules(model):
+        if isinstance(module, (Metric, MetricCollection)):
+            for name, value in vars(module).items():
+                if isinstance(value, list):  # of every sample seen. Its items are added to, and never changed
+                    snapshot.keep_items(value)
+                elif name not in ("_parameters", "_defaults"):
+                    snapshot.keep(value)
+            snapshot.keep_items(vars(module))
+            continue
+        if module._buffers and (with_buffers or module._non_persistent_buffers_set):
+            snapshot.keep(module._buffers)
+        for generator in filter(_is_generator, vars(module).values()):
+            snapshot.keep(generator)
+        if type(module).set_extra_state is not Module.set_extra_state:
+            _keep_extra_state(snapshot, module)
+
+
+def _keep_extra_state(snapshot: _Snapshot, module: Module) -> None:
+    state = deepcopy(module.get_extra_state())
+    snapshot.on_restore(lambda: module.set_extra_state(deepcopy(state)))
+
+
+def _is_unshaped(module: Module) -> bool:
+    return any(map(is_lazy, (*module.parameters(recurse=False), *module.buffers(recurse=False))))
+
+
+def _keep_weights(snapshot: _Snapshot, model: Module, optimization: Iterable[Any]) -> None:
+    """Keeps parameters and their gradients, and the attributes of optimizers, schedulers and scalers."""
+    parameters = {id(parameter): parameter for parameter in model.parameters()}
+    for module in _modules(model):
+        if _is_unshaped(module):  # its first call changes its plain attributes and its class
+            snapshot.keep_attribute(module, "__class__")
+            snapshot.keep(vars(module))
+        for part in filter(None, (module._parameters, module._modules)):
+            snapshot.keep(part)
+    for owner in optimization:
+        if hasattr(owner, "__dict__"):
+            snapshot.keep(vars(owner))
+        parameters.update({id(p): p for group in getattr(owner, "param_groups", ()) for p in group["params"]})
+    for parameter in parameters.values():
+        snapshot.keep_attribute(parameter, "grad")

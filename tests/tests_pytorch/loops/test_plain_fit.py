@@ -1,0 +1,93 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""A run that uses no new feature asks nothing of its dataloader that stock Lightning does not."""
+
+import pytest
+import torch
+from torch.utils.data import BatchSampler, DataLoader
+
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
+from tests_pytorch.helpers.resizing import StatefulStream
+from tests_pytorch.helpers.traced import TracedModel, quiet_trainer
+
+StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_loader_keeps_its_own_batch_sampler_and_iterator(workers):
+    class Reading(DataLoader):
+        def __iter__(self):
+            assert type(self.batch_sampler) is BatchSampler
+            self.made = super().__iter__()
+            return self.made
+
+    class Model(TracedModel):
+        def on_train_batch_end(self, *_):
+            assert self.trainer.fit_loop._combined_loader._iterator.iterators == [self.trainer.train_dataloader.made]
+
+    model = Model(loader=lambda _: Reading(range(16), 8, shuffle=True, num_workers=workers))
+    quiet_trainer(max_epochs=2).fit(model)
+    assert model.sizes() == [8] * 4
+
+
+def test_size_set_on_the_batch_sampler_is_used():
+    resize = LambdaCallback(
+        on_train_epoch_start=lambda t, _: setattr(t.train_dataloader.batch_sampler, "batch_size", 4)
+    )
+    model = TracedModel(loader=lambda _: DataLoader(range(16), 2, drop_last=True))
+    quiet_trainer(max_epochs=1, callbacks=resize).fit(model)
+    assert model.sizes() == [4] * 4
+
+
+class Asked(StatefulDataLoader):
+    asked = 0
+
+    def state_dict(self):
+        self.asked += 1
+        return super().state_dict()
+
+
+@pytest.mark.parametrize("data", [range(64), StatefulStream(64)], ids=["indexed", "stream"])
+@pytest.mark.parametrize(("every", "asked"), [(None, 0), (10, 3)])
+def test_state_is_asked_for_once_for_each_checkpoint(tmp_path, data, every, asked):
+    loader, savers = Asked(data, 2), [ModelCheckpoint(tmp_path, every_n_train_steps=every)] if every else []
+    quiet_trainer(max_steps=31, enable_checkpointing=bool(every), callbacks=savers).fit(TracedModel(), loader)
+    assert asked <= loader.asked <= asked + bool(every)  # and once at `max_steps`, in case
+
+
+def test_saving_on_exceptions_asks_an_indexed_loader_for_nothing(tmp_path):
+    loader = Asked(range(64), 2)
+    quiet_trainer(max_epochs=1, enable_checkpointing=True, callbacks=OnExceptionCheckpoint(tmp_path)).fit(
+        TracedModel(), loader
+    )
+    assert loader.asked == 0
+
+
+def save_by_hand(tmp_path, loader):
+    def save(trainer, *_):
+        if trainer.global_step in (2, 4):
+            trainer.save_checkpoint(tmp_path / f"{trainer.global_step}.ckpt")
+
+    quiet_trainer(max_epochs=1, callbacks=LambdaCallback(on_train_batch_end=save)).fit(TracedModel(), loader)
+
+
+@pytest.mark.parametrize("step", [2, 4])
+def test_checkpoint_that_was_not_foreseen_keeps_the_batch_read_ahead(tmp_path, step):
+    save_by_hand(tmp_path, StatefulDataLoader(StatefulStream(48), 8))
+    model = TracedModel(loader=lambda _: StatefulDataLoader(StatefulStream(48), 8))
+    quiet_trainer(max_epochs=1).fit(model, ckpt_path=tmp_path / f"{step}.ckpt", weights_only=True)
+    assert model.order() == list(range(8 * step, 48))
+    assert ("position" in torch.load(tmp_path / f"{step}.ckpt")["loops"]["fit_loop"]["state_dict"]) == (step == 2)
+
+
+def test_batch_read_ahead_that_is_not_plain_data_is_reported(tmp_path):
+    def collate(samples):
+        return torch.nn.Parameter(torch.tensor(samples), requires_grad=False)
+
+    with pytest.warns(UserWarning, match="leaves out one batch"):
+        save_by_hand(tmp_path, StatefulDataLoader(StatefulStream(48), 8, collate_fn=collate))
