@@ -4,7 +4,7 @@ OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test lint series matrix benchmark
+.PHONY: setup demo test lint series matrix benchmark gpu
 
 $(VENV)/installed: requirements-dev.txt release.json
 	$(PYTHON) -m venv $(VENV)
@@ -51,7 +51,14 @@ matrix-%: build/%/installed
 
 matrix: matrix-oldest matrix-newest
 
+# installs and downloads nothing: see docs/maintaining.md
+gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'make gpu needs a GPU'"
+	$(PYTHON) tools/fork.py assemble
+	PYTHONPATH=$(CURDIR)/build/tree/src $(PYTHON) -m pytest -q -o timeout=600 tests -k "cuda or nccl or pinned"
+	PYTHONPATH=$(CURDIR)/build/tree/src $(PYTHON) benchmarks/search.py --models convnet lstm
+
 benchmark: setup
-	$(BIN)/python -m pip install -q transformers accelerate
+	$(BIN)/python -m pip install -q transformers
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/search.py

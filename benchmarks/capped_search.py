@@ -11,7 +11,7 @@ import sys
 import time
 import warnings
 from pathlib import Path
-from typing import Any, Optional
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +21,17 @@ import lightning as L
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.memory import is_oom_error
 
-SAMPLES, REAL_STEPS, TRIAL_STEPS = 8192, 20, 3
-ACCELERATE_START = 1024  # it only searches downwards
+SAMPLES, TRIAL_STEPS = 8192, 3
+
+
+class Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed, self.head = nn.Embedding(1000, 128), nn.Linear(256, 2)
+        self.lstm = nn.LSTM(128, 256, num_layers=2, batch_first=True)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.lstm(self.embed(tokens))[0][:, -1])
 
 
 class Counted(L.LightningModule):
@@ -35,6 +44,15 @@ class Counted(L.LightningModule):
             blocks = [(nn.Conv2d(c, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()) for c in (3, 32, 32)]
             self.net = nn.Sequential(*sum(blocks, ()), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 2))
             inputs = torch.randn(64, 3, 32, 32).repeat(SAMPLES // 64, 1, 1, 1)
+        elif name == "resnet18":
+            from transformers import AutoModelForImageClassification, ResNetConfig
+
+            config = ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512])
+            self.net = AutoModelForImageClassification.from_config(config)
+            inputs = torch.randn(1, 3, 96, 96).expand(SAMPLES, -1, -1, -1)
+        elif name == "lstm":
+            self.net = Recurrent()
+            inputs = torch.randint(1000, (SAMPLES, 64))
         else:
             from transformers import AutoModelForSequenceClassification
 
@@ -73,21 +91,7 @@ def cap(headroom: int) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (used + headroom, resource.RLIM_INFINITY))
 
 
-def search(model: Counted, method: str) -> Optional[int]:
-    if method != "accelerate":
-        return Tuner(trainer(REAL_STEPS)).scale_batch_size(model, mode=method, steps_per_trial=TRIAL_STEPS)
-    from accelerate import find_executable_batch_size
-
-    @find_executable_batch_size(starting_batch_size=ACCELERATE_START)
-    def attempt(batch_size: int) -> int:
-        model.batch_size = batch_size
-        trainer(TRIAL_STEPS).fit(model)
-        return batch_size
-
-    return attempt()
-
-
-def main(name: str, cap_mib: int, method: str) -> dict[str, Any]:
+def main(name: str, cap_mib: int, mode: str, real_steps: int) -> dict[str, Any]:
     L.seed_everything(0, verbose=False)
     trainer(1).fit(Counted("convnet"))  # imports and threads are no part of any search
     model = Counted(name)
@@ -96,14 +100,14 @@ def main(name: str, cap_mib: int, method: str) -> dict[str, Any]:
     start = time.perf_counter()
     try:
         try:
-            result["size"] = search(model, method)
+            result["size"] = Tuner(trainer(TRIAL_STEPS)).scale_batch_size(model, mode=mode, steps_per_trial=TRIAL_STEPS)
         finally:
             result.update(seconds=time.perf_counter() - start, trials=len(model.sizes), samples=model.samples)
-        if result["size"]:
+        if result["size"] and real_steps:
             model.zero_grad()
-            real = trainer(REAL_STEPS)
+            real = trainer(real_steps)
             real.fit(model)
-            result["survived"] = real.global_step == REAL_STEPS
+            result["survived"] = real.global_step == real_steps
     except (RuntimeError, MemoryError) as error:
         result["error"] = "out of memory" if is_oom_error(error) else str(error).splitlines()[0][:40]
     return result
@@ -112,4 +116,4 @@ def main(name: str, cap_mib: int, method: str) -> dict[str, Any]:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    print(json.dumps(main(sys.argv[1], int(sys.argv[2]), sys.argv[3])))
+    print(json.dumps(main(sys.argv[1], int(sys.argv[2]), sys.argv[3], int(sys.argv[4]))))

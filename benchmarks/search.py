@@ -1,4 +1,4 @@
-"""Compares the search modes with stock Lightning's and accelerate's, each in its own process under one cap."""
+"""Compares the search modes with stock Lightning's, each in a process of its own under one real memory cap."""
 
 import argparse
 import json
@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any, Optional
+from typing import Any
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tools"))
@@ -15,49 +15,63 @@ sys.path.insert(0, str(HERE.parent / "tools"))
 import tree  # noqa: E402
 import upstream  # noqa: E402
 
-CAPS = {"convnet": (100, 1000), "distilbert": (1200, 1600)}  # MiB
-METHODS = ("stock binsearch", "stock power", "accelerate", "power", "binsearch", "estimate", "throughput")
+CAPS = {"convnet": 400, "distilbert": 1200, "resnet18": 600, "lstm": 400}  # MiB
+METHODS = ("stock binsearch", "stock power", "estimate", "power", "binsearch", "throughput")
+REAL_STEPS = 20
+REPEATED_BELOW_SECONDS = 60
 
 
-def run(model: str, cap: int, method: str, stock: Path, malloc: dict[str, str]) -> dict[str, Any]:
-    env = {**os.environ, **malloc, **({"PYTHONPATH": str(stock / "src")} if method.startswith("stock") else {})}
-    command = [sys.executable, str(HERE / "capped_search.py"), model, str(cap), method.split()[-1]]
-    process = subprocess.run(command, env=env, cwd=stock, capture_output=True, text=True)
+def run_once(model: str, method: str, stock: Path, real_steps: int) -> dict[str, Any]:
+    # without this threshold, stock's failed trials leave holes in the heap, and its search crashes
+    env = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
+    env.update({"PYTHONPATH": str(stock / "src")} if method.startswith("stock") else {})
+    arguments = (HERE / "capped_search.py", model, CAPS[model], method.split()[-1], real_steps)
+    process = subprocess.run([sys.executable, *map(str, arguments)], env=env, cwd=stock, capture_output=True, text=True)
     if process.returncode:
-        return {"size": None, "survived": False, "error": f"exit code {process.returncode}"}
+        sys.exit(f"{method} crashed on {model}:\n{process.stderr[-2000:]}")
     return json.loads(process.stdout.splitlines()[-1])
 
 
-def row(method: str, result: dict[str, Any], base: Optional[dict[str, Any]]) -> str:
-    if "seconds" not in result:
-        return f"| {method} | {result['error']} | | | | | |"
-    ratio = f"{base['seconds'] / result['seconds']:.1f}" if base and "seconds" in base else "-"
-    if not result["size"]:
-        outcome = result.get("error", "nothing fits")
-        return f"| {method} | none: {outcome} | {result['seconds']:.1f} | {ratio} | {result['trials']} | | |"
-    cells = (result["size"], f"{result['seconds']:.1f}", ratio, result["trials"])
-    survived = "yes" if result["survived"] else "no"
-    return f"| {method} | {' | '.join(map(str, cells))} | {result['samples'] / result['size']:.1f} | {survived} |"
+def run(model: str, method: str, stock: Path, repeats: int) -> dict[str, Any]:
+    """The run with the median time. The first one also trains on at the size found."""
+    runs = [run_once(model, method, stock, 0 if method.startswith("stock") else REAL_STEPS)]
+    if runs[0]["seconds"] < REPEATED_BELOW_SECONDS:
+        runs += [run_once(model, method, stock, 0) for _ in range(repeats - 1)]
+    median = sorted(runs, key=lambda result: result["seconds"])[len(runs) // 2]
+    return {**median, "survived": runs[0]["survived"], "runs": len(runs)}
+
+
+def row(model: str, method: str, result: dict[str, Any], base: dict[str, Any]) -> str:
+    size = result["size"]
+    cells = (
+        f"{model}, {CAPS[model]} MiB",
+        method,
+        size or result.get("error", "none"),
+        f"{result['seconds']:.1f}",
+        f"{base['seconds'] / result['seconds']:.1f}",
+        result["trials"],
+        f"{result['samples'] / size:.2f}" if size else "",
+        "" if method.startswith("stock") else "yes" if result["survived"] else "no",
+        result["runs"],
+    )
+    return f"| {' | '.join(map(str, cells))} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=CAPS, default=list(CAPS))
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--default-malloc", action="store_true", help="let glibc keep freed tensors in its heap")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS, help="the first is the baseline")
+    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    malloc = {} if arguments.default_malloc else {"MALLOC_MMAP_THRESHOLD_": "65536"}
+    print("| Model | Method | Size | Seconds | Speed-up | Trials | Batches' worth | Survived | Runs |")
+    print("|---" * 9 + "|")
     with tempfile.TemporaryDirectory() as folder:
         tree.unpack(upstream.base_wheel(), Path(folder))
         for model in arguments.models:
-            for cap in CAPS[model]:
-                print(f"\n{model}, {cap} MiB\n")
-                print("| Method | Size | Seconds | Speed-up | Trials | Batches' worth | Survived |")
-                print("|---|---|---|---|---|---|---|")
-                results: dict[str, dict[str, Any]] = {}
-                for method in arguments.methods:
-                    results[method] = run(model, cap, method, Path(folder), malloc)
-                    print(row(method, results[method], results.get("stock binsearch")), flush=True)
+            results = []
+            for method in arguments.methods:
+                results.append(run(model, method, Path(folder), arguments.repeats))
+                print(row(model, method, results[-1], results[0]), flush=True)
 
 
 if __name__ == "__main__":

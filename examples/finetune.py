@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
 import lightning as L
-from lightning.pytorch.callbacks import BatchSizeFinder
+from lightning.pytorch.callbacks import BackboneFinetuning, BatchSizeFinder
 
 CAP = 160 * 2**20  # bytes beyond what is in use when training starts
 UNFREEZE_AT, EPOCHS = 2, 8
@@ -25,7 +25,7 @@ class Classifier(L.LightningModule):
         layers: list[nn.Module] = [nn.Upsample(size=32, mode="bilinear")]
         for channels in (1, 32, 32):
             layers += [nn.Conv2d(channels, 32, 3, padding=1), nn.GroupNorm(4, 32), nn.GELU()]
-        self.backbone = nn.Sequential(*layers, nn.AvgPool2d(8), nn.Flatten()).requires_grad_(False)
+        self.backbone = nn.Sequential(*layers, nn.AvgPool2d(8), nn.Flatten())
         self.head = nn.Linear(32 * 4 * 4, 10)
         digits = load_digits()
         data = TensorDataset(torch.tensor(digits.images).float()[:, None] / 16, torch.tensor(digits.target))
@@ -41,7 +41,7 @@ class Classifier(L.LightningModule):
         self.log("accuracy", (self(batch[0]).argmax(1) == batch[1]).float().mean())
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), lr=3e-3)
+        return torch.optim.Adam(filter(lambda p: p.requires_grad, self.parameters()), lr=3e-3)
 
     def train_dataloader(self) -> DataLoader:
         return DataLoader(self.train_set, batch_size=self.batch_size, shuffle=True)
@@ -50,16 +50,14 @@ class Classifier(L.LightningModule):
         return DataLoader(self.val_set, batch_size=self.batch_size)
 
 
-class FineTuning(BatchSizeFinder):
-    """Searches at the first epoch, and again when it has unfrozen the backbone."""
+class AtEachStage(BatchSizeFinder):
+    """Searches at the first epoch, and again once the backbone is unfrozen."""
 
     def on_fit_start(self, trainer: L.Trainer, model: L.LightningModule) -> None:
         self.sizes: list[int] = []
         print(cap_memory(model))
 
     def on_train_epoch_start(self, trainer: L.Trainer, model: L.LightningModule) -> None:
-        if trainer.current_epoch == UNFREEZE_AT:
-            model.backbone.requires_grad_(True)
         if trainer.current_epoch in (0, UNFREEZE_AT):
             print(f"\nEpoch {trainer.current_epoch}: backbone {'unfrozen' if trainer.current_epoch else 'frozen'}")
             self.scale_batch_size(trainer, model)
@@ -84,11 +82,11 @@ def cap_memory(model: L.LightningModule) -> str:
 if __name__ == "__main__":
     L.seed_everything(0, verbose=False)
     torch.set_num_threads(2)
-    finder = FineTuning(init_val=8)
+    finder = AtEachStage(init_val=8)
     trainer = L.Trainer(
         devices=1,
         max_epochs=EPOCHS,
-        callbacks=[finder],
+        callbacks=[BackboneFinetuning(UNFREEZE_AT, backbone_initial_ratio_lr=1.0), finder],
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,

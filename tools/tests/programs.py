@@ -100,7 +100,12 @@ SAVERS = {
 def program(seed):
     pick = random.Random(seed).choice
     flags = {
-        **pick([{"max_epochs": 3}, {"max_epochs": 2}, {"max_steps": 7}, {"max_epochs": 3, "max_steps": 12}]),
+        **pick([
+            {"max_epochs": 3},
+            {"max_epochs": 2},
+            {"max_steps": 7, "max_epochs": 8},
+            {"max_epochs": 3, "max_steps": 12},
+        ]),
         **pick([{}, {}, {"limit_train_batches": 3}, {"limit_train_batches": 0.5}, {"min_epochs": 2}]),
         **pick([{}, {}, {"accumulate_grad_batches": 2}, {"accumulate_grad_batches": 4}]),
         **pick([

@@ -36,7 +36,9 @@ RUNS = {
     "reload-stateful": resizing(lambda m: StatefulDataLoader(range(64), m.batch_size, shuffle=True)),
     "reload-stream": resizing(lambda m: StatefulDataLoader(SizedStatefulStream(64), m.batch_size)),
     "validation_schedule": lambda _: TwoStepsABatch(),
-    "rebatched_loader": lambda _: TracedModel(loader=lambda _: RebatchedLoader(StatefulDataLoader(StatefulStream(64), 5), 8)),
+    "rebatched_loader": lambda _: TracedModel(
+        loader=lambda _: RebatchedLoader(StatefulDataLoader(StatefulStream(64), 5), 8)
+    ),
 }
 
 
@@ -52,12 +54,18 @@ class Saver(ModelCheckpoint):
 def fit(name, ckpt_path=None, **flags):
     seed_everything(int(ckpt_path is not None), verbose=False)
     model = RUNS[name](ckpt_path is not None)
-    quiet_trainer(max_epochs=1, val_check_interval={"steps": 3}, **flags).fit(model, ckpt_path=ckpt_path, weights_only=True)
+    quiet_trainer(max_epochs=1, val_check_interval={"steps": 3}, **flags).fit(
+        model, ckpt_path=ckpt_path, weights_only=True
+    )
     return model
 
 
 if __name__ == "__main__":
     for name in RUNS:
         with tempfile.TemporaryDirectory(dir=".") as folder:
-            fit(name, enable_checkpointing=True, callbacks=Saver(folder, "{step}", every_n_train_steps=STEP, save_top_k=-1))
+            fit(
+                name,
+                enable_checkpointing=True,
+                callbacks=Saver(folder, "{step}", every_n_train_steps=STEP, save_top_k=-1),
+            )
             shutil.copy(Path(folder, f"step={STEP}.ckpt"), FOLDER / f"{name}.ckpt")

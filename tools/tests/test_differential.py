@@ -49,7 +49,7 @@ FIRST_RUN = [
     Rule(
         "waits for the optimizer step",
         lambda program: validates_in_a_window(program) and monitors(program),
-        lambda trace: [event for event in trace if event[0] == "train" and event[3] == 0],
+        up_to("train"),
         changes_weights=True,
     ),
     Rule("ends before its `len()`", lambda p: p["loader"] == "short stream", end_of_the_stream, changes_weights=True),

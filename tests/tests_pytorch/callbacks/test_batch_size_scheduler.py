@@ -80,5 +80,3 @@ def test_bad_schedule(schedule):
 def test_nothing_to_change():
     with pytest.raises(MisconfigurationException, match="found no `size`"):
         quiet_trainer(max_epochs=1, callbacks=BatchSizeScheduler({5: 4}, "size")).fit(TracedModel())
-    with pytest.raises(MisconfigurationException, match="passed to `trainer.fit"):
-        quiet_trainer(max_epochs=1, callbacks=BatchSizeScheduler({5: 4})).fit(TracedModel(), DataLoader(range(4)))

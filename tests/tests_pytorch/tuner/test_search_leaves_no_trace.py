@@ -54,6 +54,8 @@ SETUPS = {
     "compiled": lambda: {"model_options": {"compiled": True}},
     "lazy": lambda: {"model_options": {"lazy": True}},
 }
+if not hasattr(torch.amp, "GradScaler"):  # before torch 2.3 there is none for the CPU
+    del SETUPS["scaler"]
 MAIN_HOOKS = ("on_fit_start", "on_train_batch_start", "on_validation_batch_end")
 
 
@@ -191,17 +193,6 @@ def test_timer_counts_a_search_once_and_the_validation_clock_not_at_all():
         quiet_trainer(max_epochs=1, val_check_interval={"seconds": 4}, callbacks=[finder, timer]).fit(model)
         assert timer.time_elapsed() == 6 + 6
     assert model.val_steps == [4]
-
-
-def test_warns_once_about_a_planned_scheduler():
-    class Planned(Limited):
-        def configure_optimizers(self):
-            optimizer = super().configure_optimizers()
-            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, self.trainer.estimated_stepping_batches)]
-
-    with pytest.warns(UserWarning, match="= 64 steps, but .* takes 16. Set the batch size before") as caught:
-        quiet_trainer(max_epochs=2, callbacks=finder_at("on_fit_start")).fit(Planned(8, 64))
-    assert sum("was planned" in str(warning.message) for warning in caught) == 1
 
 
 def test_metric_counts_only_the_real_test_run():

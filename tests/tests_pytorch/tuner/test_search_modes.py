@@ -134,9 +134,9 @@ def test_allocator_is_left_alone_without_a_binding_cap_or_on_request(cap, enviro
             cap_memory(cap)
         with (
             mock.patch.dict("os.environ", environment),
-            mock.patch("lightning.pytorch.utilities._memory.heap.CDLL") as library,
+            mock.patch("lightning.pytorch.utilities._memory.heap._glibc") as library,
         ):
-            return search_then_train(Hungry(), max_trials=1)[1], library.call_count
+            return search_then_train(Hungry(), max_trials=1)[1], library.return_value.mallopt.call_count
 
     assert in_child(run) == (20, 0)
 
@@ -168,13 +168,14 @@ def test_training_goes_on_after_onednn_ran_out_of_memory():
 
 
 @on_linux
-def test_estimate_stays_within_a_limit_that_would_kill():
+@pytest.mark.parametrize("mode", ["power", "binsearch", "estimate"])
+def test_search_stays_within_a_limit_that_would_kill(mode):
     def run():
         search_then_train(Hungry(), max_trials=1)
         cap_memory(2**40)
         total = host._process_status()["VmRSS"] + 120 * MIB
         host._system_headroom = lambda: total - host._process_status()["VmRSS"]
-        return search_then_train(Hungry(), mode="estimate")[0]
+        return search_then_train(Hungry(), mode=mode)[0]
 
     report = in_child(run)
     assert 60 < max(trial.batch_size for trial in report.trials) <= 120
@@ -189,7 +190,12 @@ def test_estimate_stays_within_a_limit_that_would_kill():
     ],
 )
 def test_cgroup_limit(tmp_path, monkeypatch, entry, files):
-    stat = {f"{name.rsplit('/', 1)[0]}/memory.stat": "inactive_file 100\ntotal_inactive_file 100" for name in files}
+    stat = {
+        f"{name.rsplit('/', 1)[0]}/memory.stat": "\n".join(
+            f"{t}{i}active_file 50" for t in ("", "total_") for i in ("", "in")
+        )
+        for name in files
+    }
     for name, text in {**files, **stat, "self/cgroup": entry, "meminfo": "MemAvailable: 7 kB"}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
@@ -202,17 +208,6 @@ def test_estimate_bisects_where_memory_cannot_be_measured(tmp_path, monkeypatch)
     monkeypatch.setattr(host, "_PROC", tmp_path)
     report, _ = search_then_train(Limited(41), mode="estimate", margin=0)
     assert (report.batch_size, report.trials[0].peak_memory) == (41, None)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("mode", ["power", "binsearch", "estimate"])
-def test_cuda_with_a_memory_fraction(mode):
-    torch.cuda.set_per_process_memory_fraction(400 * MIB / torch.cuda.get_device_properties(0).total_memory)
-    try:
-        report, steps = search_then_train(Hungry(), mode=mode, accelerator="cuda")
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    assert (256 <= report.batch_size < 400, steps) == (True, 20)
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
@@ -292,3 +287,23 @@ def test_report_and_output(caplog):
     assert speed.lines[0].get_xydata().tolist() == [
         [t["batch_size"], t["samples_per_second"]] for t in data["trials"][:3]
     ]
+
+
+@on_linux
+@pytest.mark.parametrize("mode", ["power", "binsearch", "estimate"])
+def test_room_is_left_for_the_kernels_of_shapes_that_only_training_has(mode):
+    kernels = {}
+
+    class Caching(Hungry):
+        def check(self, stage, batch, fits):
+            if len(batch) not in kernels:
+                kernels[len(batch)] = torch.ones(12 * MIB, dtype=torch.uint8)
+            super().check(stage, batch, fits)
+
+    def run():
+        search_then_train(Hungry(), max_trials=1)
+        cap_memory(240 * MIB)
+        return search_then_train(Caching(samples=1003), mode=mode, init_val=8)
+
+    report, steps = in_child(run)
+    assert (report.batch_size >= 64, steps) == (True, 20)

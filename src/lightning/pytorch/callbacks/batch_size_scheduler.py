@@ -15,8 +15,8 @@ from typing_extensions import override
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks.callback import Callback
+from lightning.pytorch.loops._data.batch_size import _BatchSizeSetting
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr, lightning_setattr
 
 
 class BatchSizeScheduler(Callback):
@@ -29,7 +29,7 @@ class BatchSizeScheduler(Callback):
         schedule: Maps a ``global_step`` to the batch size from that step on. Before the first entry, the batch size
             is left as it is.
         batch_arg_name: The attribute that ``train_dataloader()`` reads the batch size from. It may be on the model,
-            the datamodule, or the ``hparams`` of either.
+            the datamodule, or the ``hparams`` of either. Dataloaders that are passed to ``fit`` need none.
 
     Raises:
         ValueError:
@@ -60,14 +60,7 @@ class BatchSizeScheduler(Callback):
 
     @override
     def setup(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", stage: str) -> None:
-        if stage != "fit":
-            return
-        if not trainer.fit_loop._data_source.is_module():
-            raise MisconfigurationException(
-                "`BatchSizeScheduler` cannot change a dataloader that was passed to `trainer.fit()`. Return it from"
-                " `train_dataloader()` of the model or a datamodule."
-            )
-        if lightning_hasattr(pl_module, self.batch_arg_name):  # else the model's own `setup` may yet define it
+        if stage == "fit" and _BatchSizeSetting(trainer, self.batch_arg_name).exists:  # the model's `setup` is to come
             self._follow(trainer, trainer.global_step)
 
     @override
@@ -82,23 +75,23 @@ class BatchSizeScheduler(Callback):
         self._follow(trainer, trainer.global_step)
         if trainer.fit_loop._position.was_reloaded:
             # the resumed epoch has the checkpoint's batch size, which may predate this step's entry
-            trainer.reload_dataloaders()
+            trainer.fit_loop._reloader.request(train=True, val=False)
 
     @override
     def on_train_batch_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", *_: Any) -> None:
         self._follow(trainer, trainer.global_step)
 
     def _follow(self, trainer: "pl.Trainer", global_step: int) -> None:
-        model, name = trainer.lightning_module, self.batch_arg_name
-        if not lightning_hasattr(model, name):
+        name = self.batch_arg_name
+        if not (setting := _BatchSizeSetting(trainer, name)).exists:
             raise MisconfigurationException(
                 f"`BatchSizeScheduler` found no `{name}` on the model, the datamodule or their `hparams`. Define it and"
                 " use it in `train_dataloader()`, or pass the attribute's name as `batch_arg_name`."
             )
         size = next((size for step, size in reversed(self.schedule.items()) if step <= global_step), None)
-        if size is not None and size != lightning_getattr(model, name):
-            lightning_setattr(model, name, size)
-            trainer.reload_dataloaders(train=True, val=True)
+        if size is not None and any(value != size for value in setting.values()):
+            setting.set(size)
+            trainer.fit_loop._reloader.request(train=True, val=True)
 
 
 def _is_int(value: Any) -> bool:

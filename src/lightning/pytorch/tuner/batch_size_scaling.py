@@ -32,6 +32,7 @@ def _scale_batch_size(
     margin: float = 0.05,
     max_val: int = 8192,
     worst_case: Optional[Callable[[int], Any]] = None,
+    effective_batch_size: Optional[int] = None,
     on_report: Callable[[BatchSizeReport], None] = lambda report: None,
 ) -> Optional[int]:
     """Searches from inside a hook.
@@ -39,7 +40,9 @@ def _scale_batch_size(
     :class:`~lightning.pytorch.callbacks.BatchSizeFinder` explains the arguments.
 
     """
-    options = _SearchOptions(mode, steps_per_trial, init_val, max_trials, batch_arg_name, margin, max_val, worst_case)
+    options = _SearchOptions(
+        mode, steps_per_trial, init_val, max_trials, batch_arg_name, margin, max_val, worst_case, effective_batch_size
+    )
     if trainer.fast_dev_run:
         rank_zero_warn("Skipping batch size scaler since `fast_dev_run` is enabled.")
         return None

@@ -59,6 +59,7 @@ class BatchSizeReport:
         batch_size: The answer, with the margin applied. ``None`` if no size passed.
         stop_reason: Why the search stopped.
         trials: In the order in which they ran.
+        accumulate_grad_batches: What goes with the answer, if an effective batch size was asked for.
 
     """
 
@@ -66,6 +67,7 @@ class BatchSizeReport:
     batch_size: Optional[int] = None
     stop_reason: str = ""
     trials: list[BatchSizeTrial] = field(default_factory=list)
+    accumulate_grad_batches: Optional[int] = None
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the report as data that ``json`` can write."""

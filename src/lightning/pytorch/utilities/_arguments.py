@@ -7,8 +7,18 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Checks of arguments, which may come from YAML or a command line."""
 
+import math
+from contextlib import suppress
 from numbers import Real
 from typing import Any
+
+
+def _number(name: str, value: Any) -> float:
+    """YAML reads ``1e-5`` as a string."""
+    with suppress(TypeError, ValueError):
+        if not isinstance(value, bool) and not math.isnan(float(value)):
+            return float(value)
+    raise ValueError(f"`{name}` must be a number, got {value!r}.")
 
 
 def _whole_number(name: str, value: Any, least: int = 1) -> int:

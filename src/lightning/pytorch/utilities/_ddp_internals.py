@@ -5,12 +5,13 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Puts back what the ``DistributedDataParallel`` wrapper remembers from one batch to the next."""
+"""The only code that touches private names of ``DistributedDataParallel``, for steps that bypass the wrapper."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.nn.parallel import DistributedDataParallel
 
 if TYPE_CHECKING:
@@ -19,13 +20,16 @@ if TYPE_CHECKING:
 
 @contextmanager
 def _ddp_put_back(trainer: "pl.Trainer") -> Iterator[None]:
+    """Puts back what the wrapper remembers from one batch to the next."""
     ddp = trainer.model
     if not isinstance(ddp, DistributedDataParallel):
         yield
         return
     batches = trainer.fit_loop.epoch_loop.batch_progress
     is_over = batches.is_last_batch and batches.current.ready == batches.current.processed
-    is_in_window = batches.current.processed % trainer.accumulate_grad_batches != 0 and not is_over
+    is_in_window = (
+        batches.current.processed - trainer.fit_loop.epoch_loop._window_start
+    ) % trainer.accumulate_grad_batches != 0 and not is_over
     window_is_open = is_in_window or not trainer.lightning_module.automatic_optimization
     syncs_buffers = ddp.require_forward_param_sync  # False after a batch whose gradients were not reduced
     # with `find_unused_parameters`, any backward pass marks parameters as used, also one that bypasses the wrapper
@@ -42,3 +46,27 @@ def _ddp_put_back(trainer: "pl.Trainer") -> Iterator[None]:
             ddp.reducer._reset_state()
             for index in marked:
                 ddp.reducer._autograd_hook(index)
+
+
+@contextmanager
+def _gradients_as_in_buckets(ddp: Any) -> Iterator[None]:
+    """With ``gradient_as_bucket_view``, a real step keeps no gradient beside the buckets, which Python cannot reach.
+
+    So here all gradients of a kind share one block of zeros, as long as the largest of them.
+
+    """
+    is_viewing = isinstance(ddp, DistributedDataParallel) and ddp.gradient_as_bucket_view
+    parameters = [p for p in ddp.parameters() if p.requires_grad] if is_viewing else []
+    blocks: dict[Any, torch.Tensor] = {}
+    for parameter in sorted(parameters, key=torch.numel, reverse=True):
+        if (kind := (parameter.dtype, parameter.device)) not in blocks:
+            blocks[kind] = parameter.new_zeros(parameter.numel())
+
+    def share(parameter: Any) -> None:
+        if not parameter.grad.is_sparse:
+            parameter.grad = blocks[parameter.dtype, parameter.device][: parameter.numel()].zero_().view_as(parameter)
+
+    with ExitStack() as stack:
+        for parameter in parameters:
+            stack.callback(parameter.register_post_accumulate_grad_hook(share).remove)
+        yield

@@ -10,12 +10,13 @@
 import math
 from typing import TYPE_CHECKING, Any, Optional
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.loops._data.indexed import _IndexedPosition
 from lightning.pytorch.loops._data.loader_state import _end_restored_passes, _load_between_passes
 from lightning.pytorch.loops._data.position import _Position
 from lightning.pytorch.loops._data.record import _is_plain_data, _make_record, _moved_on
-from lightning.pytorch.loops._data.stateful import _share_per_batch, _StatefulPosition
+from lightning.pytorch.loops._data.stateful import _batch_size, _share_per_batch, _StatefulPosition
 from lightning.pytorch.utilities._loader_internals import _without_order
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
@@ -56,7 +57,7 @@ def _state_falls_short(part: _Position, is_under_way: bool, is_in_batch: bool) -
     if isinstance(part, _IndexedPosition):
         return part.is_detached or (is_under_way and is_in_batch)
     # how many batches are left at another batch size does not follow from a stream's state
-    return is_under_way and part.place()["size"] is not None and part.place()["share_per_batch"] > 0
+    return is_under_way and _batch_size(part.loader) is not None and sized_len(part.loader) is not None
 
 
 def _read_ahead(loop: "_FitLoop") -> dict[str, Any]:

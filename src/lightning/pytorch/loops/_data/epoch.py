@@ -138,6 +138,7 @@ class _EpochPosition:
     def start_afresh(self) -> None:
         """Goes back to whole passes."""
         self.was_reloaded, self.cycled = False, []
+        self._loop.epoch_loop._window_start = 0
         for part in self.parts:
             part.end_epoch()
         if self.full_length is not None:

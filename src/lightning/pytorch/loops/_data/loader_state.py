@@ -7,6 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Saves and loads stateful dataloaders at the batch that training has reached, not the one that was fetched."""
 
+import math
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, Optional, Union
 
@@ -60,9 +61,9 @@ class _StateLog:
         """Whether a callback is going to ask for the position after the batch that is being handed out."""
         trainer, loop = self._loop.trainer, self._loop.epoch_loop
         window, ready = trainer.accumulate_grad_batches, loop.batch_progress.current.ready
-        if self.fetched == ready or self.fetched % window:
+        if self.fetched == ready or (self.fetched - loop._window_start) % window:
             return False
-        step = loop.global_step + self.fetched // window - ready // window
+        step = loop.global_step + math.ceil((self.fetched - ready) / window)
         for callback in trainer.callbacks:
             if step in getattr(callback, "_steps_that_reload", ()):
                 return True

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Optional
 
 from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.fabric.utilities.types import _Stateful
+from lightning.pytorch.loops._data.batch_size import _BatchSizeSetting, _given_loaders
 from lightning.pytorch.loops._data.length import _end_early
 from lightning.pytorch.loops._data.stateful import _StatefulPosition
 from lightning.pytorch.loops._data.step_plan import _StepPlan
@@ -19,6 +20,7 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities._loader_internals import _kept_iterator, _start_afresh, _stop_workers
 from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
@@ -34,13 +36,15 @@ class _Reloader:
         self._loop, self._position = loop, loop._position
         self.plan = _StepPlan(loop)
         self.size_may_change = False
+        self._accumulation: Optional[int] = None
         self._is_building = False  # `setup_data` is running for a reload
         self._before_first_iter: Optional[_Snapshot] = None
 
     def __getstate__(self) -> dict:
         return {**vars(self), "_before_first_iter": None}
 
-    def request(self, train: bool, val: bool) -> None:
+    def request(self, train: bool, val: bool, accumulation: Optional[int] = None) -> None:
+        """``accumulation`` is a new ``accumulate_grad_batches``, which takes effect with the new loaders."""
         loop, position, trainer = self._loop, self._position, self._loop.trainer
         if trainer.state.fn != TrainerFn.FITTING or trainer.state.status != TrainerStatus.RUNNING:
             raise MisconfigurationException(
@@ -50,9 +54,36 @@ class _Reloader:
         loop.epoch_loop.val_loop._reload_requested |= val
         if train and not self._is_building:
             position.reload_is_pending = self.size_may_change = True
+            self._accumulation = accumulation or self._accumulation
+            if position.fetcher is None and not self._resumes_mid_epoch:
+                self._set_accumulation()
             position.was_reloaded |= position.fetcher is not None or self._resumes_mid_epoch
             # a stream without a length is read ahead, so only this tells its state at the next request
             position.states.takes_every_state |= loop.max_batches == float("inf")
+
+    def _set_accumulation(self) -> None:
+        loop, trainer = self._loop.epoch_loop, self._loop.trainer
+        if self._accumulation not in (None, trainer.accumulate_grad_batches):
+            trainer.accumulate_grad_batches = self._accumulation
+            if self._position.fetcher is not None:
+                loop._window_start = loop.batch_progress.current.ready
+        self._accumulation = None
+
+    def follow_the_attribute(self) -> None:
+        """Loaders that were passed to ``fit`` have no hook that reads ``batch_size``, so they are given it here."""
+        trainer, model = self._loop.trainer, self._loop.trainer.lightning_module
+        loaders = _given_loaders(trainer) if trainer.state.fn == TrainerFn.FITTING and not trainer.tuning else []
+        if (
+            loaders
+            and lightning_hasattr(model, "batch_size")
+            and isinstance(size := lightning_getattr(model, "batch_size"), int)
+        ):
+            _BatchSizeSetting(trainer, "batch_size").set(size)
+        elif loaders:
+            rank_zero_warn(
+                "`reload_dataloaders()` has no hook to call, because the dataloaders were passed to `trainer.fit()`. To"
+                " change their batch size, set `batch_size` on the model first, or use `BatchSizeScheduler`."
+            )
 
     def intercepts_setup(self) -> bool:
         """Turns ``_combined_loader = None`` followed by ``setup_data()`` in mid-epoch into a request."""
@@ -186,6 +217,7 @@ class _Reloader:
         finally:
             kept.restore()
         self._position.reload_is_pending = False
+        self._set_accumulation()
 
     def _announce(self, consumed: int) -> None:
         loop = self._loop

@@ -26,15 +26,16 @@ class _StatefulPosition(_Position):
 
     def __init__(self, loader: Any, epoch: _Epoch) -> None:
         super().__init__(loader, epoch)
+        self._size = _batch_size(loader)  # a loader that was passed to `fit` is given its new one before the reload
         self.fraction = 1.0  # of the stream that an epoch uses
         self._share = 0.0  # of the stream that had been consumed when this pass began
         self._earlier_share_per_batch = 0.0
 
     @override
     def place(self) -> _Place:
-        per_batch = _share_per_batch(self.loader)
+        per_batch = _share_per_batch(self.loader) * (self._size or 1) / (_batch_size(self.loader) or 1)
         share = self._share + self._batches_in_pass * per_batch
-        return {"share": share, "share_per_batch": per_batch, "size": _batch_size(self.loader)}
+        return {"share": share, "share_per_batch": per_batch, "size": self._size}
 
     @override
     def go_on_from(self, place: _Place) -> Optional[str]:

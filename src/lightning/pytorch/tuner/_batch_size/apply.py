@@ -7,7 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Makes the running loop use the batch size that a search has found."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Optional
 
 from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
 
@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     import lightning.pytorch as pl
 
 
-def _use_new_size(trainer: "pl.Trainer") -> None:
+def _use_new_size(trainer: "pl.Trainer", accumulation: Optional[int]) -> None:
     if trainer.state.fn == TrainerFn.FITTING:
-        trainer.reload_dataloaders(train=True, val=True)
+        trainer.fit_loop._reloader.request(train=True, val=True, accumulation=accumulation)
         return
     loop: Any = trainer._active_loop
     fetcher = loop._data_fetcher
@@ -59,7 +59,8 @@ def _switch_in_mid_evaluation(loop: Any) -> bool:
     """
     trainer, fetcher, old = loop.trainer, loop._data_fetcher, loop._combined_loader
     before, done = _ordered_batch_sampler(old.flattened[0]), fetcher.fetched
-    if before is None or len(old.flattened) > 1 or old._mode != "sequential":
+    is_given = not loop._data_source.is_module()  # it has its new size already, and is not ours to cut short
+    if before is None or is_given or len(old.flattened) > 1 or old._mode != "sequential":
         return False
     lengths, steps = list(loop.max_batches), getattr(loop, "_seen_batches_per_dataloader", None)
     rest = list(before.sampler)[done * before.batch_size : lengths[0] * before.batch_size]

@@ -10,10 +10,11 @@
 import math
 import sys
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, Callable, Optional
 
-from lightning.pytorch.utilities._arguments import _whole_number
+import lightning.pytorch as pl
+from lightning.pytorch.utilities._arguments import _number, _whole_number
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 _MODES = ("power", "binsearch", "estimate", "throughput")
 
@@ -28,6 +29,7 @@ class _SearchOptions:
     margin: float
     max_val: int
     worst_case: Optional[Callable[[int], Any]] = None
+    effective_batch_size: Optional[int] = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.mode, str) or self.mode.lower() not in _MODES:
@@ -39,10 +41,41 @@ class _SearchOptions:
         self.max_val = _whole_number("max_val", _finite(self.max_val))
         if not isinstance(self.batch_arg_name, str) or not self.batch_arg_name:
             raise ValueError(f"`batch_arg_name` must be the name of an attribute, got {self.batch_arg_name!r}.")
-        if not isinstance(self.margin, Real) or not 0 <= self.margin < 1:
+        self.margin = _number("margin", self.margin)
+        if not 0 <= self.margin < 1:
             raise ValueError(f"`margin` should be between 0 and 1, 1 excluded, got {self.margin!r}.")
         if self.worst_case is not None and not callable(self.worst_case):
             raise ValueError(f"`worst_case` must be a function from a batch size to a batch, got {self.worst_case!r}.")
+        if self.effective_batch_size is not None:
+            self.effective_batch_size = _whole_number("effective_batch_size", self.effective_batch_size)
+
+    def allowed_sizes(self, trainer: "pl.Trainer") -> Optional[list[int]]:
+        """With an effective batch size, the sizes that divide one rank's share of it."""
+        if self.effective_batch_size is None:
+            return None
+        scheduled = any(isinstance(c, pl.callbacks.GradientAccumulationScheduler) for c in trainer.callbacks)
+        if trainer.state.fn != "fit" or not trainer.lightning_module.automatic_optimization or scheduled:
+            raise MisconfigurationException(
+                "`effective_batch_size` sets `accumulate_grad_batches`, so it needs `fit` with automatic optimization"
+                " and no `GradientAccumulationScheduler`. Leave it out, and use `max_val` to bound the batch size."
+            )
+        share, rest = divmod(self.effective_batch_size, ranks := _data_parallel_ranks(trainer))
+        if rest:
+            raise MisconfigurationException(
+                f"`effective_batch_size={self.effective_batch_size}` cannot be shared evenly among {ranks}"
+                f" data-parallel ranks. Make it a multiple of {ranks}."
+            )
+        small = [size for size in range(1, math.isqrt(share) + 1) if share % size == 0]
+        return sorted({*small, *(share // size for size in small)})
+
+    def accumulation_for(self, size: int, trainer: "pl.Trainer") -> Optional[int]:
+        if self.effective_batch_size is None:
+            return None
+        return max(self.effective_batch_size // (size * _data_parallel_ranks(trainer)), 1)
+
+
+def _data_parallel_ranks(trainer: "pl.Trainer") -> int:
+    return (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
 
 
 def _finite(limit: Any) -> Any:

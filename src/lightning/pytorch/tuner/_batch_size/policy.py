@@ -5,87 +5,41 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Search policies.
+"""The ``power`` and ``binsearch`` modes.
 
-Given the trials so far, a policy names the next size or the answer. It knows no Trainer.
+Given the trials so far, a policy names the next size or the answer.
 
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Callable, Optional, Union
+import math
+from typing import Optional
 
-from lightning.pytorch.tuner.report import BatchSizeTrial
-
-
-@dataclass(frozen=True)
-class _Try:
-    size: int
-
-
-@dataclass(frozen=True)
-class _Answer:
-    size: Optional[int]
-    reason: str  # completes "The search stopped because"
-
-
-_Decision = Union[_Try, _Answer]
-
-
-@dataclass(frozen=True)
-class _Evidence:
-    """All that a policy may go by."""
-
-    start: int
-    max_val: int
-    max_trials: int  # counts trials that passed, so that a start which is too large always comes down
-    trials: Sequence[BatchSizeTrial] = ()
-    length: Optional[int] = None  # of the dataset
-    floor: Optional[int] = None  # the memory in use between the steps of the latest trial that passed
-    activations: Optional[int] = None  # what its forward pass added to that
-    overrun_is_fatal: bool = False  # going over the budget gets the process killed, instead of raising
-
-    @property
-    def cap(self) -> int:
-        return min(self.max_val, self.length or self.max_val)
-
-    @property
-    def failed(self) -> Optional[int]:
-        """The smallest size that failed."""
-        return min((trial.batch_size for trial in self.trials if not trial.passed), default=None)
-
-    @property
-    def passes(self) -> list[BatchSizeTrial]:
-        """The trials that passed below every failure, smallest first."""
-        bound = self.failed or self.max_val + 1
-        return sorted((t for t in self.trials if t.passed and t.batch_size < bound), key=lambda t: t.batch_size)
-
-    @property
-    def best(self) -> int:
-        return self.passes[-1].batch_size
-
-
-_Policy = Callable[[_Evidence], _Decision]
+from lightning.pytorch.tuner._batch_size.evidence import _Answer, _Decision, _Evidence, _Try
+from lightning.pytorch.tuner._batch_size.peak_model import (
+    _less_what_trials_kept,
+    _predicted_limit,
+    _probes,
+    _safe_limit,
+)
 
 
 def _descend(evidence: _Evidence) -> _Decision:
     """Looks for a first size that passes."""
     if evidence.failed is None:
-        return _Try(min(evidence.start, evidence.cap))
+        return _Try(evidence.at_most(min(evidence.start, evidence.cap)))
     if evidence.failed == 1:
         return _Answer(None, "no size passed")
-    return _Try(evidence.cap if _blocker(evidence) is None else evidence.failed // 2)
+    return _Try(evidence.cap if _blocker(evidence) is None else evidence.at_most(evidence.failed // 2))
 
 
 def _limit_reached(evidence: _Evidence) -> Optional[str]:
     """The reason why no larger size may be tried, whatever the memory."""
-    if evidence.best >= evidence.cap:
-        return (
-            f"it reached `max_val={evidence.max_val}`"
-            if evidence.cap == evidence.max_val
-            else "one batch holds all the data"
-        )
-    return _out_of_trials(evidence)
+    if evidence.best < evidence.cap:
+        return _out_of_trials(evidence)
+    if evidence.sizes is not None and evidence.cap == evidence.sizes[-1]:
+        return "one batch holds the effective batch size"
+    is_max_val = evidence.max_val <= (evidence.length or math.inf)
+    return f"it reached `max_val={evidence.max_val}`" if is_max_val else "one batch holds all the data"
 
 
 def _out_of_trials(evidence: _Evidence) -> Optional[str]:
@@ -99,18 +53,58 @@ def _blocker(evidence: _Evidence) -> Optional[int]:
     return evidence.failed if evidence.failed is not None and evidence.failed <= evidence.cap else None
 
 
-def _power(evidence: _Evidence) -> _Decision:
+def _try_if_safe(evidence: _Evidence, size: int, or_less: bool) -> _Decision:
+    """Where running out of memory raises no error, only a size that is predicted to fit may be tried."""
+    memory, best = evidence.passes[-1].memory, evidence.best
+    if memory is None or not memory.overrun_is_fatal or size <= _safe_limit(evidence):
+        return _Try(size)
+    if (limit := _predicted_limit(evidence)) is None:
+        probed = [probe.size for probe in _probes(evidence)]
+        if unprobed := [small for small in (best, evidence.at_most(best // 2)) if small not in probed]:
+            return _Try(unprobed[0], is_probe=True)
+        limit = _safe_limit(evidence)
+    if size <= limit or (or_less and evidence.at_most(limit) > best):
+        return _Try(evidence.at_most(min(size, limit)))
+    return _Answer(best, f"memory is predicted to run out beyond size {max(int(limit), best)}")
+
+
+def _double(evidence: _Evidence, or_less: bool = False) -> _Decision:
     if not evidence.passes:
         return _descend(evidence)
     if reason := _limit_reached(evidence):
         return _Answer(evidence.best, reason)
     if (failed := _blocker(evidence)) is not None:
         return _Answer(evidence.best, f"size {failed} failed")
-    return _Try(min(2 * evidence.best, evidence.cap))
+    size = max(evidence.at_most(min(2 * evidence.best, evidence.cap)), evidence.above(evidence.best))
+    return _try_if_safe(evidence, size, or_less)
+
+
+def _bisect(evidence: _Evidence) -> _Decision:
+    decision, failed = _double(evidence, or_less=True), _blocker(evidence)
+    if (
+        evidence.passes
+        and failed is not None
+        and evidence.above(evidence.best) < failed
+        and not _limit_reached(evidence)
+    ):
+        if _less_what_trials_kept(evidence, evidence.best) < evidence.best:  # closing in would use up what it gains
+            return decision
+        middle = max(evidence.at_most((evidence.best + failed) // 2), evidence.above(evidence.best))
+        return _try_if_safe(evidence, middle, or_less=True)
+    return decision
+
+
+def _power(evidence: _Evidence) -> _Decision:
+    decision = _double(evidence) if evidence.sizes is None else _bisect(evidence)  # the largest divisor is asked for
+    if not isinstance(decision, _Answer) or decision.size is None:
+        return decision
+    still_fit = (t.size for t in evidence.passes if _less_what_trials_kept(evidence, t.size) == t.size <= decision.size)
+    return _Answer(max(still_fit, default=evidence.passes[0].size), decision.reason)
 
 
 def _binsearch(evidence: _Evidence) -> _Decision:
-    decision, failed = _power(evidence), _blocker(evidence)
-    if evidence.passes and failed is not None and failed > evidence.best + 1 and not _limit_reached(evidence):
-        return _Try((evidence.best + failed) // 2)
-    return decision
+    decision = _bisect(evidence)
+    if not isinstance(decision, _Answer) or decision.size is None:
+        return decision
+    size = _less_what_trials_kept(evidence, decision.size)
+    return _Answer(size if evidence.sizes else evidence.at_most(size * (1 - evidence.margin)), decision.reason)

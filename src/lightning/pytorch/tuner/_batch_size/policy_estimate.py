@@ -5,114 +5,72 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The ``estimate`` mode: extrapolates peak memory to the budget, and confirms the result with a trial."""
+"""The ``estimate`` mode: small probes predict the limit, and one real trial confirms the size below it."""
 
-import math
-from collections.abc import Sequence
-from typing import Optional
+from lightning.pytorch.tuner._batch_size.evidence import _Answer, _Decision, _Evidence, _Try
+from lightning.pytorch.tuner._batch_size.peak_model import _limit_from, _predicted_limit, _probes, _room
+from lightning.pytorch.tuner._batch_size.policy import _binsearch, _blocker, _descend, _limit_reached, _try_if_safe
 
-from lightning.pytorch.tuner._batch_size.policy import (
-    _Answer,
-    _binsearch,
-    _blocker,
-    _Decision,
-    _Evidence,
-    _limit_reached,
-    _Try,
-)
-from lightning.pytorch.tuner.report import BatchSizeTrial
-
-_MOST_GROWTH = 8  # from one trial to the next. The smallest trials are too noisy to be trusted further
-_NOISE = 2**20  # bytes
-# shares of the predicted limit
-_REHEARSAL = 0.3  # cheap, and yet large enough to give the slope
-_PAST_THE_BEND = 0.45
-_AIM = 0.97
-_GOOD_ENOUGH = 0.91
-_LEAP = 0.95
-
-
-def _peak(trial: BatchSizeTrial) -> int:
-    return trial.peak_memory or 0
-
-
-def _slack(trial: BatchSizeTrial) -> int:
-    return (trial.memory_budget or 0) - _peak(trial)
-
-
-def _measured_slope(passes: Sequence[BatchSizeTrial], with_workers: bool) -> Optional[float]:
-    """Bytes for each sample, between the largest trial and a clearly smaller one."""
-    if len(passes) < 2:
-        return None
-    top = passes[-1]
-    low = next((trial for trial in reversed(passes) if 2 * trial.batch_size <= top.batch_size), passes[0])
-    # dataloader workers are no part of this process's peak, but take from the system's memory
-    growth = max(_peak(top) - _peak(low), _slack(low) - _slack(top) if with_workers else 0, _NOISE)
-    return growth / (top.batch_size - low.batch_size)
-
-
-def _predicted_limits(evidence: _Evidence) -> tuple[float, float]:
-    """The sizes at which the peak would meet the budget: one to rely on, and one that the slope alone gives."""
-    top, is_fatal = evidence.passes[-1], evidence.overrun_is_fatal
-    # While the optimizer's temporaries make the peak, it hardly rises with the size, and later it does. Taking all
-    # that a step gives back to grow with the size errs on the safe side of that bend.
-    bound = max(_peak(top) - (evidence.floor or 0), _NOISE) / top.batch_size
-    slope, earlier = _measured_slope(evidence.passes, is_fatal), _measured_slope(evidence.passes[:-1], is_fatal)
-    by_slope = math.inf if slope is None else top.batch_size + _slack(top) / slope
-    by_bound = top.batch_size + _slack(top) / bound
-    is_before_bend = slope is None or slope < 0.5 * bound
-    if is_fatal:
-        return min(by_slope, by_bound), by_slope
-    if is_before_bend:  # a failure costs little here, and the bound may be far too careful
-        least: float = 2 * top.batch_size + 1
-        if evidence.activations is not None:  # they rise from the start, and are most of the peak beyond the bend
-            room = (top.memory_budget or 0) - (evidence.floor or 0)
-            least = _PAST_THE_BEND * top.batch_size * room / max(evidence.activations, _NOISE)
-            least = min(least, _MOST_GROWTH * top.batch_size / _AIM + 1)
-        return min(by_slope, max(by_bound, least)), by_slope
-    is_straight = slope is not None and earlier is not None and 0.8 * slope < earlier
-    return by_slope if is_straight else min(by_slope, by_bound), by_slope
-
-
-def _leap(evidence: _Evidence) -> int:
-    """A size near the limit that the activations alone give, or 0 where they do not tell it.
-
-    If the optimizer's temporaries take much of the room, the gradients are large too. They are held through the forward
-    pass and freed before the backward pass, so the forward pass makes the peak near the limit.
-
-    """
-    top, floor, activations = evidence.passes[-1], evidence.floor or 0, evidence.activations or 0
-    room, temporaries = (top.memory_budget or 0) - floor, _peak(top) - floor
-    if evidence.overrun_is_fatal or activations < 16 * _NOISE or temporaries < max(room / 3, 2 * activations):
-        return 0
-    return min(math.floor(_LEAP * top.batch_size * room / activations), evidence.cap)
+_MOST_GROWTH = 8  # from a probe to the next trial. It bounds how far an error in the lines is carried
+_CLOSE_ENOUGH = 0.9  # the mode's promise: the answer is within a tenth of the largest size
 
 
 def _estimate(evidence: _Evidence) -> _Decision:
-    if not evidence.passes or _limit_reached(evidence) or any(trial.memory_budget is None for trial in evidence.passes):
+    if not evidence.passes:
+        decision = _descend(evidence)
+        return _Try(decision.size, is_probe=decision.size < evidence.cap) if isinstance(decision, _Try) else decision
+    if any(trial.memory is None for trial in evidence.passes):
         return _binsearch(evidence)
-    if evidence.failed is None and (size := _leap(evidence)) > evidence.best:
-        return _Try(size)
-    limit, by_slope = _predicted_limits(evidence)
-    best, aim = evidence.best, math.floor(_AIM * limit)
-    if evidence.cap <= limit:
-        aim = evidence.cap
-    elif aim <= best or best >= _GOOD_ENOUGH * limit:
-        return _Answer(best, f"memory is predicted to run out beyond size {max(math.floor(limit), best)}")
+    if _blocker(evidence) is not None:
+        return _after_a_miss(evidence)
+    best, limit = evidence.best, _predicted_limit(evidence)
+    if limit is None:
+        return _binsearch(evidence) if _limit_reached(evidence) else _probe(evidence, 2 * best)
 
-    if (failed := _blocker(evidence)) is not None:
-        return _after_a_miss(evidence, failed, limit, aim)
-    if _REHEARSAL * by_slope >= 1.5 * best:
-        aim = math.floor(min(aim, _REHEARSAL * by_slope))
-    return _Try(min(aim, _MOST_GROWTH * best))
+    aim = evidence.at_most(min((1 - evidence.margin) * limit, evidence.cap))
+    if reason := _limit_reached(evidence):
+        return _Answer(min(best, aim), reason)
+    is_confirmed = best > _probes(evidence)[-1].size
+    is_close = best >= _CLOSE_ENOUGH * aim and aim < evidence.cap and evidence.sizes is None
+    if aim <= best or (is_confirmed and is_close):
+        return _Answer(min(best, aim), f"memory is predicted to run out beyond size {max(int(limit), best)}")
+    if not is_confirmed and _needs_another_probe(evidence, aim):
+        return _probe(evidence, min(max(aim / _MOST_GROWTH + 1, 2 * best), _MOST_GROWTH * best, (best + aim) / 2))
+    return _Try(min(aim, max(evidence.at_most(_MOST_GROWTH * best), evidence.above(best))))
 
 
-def _after_a_miss(evidence: _Evidence, failed: int, limit: float, aim: int) -> _Decision:
-    if failed >= 0.6 * limit:  # the prediction was close, so a size just below is likely to pass and will do
-        just_below = math.floor(_GOOD_ENOUGH * failed)
-        if evidence.best >= just_below:
-            return _Answer(evidence.best, f"size {failed} failed")
-        if sum(not trial.passed for trial in evidence.trials) == 1:
-            return _Try(min(just_below, aim))
-    decision = _binsearch(evidence)
-    return _Try(min(decision.size, aim)) if isinstance(decision, _Try) else decision
+def _probe(evidence: _Evidence, wanted: float) -> _Decision:
+    size = max(evidence.at_most(min(wanted, evidence.cap)), evidence.above(evidence.best))
+    decision = _try_if_safe(evidence, size, or_less=True)
+    return _Try(size, is_probe=size < evidence.cap) if decision == _Try(size) else decision
+
+
+def _needs_another_probe(evidence: _Evidence, aim: int) -> bool:
+    probes, best = _probes(evidence), evidence.best
+    if aim > _MOST_GROWTH * best or (len(probes) < 3 and aim > 2 * best):
+        return True
+    # a miss costs only a part of one step, unless it is fatal
+    is_fatal = any(probe.memory and probe.memory.overrun_is_fatal for probe in probes)
+    return is_fatal and len(probes) > 2 and best < _CLOSE_ENOUGH * aim and not _is_straight(evidence)
+
+
+def _is_straight(evidence: _Evidence) -> bool:
+    """Whether a third probe has borne out the first two.
+
+    A term in the square of the size makes the limit fall.
+
+    """
+    probes, room = _probes(evidence)[-3:], _room(evidence)
+    earlier, later = (min(_limit_from(pair, room), evidence.cap) for pair in (probes[:2], probes[1:]))
+    return later >= _CLOSE_ENOUGH * earlier
+
+
+def _after_a_miss(evidence: _Evidence) -> _Decision:
+    """Workspaces and fragmentation make a prediction a little too high, so a size just below it is tried first."""
+    failures = [trial.size for trial in evidence.trials if not trial.passed]
+    just_below = evidence.at_most(_CLOSE_ENOUGH * failures[0])
+    if len(failures) > 1 or _predicted_limit(evidence) is None or _limit_reached(evidence) or evidence.sizes:
+        return _binsearch(evidence)
+    if evidence.best < just_below:
+        return _Try(just_below)
+    return _Answer(evidence.at_most(evidence.best * (1 - evidence.margin)), f"size {failures[0]} failed")

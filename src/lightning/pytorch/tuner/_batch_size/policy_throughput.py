@@ -9,19 +9,12 @@
 
 from collections import Counter
 
-from lightning.pytorch.tuner._batch_size.policy import (
-    _Answer,
-    _Decision,
-    _descend,
-    _Evidence,
-    _out_of_trials,
-    _power,
-    _Try,
-)
+from lightning.pytorch.tuner._batch_size.evidence import _Answer, _Decision, _Evidence, _Try
+from lightning.pytorch.tuner._batch_size.policy import _descend, _double, _out_of_trials
 
 _CLOSE = 0.95  # of the best speed
 _CONTENDING = 0.7  # a busy machine can take this much off a reading
-_READINGS = 2
+_READINGS = 2  # of a contender whose trial was too brief to be steady
 
 
 def _speeds(evidence: _Evidence) -> dict[int, float]:
@@ -32,7 +25,7 @@ def _speeds(evidence: _Evidence) -> dict[int, float]:
     """
     speeds: dict[int, float] = {}
     for trial in evidence.passes:
-        speeds[trial.batch_size] = max(speeds.get(trial.batch_size, 0.0), trial.samples_per_second or 0.0)
+        speeds[trial.size] = max(speeds.get(trial.size, 0.0), trial.samples_per_second or 0.0)
     return speeds
 
 
@@ -45,7 +38,7 @@ def _throughput(evidence: _Evidence) -> _Decision:
     if reason := _out_of_trials(evidence):
         return _Answer(answer, reason)
 
-    growth = _power(evidence)
+    growth = _double(evidence)
     if len(readings) >= 3 and _CLOSE * max(readings[-2:]) <= max(readings[:-2]):
         reason = "two larger sizes were no faster"
     elif isinstance(growth, _Try):
@@ -53,9 +46,10 @@ def _throughput(evidence: _Evidence) -> _Decision:
     else:
         reason = growth.reason
     if answer == min(speeds) > 1:
-        return _Try(answer // 2)
+        return _Try(evidence.at_most(answer // 2))
 
-    counts = Counter(trial.batch_size for trial in evidence.passes)
+    counts = Counter(trial.size for trial in evidence.passes)
+    counts.update(trial.size for trial in evidence.passes if trial.is_timing_steady)
     for size, speed in speeds.items():
         if counts[size] < _READINGS and speed >= _CONTENDING * top:
             return _Try(size)

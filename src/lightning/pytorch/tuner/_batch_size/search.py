@@ -10,21 +10,21 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Callable
 
+from lightning.pytorch.loops._data.batch_size import _BatchSizeSetting, _declared_size
 from lightning.pytorch.tuner._batch_size.apply import _use_new_size
+from lightning.pytorch.tuner._batch_size.evidence import _Answer, _Evidence, _Outcome, _Policy
 from lightning.pytorch.tuner._batch_size.findings import _explain_failure, _warn_about_data
 from lightning.pytorch.tuner._batch_size.options import _SearchOptions
-from lightning.pytorch.tuner._batch_size.policy import _Answer, _binsearch, _Evidence, _Policy, _power
-from lightning.pytorch.tuner._batch_size.policy_confirm import _Confirming
+from lightning.pytorch.tuner._batch_size.policy import _binsearch, _power
 from lightning.pytorch.tuner._batch_size.policy_estimate import _estimate
 from lightning.pytorch.tuner._batch_size.policy_throughput import _throughput
 from lightning.pytorch.tuner._batch_size.trial import _Result, _SizeTrials
-from lightning.pytorch.tuner._trial.data import _declared_size
+from lightning.pytorch.tuner._trial.hyperparameters import _record_tuned
 from lightning.pytorch.tuner._trial.ranks import _Ranks
 from lightning.pytorch.tuner._trial.session import _check_may_search, _TrialSession
-from lightning.pytorch.tuner.report import TOO_FEW_SAMPLES, BatchSizeReport, BatchSizeTrial
+from lightning.pytorch.tuner.report import PASSED, TOO_FEW_SAMPLES, BatchSizeReport, BatchSizeTrial
 from lightning.pytorch.utilities._memory.heap import _keep_tensors_out_of_the_heap
 from lightning.pytorch.utilities._memory.onednn import _turn_onednn_off
-from lightning.pytorch.utilities.parsing import _lightning_get_all_attr_holders, lightning_getattr, lightning_setattr
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
 if TYPE_CHECKING:
@@ -36,7 +36,6 @@ _POLICIES: dict[str, _Policy] = {
     "estimate": _estimate,
     "throughput": _throughput,
 }
-_MODES_WITH_MARGIN = ("binsearch", "estimate")
 
 
 class _Search:
@@ -44,65 +43,70 @@ class _Search:
         _check_may_search(trainer)
         self._trainer, self._options, self._ranks = trainer, options, _Ranks(trainer)
         self._results: list[_Result] = []
-        self.report = BatchSizeReport(options.mode, options.init_val, "`max_trials` is 0")
-        model, name = trainer.lightning_module, options.batch_arg_name
-        lightning_getattr(model, name)  # raises if there is none
-        holders = _lightning_get_all_attr_holders(model, name)
-        self._before = [(h, h[name] if isinstance(h, dict) else getattr(h, name)) for h in holders]
+        self._setting = _BatchSizeSetting(trainer, options.batch_arg_name)
+        self._before = self._setting.snapshot()
+        self._start = _Evidence(
+            options.init_val,
+            options.max_val,
+            options.max_trials,
+            margin=options.margin,
+            sizes=options.allowed_sizes(trainer),
+        )
+        self.report = BatchSizeReport(options.mode, self._start.at_most(options.init_val), "`max_trials` is 0")
 
     def run(self, is_oom_error: Callable[[BaseException], bool]) -> None:
         """Fills the report, and leaves the batch size as it was."""
-        if not self._options.max_trials:
-            return
-        if self._trainer.strategy.root_device.type == "cpu":
-            _keep_tensors_out_of_the_heap()
-        try:
-            with _TrialSession(self._trainer) as session:
-                self._follow_policy(_SizeTrials(self._trainer, session, self._options, self._ranks, is_oom_error))
-        finally:
-            for holder, value in self._before:
-                put = holder.__setitem__ if isinstance(holder, dict) else holder.__setattr__
-                put(self._options.batch_arg_name, value)
+        trainer = self._trainer
+        if self._options.max_trials:
+            if trainer.strategy.root_device.type == "cpu":
+                _keep_tensors_out_of_the_heap()
+            try:
+                with _TrialSession(trainer) as session:
+                    self._follow_policy(
+                        _SizeTrials(trainer, session, self._options, self._setting, self._ranks, is_oom_error)
+                    )
+            finally:
+                self._before.restore()
+        if self.report.batch_size is not None:
+            self.report.accumulate_grad_batches = self._options.accumulation_for(self.report.batch_size, trainer)
 
     def apply(self) -> None:
-        size = self.report.batch_size
+        size, accumulation = self.report.batch_size, self.report.accumulate_grad_batches
         if size is None:
             _explain_failure(self._results, self._options)
             return
         _warn_about_data(self.report, self._results, self._options)
-        lightning_setattr(self._trainer.lightning_module, self._options.batch_arg_name, size)
-        if any(value != size for _, value in self._before) or self._loader_lags():
-            _use_new_size(self._trainer)
+        is_new = any(value != size for value in self._setting.values()) or self._loader_lags()
+        self._setting.set(size)
+        _record_tuned(self._trainer, self._options.batch_arg_name, size)
+        if is_new or accumulation not in (None, self._trainer.accumulate_grad_batches):
+            _use_new_size(self._trainer, accumulation)
 
     def _follow_policy(self, trials: _SizeTrials) -> None:
-        options = self._options
-        evidence = _Evidence(options.init_val, options.max_val, options.max_trials)
+        options, evidence = self._options, self._start
         history: list[BatchSizeTrial] = []
-        policy = _POLICIES[options.mode]
-        if self._trainer.strategy.root_device.type == "cpu":
-            policy = _Confirming(policy, lambda size: _less_margin(size, options))
-        while not isinstance(decision := policy(evidence), _Answer):
+        while not isinstance(decision := _POLICIES[options.mode](evidence), _Answer):
             if evidence.trials:
                 last = evidence.trials[-1]
                 verb = "succeeded" if last.passed else "failed"
-                rank_zero_info(f"Batch size {last.batch_size} {verb}, trying batch size {decision.size}")
-            result = trials.run(decision.size)
+                rank_zero_info(f"Batch size {last.size} {verb}, trying batch size {decision.size}")
+            result = trials.run(decision)
             if result.samples:
                 evidence = replace(evidence, length=min(result.samples, evidence.length or result.samples))
             if result.outcome != TOO_FEW_SAMPLES or evidence.cap >= decision.size:  # else only the cap was learned
-                evidence = _with_trial(evidence, decision.size, result)
-                history.append(evidence.trials[-1])
+                passed = result.outcome == PASSED
+                outcome = _Outcome(
+                    decision.size, passed, result.memory, result.samples_per_second, result.is_timing_steady
+                )
+                evidence = replace(evidence, trials=[*evidence.trials, outcome])
+                history.append(_for_the_report(decision.size, result))
                 self._results.append(result)
             if result.onednn_is_stuck:  # the other kernels take other amounts of memory, so the trials so far are void
                 _turn_onednn_off()
                 evidence = replace(evidence, trials=(), start=max(decision.size // 2, 1))
-        size = decision.size
-        if size is not None:
-            _log_cap(evidence, size)
-            if (reduced := _less_margin(size, options)) != size:
-                rank_zero_info(f"Applying margin of {options.margin:.1%}, reducing batch size from {size} to {reduced}")
-            size = reduced
-        self.report = BatchSizeReport(options.mode, size, decision.reason, history)
+        if decision.size is not None:
+            _log_answer(evidence, decision.size, options)
+        self.report = BatchSizeReport(options.mode, decision.size, decision.reason, history)
 
     def _loader_lags(self) -> bool:
         """Whether the attribute had the right value already, but got it after the running loader was built."""
@@ -112,22 +116,17 @@ class _Search:
         return bool(follows) and all(follows) and any(live) and self.report.batch_size not in live
 
 
-def _with_trial(evidence: _Evidence, size: int, result: _Result) -> _Evidence:
-    trial = BatchSizeTrial(size, result.outcome, None, None, result.samples_per_second, result.batches, result.seconds)
-    if (reading := result.reading) is not None:
-        trial = replace(trial, peak_memory=reading.peak, memory_budget=reading.budget)
-        evidence = replace(
-            evidence, floor=reading.floor, activations=reading.activations, overrun_is_fatal=reading.overrun_is_fatal
-        )
-    return replace(evidence, trials=[*evidence.trials, trial])
+def _for_the_report(size: int, result: _Result) -> BatchSizeTrial:
+    memory = result.memory if result.outcome == PASSED else None
+    peak, budget = (None, None) if memory is None else (memory.peak, memory.budget)
+    return BatchSizeTrial(size, result.outcome, peak, budget, result.samples_per_second, result.batches, result.seconds)
 
 
-def _log_cap(evidence: _Evidence, size: int) -> None:
-    if size >= evidence.max_val:
+def _log_answer(evidence: _Evidence, size: int, options: _SearchOptions) -> None:
+    best = evidence.best
+    if best >= evidence.max_val:
         rank_zero_info(f"Reached the maximum batch size limit of {evidence.max_val}. Stopping search.")
-    if evidence.length is not None and size >= evidence.length:
-        rank_zero_info(f"The batch size {size} is greater or equal than the length of your dataset: {evidence.length}.")
-
-
-def _less_margin(size: int, options: _SearchOptions) -> int:
-    return max(int(size * (1 - options.margin)), 1) if options.mode in _MODES_WITH_MARGIN else size
+    if evidence.length is not None and best >= evidence.length:
+        rank_zero_info(f"The batch size {best} is greater or equal than the length of your dataset: {evidence.length}.")
+    if size < best and options.margin and options.mode in ("binsearch", "estimate"):
+        rank_zero_info(f"Applying margin of {options.margin:.1%}, reducing batch size from {best} to {size}")

@@ -11,9 +11,10 @@ import statistics
 from time import perf_counter
 from typing import Callable, Optional
 
-_LEAST_GROUPS = 5
+_LEAST_GROUPS = 5  # for a median
 _MOST_GROUPS = 200
-_LEAST_SECONDS = 0.25
+_LEAST_SECONDS = 0.25  # many of the scheduler's time slices
+_STEADY_SECONDS = 0.5  # a timing this long needs no median, and is not repeated
 
 
 class _Stopwatch:
@@ -30,7 +31,7 @@ class _Stopwatch:
     def __init__(self, wait: Callable[[], None], warm_up: int, group: int, least_groups: Optional[int] = None) -> None:
         self._wait, self._warm_up, self._group, self._least_groups = wait, warm_up, group, least_groups
         self._marks: list[float] = []
-        self._has_stopped = False
+        self._has_stopped = self.is_steady = False
 
     @classmethod
     def steady(cls, wait: Callable[[], None], steps: int, window: int, workers: int, prefetched: int) -> "_Stopwatch":
@@ -52,8 +53,10 @@ class _Stopwatch:
             self._wait()
             self._marks.append(perf_counter())
             groups, rest = divmod(len(self._marks) - 1 - self._warm_up, self._group)
-            if self._least_groups is not None and groups >= self._least_groups and not rest:
-                self._has_stopped = self._marks[-1] - self._marks[self._warm_up] >= _LEAST_SECONDS
+            if self._least_groups is not None and groups > 0 and not rest:
+                seconds = self._marks[-1] - self._marks[self._warm_up]
+                self.is_steady = seconds >= _STEADY_SECONDS
+                self._has_stopped = self.is_steady or (groups >= self._least_groups and seconds >= _LEAST_SECONDS)
         return not self._has_stopped
 
     @property

@@ -5,44 +5,45 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Tries one batch size in this process, and says how it went."""
+"""Tries one batch size on every rank, and says how it went."""
 
-import traceback
+import gc
 from dataclasses import dataclass, field, replace
 from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
-from lightning.pytorch.callbacks.lambda_function import LambdaCallback
+from lightning.pytorch.loops._data.batch_size import _BatchSizeSetting, _declared_size
 from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.tuner._batch_size.evidence import _Memory, _Try
+from lightning.pytorch.tuner._batch_size.meter import _count_state, _Meter, _tries_algorithms
 from lightning.pytorch.tuner._batch_size.options import _SearchOptions
 from lightning.pytorch.tuner._batch_size.stopwatch import _Stopwatch
-from lightning.pytorch.tuner._trial.data import _declared_size, _Demand, _TooFewSamples, _TrialLoader
+from lightning.pytorch.tuner._trial.data import _Demand, _TooFewSamples, _TrialLoader
 from lightning.pytorch.tuner._trial.ranks import _Failure, _Ranks
 from lightning.pytorch.tuner._trial.session import _Trial, _TrialSession
 from lightning.pytorch.tuner.report import OUT_OF_MEMORY, PASSED, TOO_FEW_SAMPLES
 from lightning.pytorch.utilities._batch import _fields, _is_array, _leading_size
-from lightning.pytorch.utilities._memory.errors import _causes, _may_be_out_of_memory
-from lightning.pytorch.utilities._memory.gauge import _gauge_for, _Reading
+from lightning.pytorch.utilities._memory import gauge
+from lightning.pytorch.utilities._memory.errors import _drop_frames, _may_be_out_of_memory
 from lightning.pytorch.utilities._memory.onednn import _onednn_is_stuck
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.utilities.memory import garbage_collection_cuda
-from lightning.pytorch.utilities.parsing import lightning_setattr
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
+
+_SHORT_WINDOW = 2  # batches. The second finds gradients to add to, and later ones take no more memory
 
 
 @dataclass
 class _Result:
     outcome: str = PASSED
-    ambiguous_error: Optional[BaseException] = (
-        None  # an error that counts as out of memory only if a smaller size passes
-    )
+    ambiguous_error: Any = None  # counts as out of memory only if a smaller size passes
     onednn_is_stuck: bool = False
     samples: Optional[int] = None  # in the data
-    reading: Optional[_Reading] = None
+    memory: Optional[_Memory] = None
     samples_per_second: Optional[float] = None
+    is_timing_steady: bool = False
     batches: int = 0
     seconds: float = 0.0
     loader_sizes: tuple[Optional[int], ...] = ()  # the batch sizes that the loaders really had
@@ -53,7 +54,7 @@ def _worst(votes: list[_Result]) -> _Result:
     """The same on every rank, so that the policies decide alike."""
     outcomes = {vote.outcome for vote in votes}
     counted = [vote.samples for vote in votes if vote.samples is not None]
-    readings = [vote.reading for vote in votes if vote.reading is not None]
+    memories = [vote.memory for vote in votes if vote.memory is not None]
     speeds = [vote.samples_per_second for vote in votes if vote.samples_per_second is not None]
     error: Any = next((vote.ambiguous_error for vote in votes if vote.ambiguous_error is not None), None)
     return replace(
@@ -62,7 +63,7 @@ def _worst(votes: list[_Result]) -> _Result:
         ambiguous_error=error.rebuild() if isinstance(error, _Failure) else error,
         onednn_is_stuck=any(vote.onednn_is_stuck for vote in votes),
         samples=min(counted, default=None),
-        reading=min(readings, key=lambda r: r.budget - r.peak) if len(readings) == len(votes) else None,
+        memory=min(memories, key=lambda m: m.budget - m.peak) if len(memories) == len(votes) else None,
         samples_per_second=min(speeds) if len(speeds) == len(votes) else None,
         seconds=max(vote.seconds for vote in votes),
         shapes=max((vote.shapes for vote in votes), key=len),
@@ -76,73 +77,79 @@ def _shapes(node: Any) -> tuple[tuple[int, ...], ...]:
 
 
 class _SizeTrials:
+    """Weights and optimizers go on from one trial to the next, so that only the first has to make their state."""
+
     def __init__(
         self,
         trainer: "pl.Trainer",
         session: _TrialSession,
         options: _SearchOptions,
+        setting: _BatchSizeSetting,
         ranks: _Ranks,
         is_oom_error: Callable[[BaseException], bool],
     ) -> None:
         self._trainer, self._session, self._options, self._ranks = trainer, session, options, ranks
-        self._is_oom_error = is_oom_error
-        self._gauge = _gauge_for(trainer.strategy.root_device, trainer.num_devices)
+        self._setting, self._is_oom_error = setting, is_oom_error
+        self._gauge = gauge._gauge_for(trainer.strategy.root_device, trainer.num_devices)
         self._demand = _Demand(0)
-        self._marks: list[_Reading] = []  # after each forward pass
-        self._callbacks = [LambdaCallback(on_before_zero_grad=self._mark)] if options.mode == "estimate" else []
 
-    def run(self, size: int) -> _Result:
-        return _worst(self._ranks.vote(partial(self._attempt, size)))
+    def run(self, wanted: _Try) -> _Result:
+        return _worst(self._ranks.vote(partial(self._attempt, wanted)))
 
-    def _mark(self, *_: Any) -> None:
-        if (reading := self._gauge.read()) is not None:
-            self._marks.append(reading)
-
-    def _activations(self, floor: int) -> Optional[int]:
-        if not self._marks:
-            return None
-        # A frozen layer frees its activations at once. They show only in the first peak, before any optimizer step
-        first, last = self._marks[0], self._marks[-1]
-        return (last.floor - floor) + (first.peak - first.floor)
-
-    def _attempt(self, size: int) -> _Result:
+    def _attempt(self, wanted: _Try) -> _Result:
         result, start = _Result(), perf_counter()
-        self._marks = []
-        with self._session.trial(self._callbacks) as trial:
+        meter = _Meter(self._gauge, by_operation=wanted.is_probe)
+        self._gauge.release()
+        with self._session.trial([meter]) as trial:
+            states_before = _count_state(self._trainer)[0]
             try:
-                self._try(trial, size, result)
+                self._try(trial, wanted, result)
             except _TooFewSamples as shortage:
                 result.outcome, result.samples = TOO_FEW_SAMPLES, shortage.available
             except Exception as error:
+                meter.stop()
                 is_certain = self._is_oom_error(error)
                 if not is_certain and not _may_be_out_of_memory(error):
                     raise
-                result.outcome, result.ambiguous_error = (
-                    OUT_OF_MEMORY,
-                    None if is_certain else self._ranks.sendable(error),
-                )
-                for cause in _causes(error):  # the frames hold the failed step's tensors
-                    traceback.clear_frames(cause.__traceback__)
+                _drop_frames(error)
+                result.outcome = OUT_OF_MEMORY
+                result.ambiguous_error = None if is_certain else self._ranks.sendable(error)
+            finally:
+                meter.stop()
+            trial.release()
             if result.outcome == OUT_OF_MEMORY:
-                trial.release()
-                garbage_collection_cuda()  # before the run's gradients are allocated again
+                self._session.clean_up_after_a_failure(is_state_spoiled=_count_state(self._trainer)[0] != states_before)
+                gc.collect()
+        self._gauge.release()  # the vote needs room too
+        if (after := self._gauge.read()) is not None:
+            peak, budget = max(meter.peaks, default=after.in_use), after.budget
+            if result.memory is not None:
+                budget = min(budget, result.memory.budget)
+            peaks = meter.peaks if wanted.is_probe else ()
+            result.memory = _Memory(peak, budget, after.in_use, after.overrun_is_fatal, peaks)
+            if result.outcome == PASSED and after.overrun_is_fatal and peak > budget > after.in_use:
+                result.outcome = OUT_OF_MEMORY
         result.onednn_is_stuck = result.ambiguous_error is not None and _onednn_is_stuck()
         result.seconds = perf_counter() - start
         return result
 
-    def _try(self, trial: _Trial, size: int, result: _Result) -> None:
-        trainer, options = self._trainer, self._options
-        lightning_setattr(trainer.lightning_module, options.batch_arg_name, size)
-        self._gauge.start()
+    def _try(self, trial: _Trial, wanted: _Try, result: _Result) -> None:
+        trainer, options, size = self._trainer, self._options, wanted.size
+        steps = 1 if wanted.is_probe else options.steps_per_trial
+        evaluation_batches = max(steps, 1 + _tries_algorithms(trainer))
+        self._setting.set(size)
+        if (window := options.accumulation_for(size, trainer)) is not None or wanted.is_probe:
+            trainer.accumulate_grad_batches = min(window or trainer.accumulate_grad_batches, _SHORT_WINDOW)
         # the hooks run on all ranks together, since they may wait for each other
         loader = trial.load()
-        if trial.stage != RunningStage.TRAINING and len(loader.flattened) > 1:
+        is_training = trial.stage == RunningStage.TRAINING
+        if not is_training and len(loader.flattened) > 1:
             raise MisconfigurationException(
                 f"The Batch size finder cannot be used with multiple {trial.stage.dataloader_prefix} dataloaders."
                 " Search with the one whose batches are heaviest."
             )
-        if trial.stage == RunningStage.TRAINING and trainer.enable_validation:
-            trial.load(validation=True).serve(_Demand(options.steps_per_trial))
+        if is_training and trainer.enable_validation:
+            trial.load(validation=True).serve(_Demand(evaluation_batches))
         result.samples, result.loader_sizes = loader.samples, tuple(map(_declared_size, loader.flattened))
         if result.samples is not None and 0 < result.samples < size:
             raise _TooFewSamples(result.samples)
@@ -153,30 +160,28 @@ class _SizeTrials:
             if not any(result.loader_sizes):
                 result.loader_sizes = (_leading_size(batch),)
 
-        is_timed = options.mode == "throughput"
+        def after_steps() -> None:
+            watch.lap()
+            if (reading := self._gauge.read()) is not None:  # the workers take from the host's budget while they live
+                result.memory = _Memory(reading.peak, reading.budget, reading.in_use)
+
+        is_timed = options.mode == "throughput" and not wanted.is_probe
         watch = self._stopwatch(trial, loader, is_timed)
+        batches = trial.batches_for(steps + 1) if is_training else evaluation_batches  # the meter may add a step
         self._demand = replace(
             self._demand,
-            batches=watch.most_batches if is_timed else trial.batches_for(options.steps_per_trial),
+            batches=watch.most_batches if is_timed else batches,
             size=size,
             make_batch=partial(options.worst_case, size) if options.worst_case is not None else None,
             before_fetch=watch.lap,
             after_fetch=note,
         )
         loader.serve(self._demand)
-        readings: list[Optional[_Reading]] = []
-
-        def after_steps() -> None:
-            watch.lap()
-            readings.append(self._gauge.read())
-
         with self._ranks.without_collectives():
-            trial.run(None if is_timed else options.steps_per_trial, after_steps)
-        if readings[0] is not None and (reading := self._gauge.read()) is not None:
-            floor = readings[0].floor  # validation has freed the gradients since
-            result.reading = replace(reading, floor=floor, activations=self._activations(floor))
-        if (speed := watch.batches_per_second) is not None:
+            trial.run(None if is_timed else steps, after_steps)
+        if (speed := watch.batches_per_second) is not None and not wanted.is_probe:
             result.samples_per_second = speed * (max(filter(None, result.loader_sizes), default=0) or size)
+            result.is_timing_steady = watch.is_steady
 
     def _stopwatch(self, trial: _Trial, loader: _TrialLoader, is_timed: bool) -> _Stopwatch:
         window = self._trainer.accumulate_grad_batches if trial.stage == RunningStage.TRAINING else 1

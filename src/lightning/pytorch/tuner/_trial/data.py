@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Callable, Optional
 from torch.utils.data import BatchSampler, DataLoader, default_collate
 
 from lightning.fabric.utilities.data import _set_sampler_epoch, has_iterable_dataset, sized_len
+from lightning.pytorch.loops._data.batch_size import _declared_size
 from lightning.pytorch.trainer.connectors.data_connector import (
     _check_dataloader_iterable,
     _DataLoaderSource,
@@ -55,11 +56,6 @@ class _Demand:
     make_batch: Optional[Callable[[], Any]] = None  # replaces the loader's batches
     before_fetch: Callable[[], bool] = lambda: True  # returns whether to go on
     after_fetch: Callable[[Any], None] = lambda batch: None
-
-
-def _declared_size(loader: Any) -> Optional[int]:
-    size = getattr(loader, "batch_size", None) or getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
-    return size if isinstance(size, int) else None
 
 
 def _samples(loader: Any) -> Optional[int]:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 class _NoReloads(_Reloader):
     @override
-    def request(self, train: bool, val: bool) -> None:
+    def request(self, *_: Any, **__: Any) -> None:
         pass
 
 

@@ -24,6 +24,7 @@ from torch.nn.modules.batchnorm import SyncBatchNorm, _BatchNorm
 from torchmetrics import Metric
 
 import lightning.pytorch as pl
+from lightning.pytorch.utilities._ddp_internals import _gradients_as_in_buckets
 from lightning.pytorch.utilities._snapshot.model import _modules
 from lightning.pytorch.utilities._snapshot.snapshot import _swapped
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -110,6 +111,7 @@ class _Ranks:
                 "reduce_boolean_decision": lambda decision, *_, **__: decision,
                 "all_gather": partial(_gather_copies, self._trainer.world_size),
             }
+            stack.enter_context(_gradients_as_in_buckets(strategy.model))
             stack.enter_context(_swapped(strategy, **alone))
             for module in _modules(model):
                 if isinstance(module, Metric):  # `compute` gathers its states

@@ -10,6 +10,7 @@
 from contextlib import suppress
 from copy import copy, deepcopy
 from functools import partial
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
 import torch
@@ -76,6 +77,12 @@ class _RunState:
         for module in _modules(model):
             snapshot.keep_attribute(module, "training")
         snapshot.keep_attribute(model, "_metric_attributes")
+        snapshot.keep_items(model._param_requires_grad_state)  # a step may fail between toggling an optimizer and back
+        snapshot.on_restore(
+            partial(object.__setattr__, model, "_param_requires_grad_state", model._param_requires_grad_state)
+        )
+        for parameter in filterfalse(is_lazy, model.parameters()):
+            snapshot.keep_attribute(parameter, "requires_grad")
         if datamodule is not None and (state := _copy(datamodule.state_dict())):
             snapshot.on_restore(lambda: datamodule.load_state_dict(_copy(state)))
         # after the datamodule, which may load a state into a running loader
@@ -83,7 +90,7 @@ class _RunState:
         loaders = [part for loop in loops for part in getattr(loop._combined_loader, "flattened", ())]  # type: ignore[union-attr]
         _keep_data(snapshot, *loaders, are_iterated=True)
         _keep_data(snapshot, *vars(model).values(), *getattr(datamodule, "__dict__", {}).values())
-        snapshot.keep_random_state(trainer.strategy.root_device)
+        snapshot.keep_random_state()
 
     def _keep_weights(self) -> None:
         trainer, strategy, model = self._trainer, self._trainer.strategy, self._trainer.lightning_module
@@ -93,7 +100,9 @@ class _RunState:
         _keep_weights(
             self._weights, model, (*strategy.optimizers, *strategy._lightning_optimizers, *schedulers, trainer.scaler)
         )
-        self._weights.keep_attribute(model, "_param_requires_grad_state")
+        for optimizer in strategy.optimizers:  # bitsandbytes lists its paged state in one list for the process
+            if isinstance(paged := getattr(getattr(optimizer, "page_mng", None), "paged_tensors", None), list):
+                self._weights.keep_items(paged)
 
     def _ask_for_states(self) -> None:
         """Goes through ``state_dict()`` and the checkpoint hooks, wherever the user's code has a part in them."""

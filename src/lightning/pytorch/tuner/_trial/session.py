@@ -22,6 +22,7 @@ from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn, TrainerStatus
 from lightning.pytorch.tuner._trial.data import _TrialLoader
+from lightning.pytorch.tuner._trial.device_randomness import _device_randomness_set_aside
 from lightning.pytorch.tuner._trial.loops import _TrialEvaluationLoop, _TrialFitLoop, _TrialPredictionLoop
 from lightning.pytorch.tuner._trial.run_state import _RunState
 from lightning.pytorch.utilities._ddp_internals import _ddp_put_back
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     import lightning.pytorch as pl
 
 _MOST_BATCHES_PER_STEP = 32  # where the model decides when to step, and may never do so
+_MORE_COMPILED_GRAPHS = 64  # one for training and one for validation at each size, in the longest search
 _INSIDE_A_STEP = {
     *("training_step", "validation_step", "test_step", "predict_step"),
     *("backward", "on_before_backward", "on_after_backward", "on_before_zero_grad", "optimizer_zero_grad"),
@@ -157,6 +159,7 @@ class _TrialSession:
             self._state = _RunState(self._trainer, self._with_weights)
             stack.callback(self._state.close)
             stack.callback(self._state.restore_all)
+            stack.enter_context(_device_randomness_set_aside(self._trainer))
             stack.enter_context(_each_warning_once())
             stack.enter_context(_compiled_graphs_discarded())
             self._exit = stack.pop_all()
@@ -165,6 +168,12 @@ class _TrialSession:
     def __exit__(self, *exception: Any) -> None:
         self._exit.__exit__(*exception)
 
+    def clean_up_after_a_failure(self, is_state_spoiled: bool) -> None:
+        """``is_state_spoiled`` says that the step failed while the optimizer was making its state."""
+        self._trainer.lightning_module.zero_grad()
+        if is_state_spoiled:
+            self._state.restore(with_weights=True)
+
     @contextmanager
     def trial(self, callbacks: Sequence["pl.Callback"] = ()) -> Iterator[_Trial]:
         """The one place where attributes of the Trainer are swapped."""
@@ -172,7 +181,7 @@ class _TrialSession:
         assert trainer.state.fn is not None
         with ExitStack() as stack:
             if self._has_run:
-                self._state.restore(with_weights=True)
+                self._state.restore(with_weights=False)
             self._has_run = True
             stack.callback(setattr, model, "_current_fx_name", model._current_fx_name)
             if trainer.state.fn == TrainerFn.FITTING and not trainer.training:
@@ -235,14 +244,19 @@ def _each_warning_once() -> Iterator[None]:
 
 @contextmanager
 def _compiled_graphs_discarded() -> Iterator[None]:
-    """Else the trials' sizes would use up ``torch.compile``'s recompilations, and make the run's shapes dynamic."""
+    """Each trial compiles for its own size, as training will.
+
+    Kept, those graphs would use up the recompilations.
+
+    """
     dynamo = sys.modules.get("torch._dynamo")
     if dynamo is None:
         yield
         return
     graphs = dynamo.utils.counters["stats"]["unique_graphs"]
     try:
-        with dynamo.config.patch(cache_size_limit=dynamo.config.cache_size_limit + 64):
+        limit = dynamo.config.cache_size_limit + _MORE_COMPILED_GRAPHS
+        with dynamo.config.patch(cache_size_limit=limit, automatic_dynamic_shapes=False):
             yield
     finally:
         if dynamo.utils.counters["stats"]["unique_graphs"] != graphs:

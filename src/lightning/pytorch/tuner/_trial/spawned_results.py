@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from typing import Any, Callable, Optional
 
 import lightning.pytorch as pl  # the launchers are imported before what is used of it here
+from lightning.pytorch.loops._data.batch_size import _flatten, _given_loaders, _is_resizable, _resize
+from lightning.pytorch.tuner._trial.hyperparameters import _set_initial_hyperparameter
 from lightning.pytorch.utilities.exceptions import _TunerExitException
 from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr
 
@@ -52,8 +54,9 @@ def _pack_results(trainer: "pl.Trainer") -> dict[str, str]:
     model = trainer.lightning_module
     results = [(type(f).__name__, {name: getattr(f, name) for name in _RESULTS if hasattr(f, name)}) for f in finders]
     names = filter(None, (_tuned_name(finder, model) for finder in finders))
+    attributes = {name: lightning_getattr(model, name) for name in names if lightning_hasattr(model, name)}
     with tempfile.NamedTemporaryFile(delete=False) as file:
-        pickle.dump((results, {name: lightning_getattr(model, name) for name in names}), file)
+        pickle.dump((results, attributes, bool(_given_loaders(trainer))), file)
     return {"tuner_results_path": file.name}
 
 
@@ -67,7 +70,7 @@ def _unpack_results(trainer: "pl.Trainer", extra: dict[str, Any], arguments: Seq
         return
     try:
         with open(path, "rb") as file:
-            results, attributes = pickle.load(file)  # noqa: S301 (from a process of this run)
+            results, attributes, has_loaders = pickle.load(file)  # noqa: S301 (from a process of this run)
     finally:
         os.remove(path)
     for finder in _finders(trainer):  # a finder from `configure_callbacks` exists in the spawned processes only
@@ -75,8 +78,15 @@ def _unpack_results(trainer: "pl.Trainer", extra: dict[str, Any], arguments: Seq
         if match is not None:
             results = [result for result in results if result is not match]
             vars(finder).update(match[1])
+        if (report := getattr(finder, "report", None)) is None or report.batch_size is None:
+            continue
+        trainer.accumulate_grad_batches = report.accumulate_grad_batches or trainer.accumulate_grad_batches
+        for loader in (part for argument in arguments for part in _flatten(argument)) if has_loaders else ():
+            if _is_resizable(loader):
+                _resize(loader, report.batch_size)
     owners = [trainer.lightning_module, *(a for a in arguments if isinstance(a, pl.LightningDataModule))]
     for name, value in attributes.items():
+        _set_initial_hyperparameter(owners, name, value)
         for owner in owners:
             if hasattr(owner, name):
                 setattr(owner, name, value)

@@ -7,6 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Recognises the errors with which the backends report that memory has run out."""
 
+import traceback
 from collections.abc import Iterator
 from typing import Optional
 
@@ -23,6 +24,8 @@ _CERTAIN = (
     ("MODULE:PT_DEVMEM", "Allocation failed"),  # HPU
     ("BLAS_STATUS_ALLOC_FAILED",),  # cuBLAS and hipBLAS
     ("FFT_ALLOC_FAILED",),  # cuFFT and hipFFT
+    ("SOLVER_STATUS_ALLOC_FAILED",),  # cuSOLVER and hipSOLVER
+    ("SPARSE_STATUS_ALLOC_FAILED",),  # cuSPARSE and hipSPARSE
     ("CUDNN_STATUS", "ALLOC", "_FAILED"),  # cuDNN 9 has a host and a device variant
     ("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED.",),  # no algorithm has a workspace that fits (pytorch/pytorch#4107)
     ("DefaultCPUAllocator: can't allocate memory",),  # Linux and macOS
@@ -34,7 +37,7 @@ _CERTAIN = (
     ("Caught MemoryError in",),  # a worker's error whose type takes other arguments, such as NumPy's
 )
 
-# these also have other causes
+# these depend on the size, and also have other causes
 _AMBIGUOUS = (
     "could not create a primitive",  # oneDNN
     "could not execute a primitive",
@@ -44,7 +47,14 @@ _AMBIGUOUS = (
     "is killed by signal: Bus error",  # a worker without shared memory
     "exited unexpectedly",  # the same two, when the main process notices first
     "unable to allocate shared memory",
+    "unable to write to file </torch_",  # the same in torch 2.1
     "can't start new thread",
+    # a tensor beyond what a kernel can index, or a grid beyond what it can launch
+    "canUse32BitIndexMath",
+    "32-bit index",
+    "32 bit index",
+    "integer out of range",
+    "CUDA error: invalid configuration argument",
 )
 
 
@@ -82,3 +92,9 @@ def _is_out_of_memory(exception: BaseException) -> bool:
 def _may_be_out_of_memory(exception: BaseException) -> bool:
     """Whether the error means a lack of memory, provided that the same work succeeds on less data."""
     return any(text in _message(cause) for cause in _causes(exception) for text in _AMBIGUOUS)
+
+
+def _drop_frames(exception: BaseException) -> None:
+    """Frees the tensors of the step that failed, which the tracebacks' frames hold."""
+    for cause in _causes(exception):
+        traceback.clear_frames(cause.__traceback__)

@@ -5,27 +5,29 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Measures a trial's peak memory, and the budget that it has to stay within."""
+"""The one reading of memory: what is in use, its peak, and the budget that it has to stay within."""
 
+import platform
+import sys
 from dataclasses import dataclass
 from typing import Any, Optional
 
 import torch
+from typing_extensions import override
 
-from lightning.pytorch.utilities._memory import host
+from lightning.pytorch.utilities._memory import heap, host
 
-_SHARE_OF_SYSTEM = 0.85  # the rest is left for errors in the prediction, which would get the process killed
+_SHARE_OF_SYSTEM = 0.85  # of the host's free memory. The rest is left for errors in a prediction, which would be fatal
 
 
 @dataclass(frozen=True)
 class _Reading:
     """In bytes."""
 
+    in_use: int
     peak: int
     budget: int
-    floor: int  # in use between two steps
-    overrun_is_fatal: bool = False
-    activations: Optional[int] = None  # what a forward pass adds to the floor
+    overrun_is_fatal: bool = False  # going over the budget raises no error: the process is killed, or crawls
 
 
 class _Gauge:
@@ -35,103 +37,154 @@ class _Gauge:
 
     """
 
-    def start(self) -> None:
-        """Called before a trial."""
+    def release(self) -> None:
+        """Gives cached memory back, for the next trial and for libraries with allocators of their own, such as
+        NCCL."""
 
     def wait(self) -> None:
-        """Called after each batch.
+        """Waits until the device has finished its work."""
 
-        Waits until the device has finished it.
+    def reset_peak(self) -> None:
+        pass
+
+    def peak(self) -> int:
+        """The peak since `reset_peak`.
+
+        Cheap enough to be asked after each operation.
 
         """
+        return 0
 
     def read(self) -> Optional[_Reading]:
-        """Called after the last batch, while the trial still holds its optimizer state and its workers."""
         return None
 
 
 class _AllocatorGauge(_Gauge):
     """CUDA, ROCm and XPU."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._api: Any = getattr(torch, device.type)
-
-    def start(self) -> None:
-        self._api.empty_cache()
-        self._api.reset_peak_memory_stats(self._device)
-
-    def wait(self) -> None:
-        self._api.synchronize(self._device)
-
-    def read(self) -> Optional[_Reading]:
-        api, device = self._api, self._device
+    def __init__(self, api: Any, device: torch.device) -> None:
+        self._api, self._device = api, device
         try:
-            free, total = api.mem_get_info(device)  # `free` leaves out what other processes hold
-        except (AttributeError, RuntimeError):  # some XPUs do not report it
-            return None
+            api.max_memory_allocated(device), api.mem_get_info(device)
+            self._has_statistics = True
+        except (AttributeError, RuntimeError):  # pluggable allocators such as RMM keep none, and neither do some XPUs
+            self._has_statistics = False
+        properties = api.get_device_properties(device)
+        # these drivers go on in host memory when the device's is full
+        is_windows = sys.platform == "win32" or "microsoft" in platform.release().lower()
+        self._spills = is_windows or bool(getattr(properties, "is_integrated", False))
+        self._budget = self._present_budget()
+
+    def _present_budget(self) -> int:
+        if not self._has_statistics:
+            return 0
+        api, device = self._api, self._device
+        free, total = api.mem_get_info(device)  # `free` leaves out what other processes hold
         budget = api.memory_reserved(device) + free
         if hasattr(api, "get_per_process_memory_fraction"):
             budget = min(budget, int(api.get_per_process_memory_fraction(device) * total))
-        return _Reading(api.max_memory_allocated(device), budget, api.memory_allocated(device))
+        return budget
+
+    @override
+    def release(self) -> None:
+        self._api.empty_cache()
+
+    @override
+    def wait(self) -> None:
+        self._api.synchronize(self._device)
+
+    @override
+    def reset_peak(self) -> None:
+        if self._has_statistics:
+            self._api.reset_peak_memory_stats(self._device)
+
+    @override
+    def peak(self) -> int:
+        return self._api.max_memory_allocated(self._device) if self._has_statistics else 0
+
+    @override
+    def read(self) -> Optional[_Reading]:
+        if not self._has_statistics:
+            return None
+        # what has spilled counts as reserved, so there the budget cannot grow beyond what it was
+        budget = min(self._budget, self._present_budget()) if self._spills else self._present_budget()
+        return _Reading(self._api.memory_allocated(self._device), self.peak(), budget, self._spills)
 
 
 class _MPSGauge(_Gauge):
     """MPS keeps no peak.
 
-    What the driver holds after a batch stands for it, since freed blocks stay cached.
+    What the driver holds stands for it, since freed blocks stay cached.
 
     """
 
-    _peak = 0
-
-    def start(self) -> None:
+    @override
+    def release(self) -> None:
         torch.mps.empty_cache()
-        self._peak = 0
 
+    @override
     def wait(self) -> None:
         torch.mps.synchronize()
-        self._peak = max(self._peak, torch.mps.driver_allocated_memory())
 
+    @override
+    def peak(self) -> int:
+        return torch.mps.driver_allocated_memory()
+
+    @override
     def read(self) -> Optional[_Reading]:
         if not hasattr(torch.mps, "recommended_max_memory"):
             return None
-        return _Reading(self._peak, torch.mps.recommended_max_memory(), torch.mps.current_allocated_memory(), True)
+        return _Reading(torch.mps.current_allocated_memory(), self.peak(), torch.mps.recommended_max_memory(), True)
 
 
 class _HostGauge(_Gauge):
-    """The CPU, on Linux."""
+    """The CPU, on Linux.
+
+    It counts what the nearer limit counts: mapped bytes for an rlimit, and else resident ones.
+
+    """
 
     def __init__(self, processes: int) -> None:
-        self._processes = processes
-        self._before: dict[str, int] = {}
+        self._processes, status = processes, host._process_status()
+        self._counter, self._limit = host._binding_rlimit() or ("VmRSS", None)
+        self._offset = status["VmRSS"] - status[self._counter]  # makes the figures read like resident memory
+        self._highest_mapping = status["VmPeak"]
 
-    def start(self) -> None:
+    @override
+    def release(self) -> None:
+        heap._trim()
+
+    @override
+    def reset_peak(self) -> None:
         host._reset_peak()  # where that is not allowed, an earlier peak makes the reading err on the safe side
-        self._before = host._process_status()
+        if self._limit is not None:
+            self._highest_mapping = host._process_status()["VmPeak"]
 
+    @override
+    def peak(self) -> int:
+        return self._peak(host._process_status())
+
+    def _peak(self, now: dict[str, int]) -> int:
+        given_back = now["VmHWM"] - now["VmRSS"]
+        if self._limit is not None and now["VmPeak"] > self._highest_mapping:  # it has no reset, so only a rise tells
+            given_back = max(given_back, now["VmPeak"] - now["VmSize"])  # an rlimit counts untouched pages too
+        return now[self._counter] + self._offset + given_back
+
+    @override
     def read(self) -> Optional[_Reading]:
         now = host._process_status()
-        if not {"VmHWM", "VmRSS", "VmPeak", "VmSize", "VmData"} <= now.keys():
+        in_use = now[self._counter] + self._offset
+        if self._limit is not None:
+            return _Reading(in_use, self._peak(now), self._limit + self._offset)
+        if (headroom := host._system_headroom()) is None:
             return None
-        resident = reserved = now["VmHWM"] - now["VmRSS"]  # what the steps have given back
-        if now["VmPeak"] > self._before["VmPeak"]:  # it cannot be reset, so it tells only when it has risen
-            reserved = now["VmPeak"] - now["VmSize"]
-        slacks = []
-        if (headroom := host._rlimit_headroom(now)) is not None:
-            slacks.append((headroom - reserved, False))
-        if (headroom := host._system_headroom()) is not None:
-            slacks.append((int(_SHARE_OF_SYSTEM * headroom / self._processes) - resident, True))
-        if not slacks:
-            return None
-        slack, is_fatal = min(slacks)
-        peak = now["VmRSS"] + (resident if is_fatal else max(resident, reserved))  # an rlimit counts untouched pages
-        return _Reading(peak, peak + max(slack, 0), now["VmRSS"], is_fatal)
+        return _Reading(in_use, self._peak(now), in_use + int(_SHARE_OF_SYSTEM * headroom / self._processes), True)
 
 
 def _gauge_for(device: torch.device, processes_on_host: int) -> _Gauge:
     if device.type in ("cuda", "xpu"):
-        return _AllocatorGauge(device)
+        return _AllocatorGauge(getattr(torch, device.type), device)
     if device.type == "mps":
         return _MPSGauge()
-    return _HostGauge(processes_on_host) if device.type == "cpu" else _Gauge()
+    is_readable = device.type == "cpu" and set(host._STATUS_FIELDS) <= host._process_status().keys()
+    return _HostGauge(processes_on_host) if is_readable else _Gauge()

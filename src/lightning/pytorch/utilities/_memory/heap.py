@@ -17,28 +17,30 @@ import os
 import platform
 from ctypes import CDLL
 from functools import cache
+from typing import Optional
 
 from lightning.pytorch.utilities._memory import host
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_INITIAL_THRESHOLD = 2**17  # glibc's own, for both. Setting them stops them from rising
+_INITIAL_THRESHOLD = 2**17  # bytes: glibc's own, for both. Setting them stops them from rising
 
 
-def _rlimit_binds() -> bool:
-    status = host._process_status()
-    if not {"VmSize", "VmData"} <= status.keys() or (headroom := host._rlimit_headroom(status)) is None:
-        return False
-    system = host._system_headroom()
-    return system is None or headroom < system
+@cache
+def _glibc() -> Optional[CDLL]:
+    return CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def _trim() -> None:
+    if (libc := _glibc()) is not None:
+        libc.malloc_trim(0)
 
 
 def _keep_tensors_out_of_the_heap() -> None:
     """Lasts beyond the search, because training has to allocate as the trials did."""
     is_chosen = "MALLOC_MMAP_THRESHOLD_" in os.environ or "mmap_threshold" in os.environ.get("GLIBC_TUNABLES", "")
-    if is_chosen or not _rlimit_binds() or platform.libc_ver()[0] != "glibc":
+    if is_chosen or host._binding_rlimit() is None or (libc := _glibc()) is None:
         return
-    libc = CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, _INITIAL_THRESHOLD)
     # spare room at the heap's top would let in a tensor that is just too large to be mapped
     libc.mallopt(_M_TRIM_THRESHOLD, _INITIAL_THRESHOLD)

@@ -11,6 +11,8 @@ All sizes are bytes, and only Linux reports them.
 
 """
 
+import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -18,10 +20,12 @@ from typing import Optional
 
 _PROC = Path("/proc")
 _CGROUP = Path("/sys/fs/cgroup")
+_STATUS_FIELDS = ("VmPeak", "VmSize", "VmHWM", "VmRSS", "VmData")
+_STATUS_LINE = re.compile(rf"({'|'.join(_STATUS_FIELDS)}):\s*(\d+) kB".encode())
 
 
 def _table(path: Path) -> dict[str, int]:
-    """Parses lines such as ``VmRSS: 12 kB`` and ``inactive_file 4096``."""
+    """Parses lines such as ``MemFree: 12 kB`` and ``inactive_file 4096``."""
     try:
         rows = [line.split() for line in path.read_text().splitlines()]
     except OSError:
@@ -30,7 +34,11 @@ def _table(path: Path) -> dict[str, int]:
 
 
 def _process_status() -> dict[str, int]:
-    return _table(_PROC / "self" / "status")
+    try:
+        text = (_PROC / "self" / "status").read_bytes()
+    except OSError:
+        return {}
+    return {name.decode(): int(size) * 1024 for name, size in _STATUS_LINE.findall(text)}
 
 
 def _reset_peak() -> bool:
@@ -45,15 +53,18 @@ def _reset_peak() -> bool:
     return False
 
 
-def _rlimit_headroom(status: dict[str, int]) -> Optional[int]:
-    """How much more can be allocated before an allocation fails."""
-    import resource  # absent on Windows, where there is no `status` either
+def _binding_rlimit() -> Optional[tuple[str, int]]:
+    """The field of `_process_status` that an rlimit bounds and that limit, if it comes before the system's own."""
+    status = _process_status()
+    if not {"VmSize", "VmData"} <= status.keys():
+        return None
+    import resource  # absent on Windows, where there is no status either
 
-    limits = (
-        (resource.getrlimit(kind)[0], used)
-        for kind, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData"))
-    )
-    return min((limit - status[used] for limit, used in limits if limit != resource.RLIM_INFINITY), default=None)
+    kinds = {"VmSize": resource.RLIMIT_AS, "VmData": resource.RLIMIT_DATA}
+    limits = [(field, resource.getrlimit(kind)[0]) for field, kind in kinds.items()]
+    headroom = _system_headroom() or sys.maxsize
+    nearer = [(field, limit) for field, limit in limits if 0 <= limit < status[field] + headroom]
+    return min(nearer, key=lambda entry: entry[1] - status[entry[0]], default=None)
 
 
 def _cgroup_headrooms() -> Iterator[int]:
@@ -63,16 +74,17 @@ def _cgroup_headrooms() -> Iterator[int]:
         return
     for _, controllers, path in entries:
         if not controllers:
-            root, names = _CGROUP, ("memory.max", "memory.current", "inactive_file")
+            root, names = _CGROUP, ("memory.max", "memory.current", "")
         elif "memory" in controllers.split(","):
-            root, names = _CGROUP / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+            root, names = _CGROUP / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
         else:
             continue
         own = Path(path.lstrip("/"))
         for folder in (root / part for part in (own, *own.parents)):  # a container sees its own group as the root
             with suppress(OSError, ValueError):  # "max" stands for no limit
                 limit, used = (int((folder / name).read_text()) for name in names[:2])
-                yield limit - used + _table(folder / "memory.stat").get(names[2], 0)
+                stat = _table(folder / "memory.stat")  # the kernel drops cached files before it kills
+                yield limit - used + sum(stat.get(f"{names[2]}{kind}_file", 0) for kind in ("active", "inactive"))
 
 
 def _system_headroom() -> Optional[int]:

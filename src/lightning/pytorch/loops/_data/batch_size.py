@@ -1,0 +1,126 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Where a run keeps its batch size: in an attribute that the dataloader hooks read, or in the loaders given to it."""
+
+from copy import copy
+from functools import partial
+from typing import TYPE_CHECKING, Any, Optional
+
+from torch.utils.data import BatchSampler, DataLoader
+
+from lightning.fabric.utilities.data import _replace_value_in_saved_args
+from lightning.pytorch.utilities._loader_internals import _is_torchdata
+from lightning.pytorch.utilities._pytree import _tree_flatten
+from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
+from lightning.pytorch.utilities.combined_loader import CombinedLoader
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.parsing import _lightning_get_all_attr_holders, lightning_getattr, lightning_setattr
+from lightning.pytorch.utilities.rebatched_loader import RebatchedLoader
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
+
+def _declared_size(loader: Any) -> Optional[int]:
+    sizes = (getattr(owner, "batch_size", None) for owner in (loader, getattr(loader, "batch_sampler", None)))
+    return next((size for size in sizes if isinstance(size, int)), None)
+
+
+def _flatten(loaders: Any) -> list[Any]:
+    return loaders.flattened if isinstance(loaders, CombinedLoader) else _tree_flatten(loaders)[0]
+
+
+def _given_loaders(trainer: "pl.Trainer") -> list[Any]:
+    """The loaders that were passed to the Trainer's method.
+
+    Validation loaders count only beside training loaders.
+
+    """
+    loops: list[Any] = [trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop]
+    sources = [loop._data_source for loop in (loops if trainer.state.fn == "fit" else [trainer._active_loop])]
+    if sources[0].is_module():
+        return []
+    others = [part for source in sources[1:] if not source.is_module() for part in _flatten(source.instance)]
+    return [*_flatten(sources[0].instance), *filter(_is_resizable, others)]
+
+
+def _is_resizable(loader: Any) -> bool:
+    return isinstance(loader, (DataLoader, RebatchedLoader)) and _declared_size(loader) is not None
+
+
+def _resize(loader: Any, size: int) -> None:
+    """Gives ``loader`` a new batch sampler.
+
+    All else stays, its class too. An iterator that is running is unaffected.
+
+    """
+    if isinstance(loader, RebatchedLoader):
+        loader.batch_size = size
+        return
+    attributes, old = vars(loader), loader.batch_sampler
+    if type(old) is BatchSampler or _is_torchdata(old, "BatchSampler"):
+        attributes["batch_sampler"] = type(old)(old.sampler, size, old.drop_last)
+    else:
+        attributes["batch_sampler"] = copy(old)
+        loader.batch_sampler.batch_size = size
+        _change_saved_argument(loader.batch_sampler, size)
+    if loader.batch_size is not None:
+        attributes["batch_size"] = size
+        _change_saved_argument(loader, size)
+
+
+def _change_saved_argument(owner: Any, size: int) -> None:
+    """For the Trainer, which builds an object anew from these to give it a distributed sampler."""
+    saved = [vars(owner).get(f"__pl_saved_{name}") for name in ("args", "kwargs", "default_kwargs", "arg_names")]
+    if saved[0] is not None:
+        _, args, kwargs = _replace_value_in_saved_args("batch_size", size, saved[0], dict(saved[1]), *saved[2:])  # type: ignore[arg-type]
+        vars(owner).update({"__pl_saved_args": args, "__pl_saved_kwargs": kwargs})
+
+
+class _BatchSizeSetting:
+    """Reads and sets the batch size wherever the run has it."""
+
+    def __init__(self, trainer: "pl.Trainer", name: str) -> None:
+        self._model, self._name = trainer.lightning_module, name
+        self._holders = _lightning_get_all_attr_holders(self._model, name)
+        self._loaders = _given_loaders(trainer)
+        for loader in self._loaders:
+            if not _is_resizable(loader):
+                is_loader = isinstance(loader, DataLoader)
+                why = "has no batch size of its own or in its batch sampler" if is_loader else "is not a `DataLoader`"
+                raise MisconfigurationException(
+                    f"The `{type(loader).__name__}` that was passed to the Trainer cannot be given another batch size,"
+                    f" because it {why}. Build it in a dataloader hook of the model or a datamodule, from `{name}`."
+                )
+
+    @property
+    def exists(self) -> bool:
+        return bool(self._holders or self._loaders)
+
+    def values(self) -> list[Any]:
+        held = [
+            holder[self._name] if isinstance(holder, dict) else getattr(holder, self._name) for holder in self._holders
+        ]
+        return [*held, *map(_declared_size, self._loaders)]
+
+    def set(self, size: int) -> None:
+        if self._holders or not self._loaders:
+            lightning_setattr(self._model, self._name, size)
+        for loader in self._loaders:
+            _resize(loader, size)
+
+    def snapshot(self) -> _Snapshot:
+        if not self.exists:
+            lightning_getattr(self._model, self._name)  # raises
+        snapshot = _Snapshot()
+        for holder, value in zip(self._holders, self.values()):
+            assign = holder.__setitem__ if isinstance(holder, dict) else holder.__setattr__
+            snapshot.on_restore(partial(assign, self._name, value))
+        for loader in self._loaders:
+            snapshot.keep_items(vars(loader))
+        return snapshot

@@ -1,0 +1,148 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Runs with a trial, sees that it reaches the steady state of training, and measures its peak there."""
+
+from contextlib import ExitStack
+from typing import Any, Optional
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from typing_extensions import override
+
+import lightning.pytorch as pl
+from lightning.pytorch.callbacks.callback import Callback
+from lightning.pytorch.utilities._memory.gauge import _Gauge
+
+
+class _AfterEachOperation(TorchDispatchMode):
+    def __init__(self, meter: "_Meter") -> None:
+        super().__init__()
+        self._meter = meter
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._meter.mark()
+        return result
+
+
+class _Peaks:
+    """The readings of a step.
+
+    A host shows untouched pages only the first time, so like steps are taken together.
+
+    """
+
+    def __init__(self) -> None:
+        self.latest: list[int] = []
+        self._earlier: list[int] = []
+
+    def begin(self, forget: bool) -> None:
+        self._earlier, self.latest = [] if forget else self.peaks(), []
+
+    def peaks(self) -> list[int]:
+        return list(map(max, self._earlier, self.latest)) if len(self._earlier) == len(self.latest) else self.latest
+
+
+class _Meter(Callback):
+    """Keeps the peaks of a training step and of an evaluation batch.
+
+    Args:
+        gauge: Reads the device.
+        by_operation: Whether to read after each operation, and not only at the hooks.
+
+    """
+
+    def __init__(self, gauge: _Gauge, by_operation: bool) -> None:
+        self._gauge, self._by_operation = gauge, by_operation
+        self._training, self._evaluation = _Peaks(), _Peaks()
+        self._current = self._training
+        self._mode = ExitStack()
+        self._state_before: Optional[tuple[int, int]] = None
+        self._step_before, self._has_added_a_step = 0, False
+
+    @property
+    def peaks(self) -> list[int]:
+        return self._training.peaks() + self._evaluation.peaks()
+
+    def mark(self) -> None:
+        self._current.latest.append(self._gauge.peak())
+        self._gauge.reset_peak()
+
+    def stop(self) -> None:
+        self._mode.close()
+
+    def _start(self, peaks: _Peaks, model: "pl.LightningModule") -> None:
+        if self._by_operation and not _is_compiled(model):  # under a dispatch mode, compiled code runs eagerly
+            self._mode.enter_context(_AfterEachOperation(self))
+        self._current = peaks
+
+    @override
+    def on_train_batch_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", *_: Any) -> None:
+        self.stop()
+        if self._state_before is None:  # this batch opens a step
+            self._state_before, self._step_before = _count_state(trainer), trainer.global_step
+            self._training.begin(forget=_tries_algorithms(trainer))
+            self._gauge.reset_peak()
+        self._start(self._training, pl_module)
+
+    @override
+    def on_before_backward(self, *_: Any) -> None:
+        self.mark()
+
+    @override
+    def on_after_backward(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
+        self.mark()
+        if trainer.scaler is not None:  # it skips a step whose gradients overflow, and the first ones do
+            for parameter in pl_module.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.nan_to_num_(0.0, 0.0, 0.0)
+
+    @override
+    def on_train_batch_end(self, trainer: "pl.Trainer", *_: Any) -> None:
+        self.stop()
+        self.mark()
+        if trainer.global_step == self._step_before:
+            return
+        loop = trainer.fit_loop.epoch_loop
+        if trainer.global_step >= loop.max_steps > 0 and not self._has_added_a_step:
+            # a step that made the optimizer's state ran without it, and cuDNN's first tries every workspace
+            is_first = loop.batch_idx < trainer.accumulate_grad_batches
+            if _count_state(trainer) != self._state_before or (is_first and _tries_algorithms(trainer)):
+                loop.max_steps, self._has_added_a_step = 2 * trainer.global_step - self._step_before, True
+        self._state_before = None
+
+    def _on_evaluation_batch_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", *_: Any) -> None:
+        self._evaluation.begin(forget=_tries_algorithms(trainer))
+        self._gauge.reset_peak()
+        self._start(self._evaluation, pl_module)
+
+    def _on_evaluation_batch_end(self, *_: Any) -> None:
+        self.stop()
+        self.mark()
+
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _on_evaluation_batch_start  # type: ignore[assignment]
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _on_evaluation_batch_end  # type: ignore[assignment]
+
+
+def _tries_algorithms(trainer: "pl.Trainer") -> bool:
+    return torch.backends.cudnn.benchmark and trainer.strategy.root_device.type == "cuda"
+
+
+def _count_state(trainer: "pl.Trainer") -> tuple[int, int]:
+    """How many parameters have optimizer state, and how many have a gradient, which the next forward pass finds."""
+    optimizers = [getattr(optimizer, "optim", optimizer) for optimizer in trainer.optimizers]  # ZeRO's is inside
+    states = sum(bool(state) for optimizer in optimizers for state in getattr(optimizer, "state", {}).values())
+    return states, sum(parameter.grad is not None for parameter in trainer.lightning_module.parameters())
+
+
+def _is_compiled(model: "pl.LightningModule") -> bool:
+    def is_compiled(module: torch.nn.Module) -> bool:
+        wraps = (hasattr(value, "_torchdynamo_orig_callable") for value in vars(module).values() if callable(value))
+        return any(wraps) or hasattr(type(module).forward, "_torchdynamo_orig_callable")
+
+    return model._compiler_ctx is not None or any(map(is_compiled, model.modules()))
