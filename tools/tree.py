@@ -105,7 +105,7 @@ def build(tree: Path, flavour: Flavour = LIGHTNING) -> None:
     _patched(tree, flavour)
     for module in modules():
         target = tree / flavour.translate(module)
-        target.parent.mkdir(exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         target.write_bytes(flavour.translate(module_text(module, tree)).encode())
 
 
@@ -147,7 +147,7 @@ def _link_modules() -> None:
     for module in modules():
         link = TREE / module
         if not link.is_symlink():
-            link.parent.mkdir(exist_ok=True)
+            link.parent.mkdir(parents=True, exist_ok=True)
             link.unlink(missing_ok=True)
             link.symlink_to(os.path.relpath(ROOT / module, link.parent))
     git(TREE, "update-index", "--skip-worktree", *_replaced())

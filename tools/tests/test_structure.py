@@ -7,7 +7,7 @@ import tree
 import upstream
 
 LAYERS = ("callbacks", "tuner", "tuner._batch_size", "tuner._lr", "tuner._trial", "loops", "utilities")
-# a trial takes callbacks of its own, which subclass these two
+# trials have callbacks of their own, and both they and a resume show progress
 BASES = {"callbacks.callback", "callbacks.lambda_function", "callbacks.progress.tqdm_progress"}
 PREFIX = "lightning.pytorch."
 SOURCES = {

@@ -14,7 +14,8 @@ from unittest import mock
 import torch
 
 from lightning.pytorch.utilities._memory import gauge
-from tests_pytorch.helpers.searching import MIB, Limited
+from tests_pytorch.helpers.capped import MIB
+from tests_pytorch.helpers.searching import Limited
 
 SEGMENT = 2 * MIB
 

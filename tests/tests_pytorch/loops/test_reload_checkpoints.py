@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
 
+from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import BatchSizeScheduler, ModelCheckpoint
 from lightning.pytorch.utilities import RebatchedLoader
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tests_pytorch.helpers.resizing import Resizing, SizedStatefulStream, StatefulStream
 from tests_pytorch.helpers.traced import TracedModel, fit_on_ranks, quiet_trainer
 
@@ -74,14 +74,17 @@ def test_stateful_loader_goes_on_exactly_in_the_next_epoch(tmp_path):
         assert model.batches() == control.batches()[step:]
 
 
-def test_each_rank_replays_its_own_order_and_another_world_size_is_refused(tmp_path):
+def test_each_rank_replays_its_own_order_and_one_process_can_take_over(tmp_path):
     flags = {"max_epochs": 1, "enable_checkpointing": True}
-    make = LOADERS["subset"]
+    make = LOADERS["shuffled"]
     control = fit_on_ranks(Remembering({1: 3}, loader=make), tmp_path, callbacks=[saver(tmp_path)], **flags)
     ranks = fit_on_ranks(Remembering({}, loader=make), tmp_path, ckpt_path=tmp_path / "step=2.ckpt", **flags)
     assert [rank["events"] for rank in ranks] == [rank["events"][2:] for rank in control]
-    with pytest.raises(MisconfigurationException, match="on 2 process.*same world size"):
-        quiet_trainer(max_epochs=1).fit(Remembering({}, loader=make), ckpt_path=tmp_path / "step=2.ckpt")
+    alone = Remembering({}, loader=make)
+    quiet_trainer(max_epochs=1).fit(alone, ckpt_path=tmp_path / "step=2.ckpt")
+    assert {*alone.order(), *(i for rank in control for event in rank["events"][:2] for i in event[-1])} == set(
+        range(40)
+    )
 
 
 def test_sampler_with_another_seed_is_reported(tmp_path):
@@ -111,3 +114,21 @@ def test_reload_carries_held_samples():
     model = TracedModel(loader=lambda m: RebatchedLoader(StatefulDataLoader(StatefulStream(25), 5), m.batch_size))
     quiet_trainer(max_epochs=1, callbacks=BatchSizeScheduler({2: 3})).fit(model)
     assert (model.sizes(), model.order()) == ([8, 8, 3, 3, 3], list(range(25)))
+
+
+@pytest.mark.parametrize("kind", ["stateful", "stream", "sized stream"])
+def test_resume_at_every_step_of_a_schedule_keeps_later_epochs_too(tmp_path, kind):
+    def run(seed, step=None):
+        seed_everything(seed, verbose=False)
+        model, callbacks = (
+            TracedModel(loader=LOADERS[kind]),
+            [BatchSizeScheduler({2: 4, 4: 6}), saver(tmp_path / str(seed))],
+        )
+        quiet_trainer(max_epochs=3, enable_checkpointing=True, callbacks=callbacks).fit(
+            model, ckpt_path=step and tmp_path / "0" / f"step={step}.ckpt"
+        )
+        return model.batches()
+
+    whole = run(0)
+    for step in range(1, 10):
+        assert run(step, step) == whole[step:], step

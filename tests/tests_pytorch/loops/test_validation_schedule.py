@@ -118,6 +118,7 @@ def test_steps_from_yaml(tmp_path):
     ("flags", "message"),
     [
         ({"val_check_interval": {"steps": 2, "minutes": 1}}, "either steps or a duration"),
+        ({"val_check_interval": {"step": 2}}, "unknown key 'step'. Use 'steps'"),
         *[({"val_check_interval": {"steps": n}}, "positive int") for n in (0, -1, 2.0, True, None, "3")],
         ({"val_check_interval": {"steps": 2}, "check_val_every_n_epoch": 2}, "Remove `check_val_every_n_epoch`"),
     ],

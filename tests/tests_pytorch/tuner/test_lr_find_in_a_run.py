@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.tuner import Tuner
-from lightning.pytorch.utilities._snapshot.generators import _generator_state
+from lightning.pytorch.utilities._snapshot.generators import _generator_state, _plain_state
 from tests_pytorch.helpers.searching import at_hook
 from tests_pytorch.helpers.traced import TracedModel, fit_on_ranks, quiet_trainer
 from tests_pytorch.helpers.untraced import Busy, plain, prepare, record_of
@@ -272,4 +272,4 @@ def test_generators_of_transforms_are_put_back():
     data.pipeline = SimpleNamespace(transforms=[Jitter(generator) for generator in generators[:2]])
     model = Rated()
     model.loader = lambda _: DataLoader(data, 8, collate_fn=functools.partial(collate, generator=generators[2]))
-    assert unchanged_by_a_search(model, lambda: list(map(_generator_state, generators)))
+    assert unchanged_by_a_search(model, lambda: [_plain_state(_generator_state(g)) for g in generators])

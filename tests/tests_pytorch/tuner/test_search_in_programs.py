@@ -230,3 +230,24 @@ def test_effective_batch_size_that_cannot_hold(tmp_path):
         fit(Limited(8), callbacks=[BatchSizeFinder(effective_batch_size=8), GradientAccumulationScheduler({0: 2})])
     with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="Make it a multiple of 2"):
         fit_on_ranks(Limited(8), tmp_path, callbacks=[BatchSizeFinder(effective_batch_size=9)], max_steps=1)
+
+
+@pytest.mark.parametrize("size", [4, "auto"])
+def test_finder_tries_whole_batches_and_micro_batches_stay_as_a_net(size):
+    model = Limited(16, 64)
+    shrink = LambdaCallback(on_train_epoch_end=lambda *_: setattr(model, "fits", 4))
+    fit(model, callbacks=[BatchSizeFinder(), shrink], micro_batch_size=size, max_epochs=2)
+    assert (model.batch_size, model.global_step, model.trainer.micro_batch_size) == (16, 8, 4)
+
+
+def test_lr_find_runs_in_micro_batches():
+    trainer = quiet_trainer(micro_batch_size="auto")
+    assert (
+        len(
+            Tuner(trainer)
+            .lr_find(Limited(4, 64, 16), num_training=5, update_attr=False, early_stop_threshold=None)
+            .results["lr"]
+        )
+        == 5
+    )
+    assert trainer.micro_batch_size is None

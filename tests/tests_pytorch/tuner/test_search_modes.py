@@ -18,7 +18,8 @@ from torch.utils.data import DataLoader
 
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities._memory import host
-from tests_pytorch.helpers.searching import MIB, Hungry, Limited, cap_memory, finder_at, in_child, on_linux
+from tests_pytorch.helpers.capped import MIB, cap_memory, in_child, on_linux
+from tests_pytorch.helpers.searching import Hungry, Limited, finder_at
 from tests_pytorch.helpers.traced import quiet_trainer
 
 

@@ -22,8 +22,9 @@ from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.tuner._trial.device_randomness import _device_randomness_set_aside
 from lightning.pytorch.tuner._trial.ranks import _Ranks
 from lightning.pytorch.utilities._snapshot.generators import _RandomState
+from tests_pytorch.helpers.capped import MIB, cuda_cap, needs_cpu_scaler, needs_cuda
 from tests_pytorch.helpers.fake_device import FakeDevice, OnDevice
-from tests_pytorch.helpers.searching import MIB, Hungry, Limited, cuda_cap, finder_at, needs_cpu_scaler, needs_cuda
+from tests_pytorch.helpers.searching import Hungry, Limited, finder_at
 from tests_pytorch.helpers.traced import fit_on_ranks, quiet_trainer
 
 MODES = ["power", "binsearch", "estimate"]

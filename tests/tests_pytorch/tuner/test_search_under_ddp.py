@@ -22,7 +22,8 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from tests_pytorch.helpers.searching import MIB, Hungry, Limited, cap_memory, finder_at, on_linux
+from tests_pytorch.helpers.capped import MIB, cap_memory, on_linux
+from tests_pytorch.helpers.searching import Hungry, Limited, finder_at
 from tests_pytorch.helpers.traced import fit_on_ranks, quiet_trainer
 from tests_pytorch.helpers.untraced import Busy, prepare
 

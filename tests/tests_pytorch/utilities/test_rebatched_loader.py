@@ -131,3 +131,14 @@ def test_compiled_graphs(wrap, graphs):
     model.layer = torch.compile(torch.nn.Sequential(model.layer), backend="eager", dynamic=False)
     quiet_trainer(max_epochs=1, limit_val_batches=0).fit(model)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
+
+
+def test_evaluation_counts_the_longer_ranks_samples(tmp_path):
+    model = TracedModel(8)
+    model.val_dataloader = lambda: RebatchedLoader(DataLoader(Shards(4, 8, by_rank=True), 2))
+    assert [len(rank["val_seen"]) for rank in fit_on_ranks(model, tmp_path, names=["val_seen"], max_epochs=2)] == [4, 8]
+
+
+def test_drop_last_as_a_string():
+    with pytest.raises(ValueError, match="`drop_last` must be `True` or `False`, got 'false'"):
+        RebatchedLoader([], 2, drop_last="false")

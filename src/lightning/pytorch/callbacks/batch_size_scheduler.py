@@ -9,7 +9,7 @@
 
 from collections.abc import Iterable, Mapping
 from numbers import Integral
-from typing import Any
+from typing import Any, Optional
 
 from typing_extensions import override
 
@@ -73,13 +73,18 @@ class BatchSizeScheduler(Callback):
     @override
     def on_train_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
         self._follow(trainer, trainer.global_step)
-        if trainer.fit_loop._position.was_reloaded:
+        places = trainer.fit_loop._position.places() if trainer.fit_loop._position.was_reloaded else []
+        size = self._size_at(trainer.global_step)
+        if size is not None and any(place.get("cut", (size,))[0] != size for place in places):
             # the resumed epoch has the checkpoint's batch size, which may predate this step's entry
             trainer.fit_loop._reloader.request(train=True, val=False)
 
     @override
     def on_train_batch_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", *_: Any) -> None:
         self._follow(trainer, trainer.global_step)
+
+    def _size_at(self, global_step: int) -> Optional[int]:
+        return next((size for step, size in reversed(self.schedule.items()) if step <= global_step), None)
 
     def _follow(self, trainer: "pl.Trainer", global_step: int) -> None:
         name = self.batch_arg_name
@@ -88,7 +93,7 @@ class BatchSizeScheduler(Callback):
                 f"`BatchSizeScheduler` found no `{name}` on the model, the datamodule or their `hparams`. Define it and"
                 " use it in `train_dataloader()`, or pass the attribute's name as `batch_arg_name`."
             )
-        size = next((size for step, size in reversed(self.schedule.items()) if step <= global_step), None)
+        size = self._size_at(global_step)
         if size is not None and any(value != size for value in setting.values()):
             setting.set(size)
             trainer.fit_loop._reloader.request(train=True, val=True)

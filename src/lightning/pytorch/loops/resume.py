@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
 import lightning.pytorch as pl
-from lightning.pytorch.loops._data.checkpoint import _SavedPosition
+from lightning.pytorch.loops._data.saved_position import _SavedPosition
 from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.utilities.exceptions import _TunerExitException
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
@@ -60,7 +60,7 @@ class _Resume:
         # the end of a cut epoch has been announced, and programs count on a start after it
         was_announced = epochs.processed == epochs.completed or loop.max_steps == -1
         self.announces_epoch = self.mid_epoch and self._cut_short and was_announced
-        self._position = _SavedPosition(loop, loop._saved_position, loop._combined_loader_states_to_load)
+        self.position = _SavedPosition(loop, loop._saved_position, loop._combined_loader_states_to_load)
         self._batches_before = self._batches.total.processed
 
     @property
@@ -88,11 +88,15 @@ class _Resume:
             return
         loop._combined_loader_states_to_load, loop._saved_position = [], None
         epoch = self._epochs.processed - (self.mid_epoch and self._cut_short)
+        every, exact = loop.trainer.reload_dataloaders_every_n_epochs, loop._position.exact
+        reloads_now = bool(every) and epoch > 0 and epoch % every == 0 and not self.mid_epoch
+        if exact is not None:
+            exact.before_loaders(self.position)
         self._build_loaders(epoch)
         batches = self._batches
         has_rest = batches.current.processed > 0 and (self._batch_in_flight or not batches.is_last_batch)
-        if loop._data_fetcher is not None and self.mid_epoch and (has_rest or self._position.has_places):
-            self._position.find_rest(has_rest or self._batch_in_flight)
+        if loop._data_fetcher is not None and self.mid_epoch and (has_rest or self.position.has_places):
+            self.position.find_rest(has_rest or self._batch_in_flight)
         if self.mid_epoch and self._cut_short and batches.current.ready >= loop.max_batches:
             self.mid_epoch, self.announces_epoch, epoch = False, False, epoch + 1
             loop._position.start_afresh()
@@ -105,19 +109,25 @@ class _Resume:
         _Loop.restarting.fset(loop, self.mid_epoch)
         if loop._data_fetcher is None:
             return
-        every = loop.trainer.reload_dataloaders_every_n_epochs
-        if every and epoch > 0 and epoch % every == 0 and not self.mid_epoch:
+        if reloads_now:
             # this epoch replaces the saved loaders. A reload calls `iter()` once more, which moves a seeded sampler on
             iter(loop._data_fetcher)
         else:
             self._load_states()
+        if exact is not None:
+            exact.after_loaders(have_drawn=reloads_now)
+
+    def before_epoch(self) -> None:
+        if self._loop._position.exact is not None and not self.mid_epoch:
+            self._loop._position.exact.resume_between_epochs()
 
     def start_epoch(self, fetcher: "_DataFetcher") -> None:
         """Creates the iterator, after ``set_epoch`` and ``on_train_epoch_start`` as in any other epoch."""
         self._epoch_loop._batches_that_stepped = self._stepped
         if not self._batches.is_last_batch:
-            iter(fetcher)
-            self._position.put_back_read_ahead(fetcher)
+            self.position.start(fetcher)
+        if self.mid_epoch and (bar := self._loop.trainer.progress_bar_callback) is not None:
+            bar._resume_train_progress(self._batches.current.ready)
 
     def forgiving(self, hook: Callable, name: str) -> Callable:
         """Lets a hook fail that expects the epoch's batches, while none of them has run in this process."""
@@ -161,6 +171,8 @@ class _Resume:
         self._batch_is_open = False
         loop.restarting = False
         loop.on_iteration_done()
+        if self._loop._position.exact is not None and self.mid_epoch:
+            self._loop._position.exact.resume_in_mid_epoch()
         if unfinished:
             loop._validate_next = validate
             loop.on_advance_end(fetcher)
@@ -201,11 +213,11 @@ class _Resume:
 
     def _load_states(self) -> None:
         loop, batches = self._loop, self._batches
-        if self.mid_epoch and not batches.is_last_batch and (batches.current.ready > 0 or self._position.has_places):
-            self._position.load_in_mid_epoch()
+        if self.mid_epoch and not batches.is_last_batch and (batches.current.ready > 0 or self.position.has_places):
+            self.position.load_in_mid_epoch()
             return
         try:
-            self._position.load_between_epochs(batches.is_last_batch if self.mid_epoch else batches.total.ready > 0)
+            self.position.load_between_epochs(batches.is_last_batch if self.mid_epoch else batches.total.ready > 0)
         except Exception as error:
             rank_zero_warn(
                 f"The dataloader state in the checkpoint could not be loaded ({error!r}). The next epoch starts from a"

@@ -10,12 +10,16 @@
 import copy
 import dataclasses
 from collections.abc import Mapping, MutableMapping, Sequence
+from enum import Enum
+from numbers import Number
+from pathlib import PurePath
 from typing import Any, Callable, Optional
 
 import torch
 from lightning_utilities.core.apply_func import is_dataclass_instance, is_namedtuple
 from torch.utils._pytree import SUPPORTED_NODES, _get_node_type
 
+_SHARED = (type(None), Number, str, bytes, Enum, PurePath, torch.device, torch.dtype)  # by all samples of a batch
 _REMEDY = "Give every field the batch as its first dimension, or batch in the dataset and pass `batch_size=None`."
 
 
@@ -44,6 +48,12 @@ def _open(node: Any) -> Optional[_Node]:
         return _Node(dict(zip(keys, values)), lambda new: kind.unflatten_fn(new, context))
     if isinstance(node, (list, tuple)):
         return _Node(dict(enumerate(node)), type(node))
+    if isinstance(node, Mapping) and isinstance(encodings := getattr(node, "_encodings", None), list):
+        # Transformers' `BatchEncoding` keeps one more list beside its items
+        return _Node(
+            {**node, "_encodings": encodings},
+            lambda new: _with_attributes(_with_items(node, dict(zip(node, new))), {"_encodings": new[-1]}),
+        )
     if isinstance(node, Mapping):
         return _Node(dict(node), lambda new: _with_items(node, dict(zip(node, new))))
     if is_dataclass_instance(node):
@@ -121,7 +131,7 @@ class _Layout:
     def __init__(self, batch: Any, size_hint: Optional[int] = None) -> None:
         self._sample_lists: set[str] = set()
         sizes = _possible_sizes(batch) or set()
-        preferred = (size_hint, _leading_size(batch), *sorted(sizes))
+        preferred = (size_hint, _leading_size(batch), *sorted(sizes, reverse=True))
         self._learn(batch, "batch", next((size for size in preferred if size in sizes), None))
 
     def _learn(self, node: Any, path: str, size: Optional[int]) -> None:
@@ -154,13 +164,25 @@ class _Layout:
             raise ValueError(f"`{path}` is one value for a whole batch, and differs between two batches. {_REMEDY}")
         return first
 
-    def size(self, batch: Any) -> int:
+    def size(self, batch: Any, is_strict: bool = False) -> int:
+        """``is_strict`` refuses an object that may hold samples in a way of its own, instead of passing it on
+        whole."""
+        if is_strict and (found := self._opaque(batch, "batch")):
+            raise ValueError(f"`{found[0]}` is a `{found[1]}`, whose samples cannot be told.")
         sizes: dict[int, str] = {}
         self._map(lambda path, nodes: sizes.setdefault(len(nodes[0]), path) and nodes[0], [batch])
         if len(sizes) != 1:
             found = ", ".join(f"`{path}` has {size}" for size, path in sizes.items()) or "it holds no tensor or list"
-            raise ValueError(f"The number of samples in a batch cannot be told: {found}. {_REMEDY}")
+            remedy = "" if is_strict else f" {_REMEDY}"
+            raise ValueError(f"The number of samples in a batch cannot be told: {found}.{remedy}")
         return next(iter(sizes))
+
+    def _opaque(self, node: Any, path: str) -> Optional[tuple[str, str]]:
+        if hasattr(type(node), "shape") or isinstance(node, _SHARED) or path in self._sample_lists:
+            return None
+        if (fields := _fields(node)) is None:
+            return path, type(node).__name__
+        return next(filter(None, (self._opaque(value, f"{path}[{key!r}]") for key, value in fields.items())), None)
 
     def cut(self, batch: Any, start: int, stop: int) -> Any:
         return self._map(lambda _, nodes: nodes[0][start:stop], [batch])

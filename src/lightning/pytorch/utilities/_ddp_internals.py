@@ -9,10 +9,12 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+
+from lightning.pytorch.utilities._snapshot.snapshot import _swapped
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -70,3 +72,47 @@ def _gradients_as_in_buckets(ddp: Any) -> Iterator[None]:
         for parameter in parameters:
             stack.callback(parameter.register_post_accumulate_grad_hook(share).remove)
         yield
+
+
+@contextmanager
+def _wrapper_bypassed(strategy: "pl.strategies.Strategy") -> Iterator[None]:
+    """DDP's forward pass broadcasts buffers, also under ``no_sync``, and makes the backward pass reduce gradients."""
+    wrapper = strategy.model
+    if isinstance(wrapper, DistributedDataParallel):
+        strategy.model = strategy.lightning_module
+    try:
+        yield
+    finally:
+        strategy.model = wrapper
+
+
+class _Reach(torch.autograd.Function):
+    """Its backward pass reaches the parameters and adds nothing, which has DDP take the gradients that they hold."""
+
+    @staticmethod
+    def forward(ctx: Any, *parameters: torch.Tensor) -> torch.Tensor:
+        return parameters[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Any) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
+
+
+def _through_the_wrapper(ddp: DistributedDataParallel, forward: Callable[[Any], Any]) -> Any:
+    with _swapped(ddp.module, forward=forward):
+        return ddp(0)  # on a GPU it needs an argument
+
+
+def _reduce_gradients(ddp: Any) -> None:
+    """Hands the local gradients to DDP's own reducer, so that communication hooks keep working."""
+    if isinstance(ddp, DistributedDataParallel):
+        used = [parameter for parameter in ddp.parameters() if parameter.requires_grad and parameter.grad is not None]
+        # a rank whose parts all had weight 0 has no gradient, and joins in with zeros
+        reached = used or [parameter for parameter in ddp.parameters() if parameter.requires_grad]
+        _through_the_wrapper(ddp, lambda _: _Reach.apply(*reached)).backward()
+
+
+def _broadcast_buffers(ddp: Any) -> None:
+    """As DDP does in the first forward pass after a training step."""
+    if isinstance(ddp, DistributedDataParallel) and ddp.require_forward_param_sync:
+        _through_the_wrapper(ddp, lambda _: None)

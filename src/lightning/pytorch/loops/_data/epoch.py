@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 import lightning.pytorch as pl
 from lightning.fabric.utilities.data import has_iterable_dataset
 from lightning.fabric.utilities.types import _Stateful
+from lightning.pytorch.loops._data.counted import _CountedPosition
 from lightning.pytorch.loops._data.indexed import _IndexedPosition
 from lightning.pytorch.loops._data.length import _end_early, _ran_dry, _set_length
 from lightning.pytorch.loops._data.loader_state import _StateLog
@@ -38,6 +39,8 @@ class _EpochPosition:
         self.fetcher: Optional[_DataFetcher] = None  # set while an epoch runs
         self.full_length: Optional[_Count] = None  # set while this epoch has another
         self.is_deferring = False
+        self.exact: Any = None  # set by `ExactResume`
+        self.ahead = 0  # batches that are held outside the loaders, and count as consumed by them
         self.was_reloaded = False  # in this epoch, or is about to be
         self.reload_is_pending = False
         self.cycled: list[bool] = []  # the parts of `max_size_cycle` that are only being repeated
@@ -45,7 +48,7 @@ class _EpochPosition:
     def consumed(self) -> int:
         if isinstance(self.fetcher, _DataLoaderIterDataFetcher):  # a step takes any number of batches
             return self.fetcher.fetched
-        return self._loop.epoch_loop.batch_progress.current.processed
+        return self._loop.epoch_loop.batch_progress.current.processed + self.ahead
 
     def unwrap(self, wrapper: Iterator[Any], iterator: Iterator[Any]) -> None:
         running = self._running("iterators")
@@ -85,7 +88,7 @@ class _EpochPosition:
         if isinstance(loader, DataLoader) and not has_iterable_dataset(loader) and "batch_sampler" in vars(loader):
             return _IndexedPosition(loader, self)
         if not isinstance(loader, _Stateful):
-            return _Position(loader, self)
+            return _CountedPosition(loader, self)
         position = _StatefulPosition(loader, self)
         position.fraction = self.fraction
         return position
@@ -149,9 +152,10 @@ class _EpochPosition:
         """Called when ``fetcher`` has been started, and has been told how many batches the epoch has had."""
         self.fetcher, consumed = fetcher, self._loop.batch_idx + 1
         for part in self.parts:
-            part.anchor = fetcher.fetched if isinstance(fetcher, _DataLoaderIterDataFetcher) else consumed
+            part.anchor = fetcher.fetched if isinstance(fetcher, _DataLoaderIterDataFetcher) else consumed + self.ahead
             if consumed and isinstance(part, _IndexedPosition) and part.has_restarted:
                 part.limit_to(self._loop.max_batches)
+        self.ahead = 0
         if len(flags := self._running("_consumed")) == len(self.cycled):
             flags[:] = [new or old for new, old in zip(flags, self.cycled)]
         if self.full_length is not None and self._loop.max_batches != math.inf:
@@ -167,6 +171,8 @@ class _EpochPosition:
 
     def teardown(self) -> None:
         loader, self.fetcher = self._loop._combined_loader, None
+        if self.exact is not None:
+            self.exact.teardown()
         if loader is not None and self._running("iterators") and not self._loop.trainer.interrupted:
             self.states.before_teardown(loader)
         self.states.takes_every_state = False

@@ -25,9 +25,8 @@ from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.loops._data import order as orders
 from lightning.pytorch.loops._data.order import _MOST_LISTED_INDICES, _Draw, _Order
 from lightning.pytorch.loops._data.position import _Count, _Epoch, _Place, _Position, _WatchedStart
+from lightning.pytorch.loops._data.reshard import _recipe
 from lightning.pytorch.utilities import _loader_internals as internals
-from lightning.pytorch.utilities._snapshot.data import _generators_of
-from lightning.pytorch.utilities._snapshot.generators import _generator_state, _set_generator_state
 
 _HEAD_INDICES = 8  # that a checkpoint holds, to tell whether the resumed sampler gives the same order
 
@@ -86,7 +85,7 @@ class _IndexedPosition(_Position):
         place, loaded, self._next, self._loaded = self._next, self._loaded, None, None
         self._forget_pass()
         self._has_begun = True
-        iterator = self._begin_whole_pass() if place is None else self._begin_rest(place)
+        iterator = self._begin_whole_pass() if place is None or place["order"] is None else self._begin_rest(place)
         if place is None and loaded is not None:
             self._start, self._order, self.end = loaded["consumed"], loaded["order"], loaded["end"]
         with suppress(TypeError):  # an iterator of a subclass's own may allow no weak reference
@@ -204,17 +203,24 @@ class _IndexedPosition(_Position):
             "consumed": min(self._consumed, end),
             "cut": self._cut,
             "is_own_order": self._is_own_order,
+            "is_drawn": order is not None or not self._has_begun,
             "samples": sized_len(self.loader.dataset),
             "obstacle": self._obstacle(for_another_loader=True),
         }
 
     @override
     def to_plain_data(self, place: _Place) -> _Place:
-        if self._next is None and place["order"] is not None and place["order"].origin is None:
+        if (
+            self._next is None
+            and place["order"] is not None
+            and place["order"] is self._order
+            and self._order.origin is None
+        ):
             self._check_order()
-            place = self.place()
+            is_known = self._order.known_from <= place["consumed"]
+            place = {**place, "order": self._order if is_known else None, "is_own_order": False}
         plain = {key: value for key, value in place.items() if key not in ("order", "obstacle")}
-        plain["generators"] = list(map(_generator_state, self._generators()))
+        plain["sampler"] = _recipe(self.sampler)
         order, left = place["order"], place["end"] - place["consumed"]
         if order is not None and order.origin is not None:
             if order.head is None:
@@ -229,21 +235,16 @@ class _IndexedPosition(_Position):
                 return {**plain, "indices": [list(map(int, batch)) for batch in rest]}
         return plain
 
-    def _generators(self) -> list[Any]:
-        return _generators_of(self.loader.generator, self.sampler, self.loader.dataset, self.loader.collate_fn)
-
-    def set_generators(self, place: _Place) -> None:
-        states, generators = place.get("generators", []), self._generators()
-        for generator, state in zip(generators, states) if len(states) == len(generators) else ():
-            _set_generator_state(generator, state)
-
     @override
     def go_on_from(self, place: _Place) -> Optional[str]:
         is_live = "order" in place  # and not from a checkpoint
         if reason := place.get("obstacle") or self._obstacle(for_another_loader=is_live):
             return reason
         if "consumed" not in place:
-            return "the old one had no indices"
+            return "its place was not saved in a form that fits it"
+        if not (is_live or place.get("is_drawn", True) or place["consumed"]):
+            self._next = {**place, "cut": self.cut, "order": None}  # its first batch is going to draw the order
+            return None
         samples = sized_len(self.loader.dataset)
         if (place["length"], place.get("samples", samples)) != (sized_len(self.sampler), samples):
             return "its length has changed"
@@ -287,6 +288,12 @@ class _IndexedPosition(_Position):
     def batches_left(self) -> _Count:
         assert self._next is not None
         return _batches_in(self._next["end"] - self._next["consumed"], *self._next["cut"])
+
+    def take_over_generator(self, old: _Position) -> None:
+        """After a reload, later epochs get the orders that they would have had."""
+        own, theirs = orders._generator(self.sampler), orders._generator(getattr(old, "sampler", None))
+        if isinstance(own, torch.Generator) and isinstance(theirs, torch.Generator):
+            own.set_state(theirs.get_state())
 
     def limit_to(self, batches: _Count) -> None:
         """Notes that the epoch ends after ``batches``, so that a new batch size gets the same samples."""

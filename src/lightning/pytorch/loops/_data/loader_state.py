@@ -73,11 +73,6 @@ class _StateLog:
                     return True
         return False
 
-    def shift(self, batches: int) -> None:
-        """Allows for batches that come before the loaders' own."""
-        self._states = {fetched + batches: states for fetched, states in self._states.items()}
-        self.fetched += batches
-
     def is_known_at(self, batches: int) -> bool:
         fetcher = self._loop._data_fetcher
         return batches in self._states or not getattr(fetcher, "batches", None)

@@ -10,11 +10,15 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, Optional, Protocol, Union
 
+from lightning.pytorch.utilities._snapshot.data import _generators_of
+from lightning.pytorch.utilities._snapshot.generators import _generator_state, _plain_state, _set_generator_state
+
 _Count = Union[int, float]  # of batches or samples. It is infinite where there is no length
 _Place = dict[str, Any]
 
 
 class _Epoch(Protocol):
+    exact: Any  # not `None` with `ExactResume`
     is_deferring: bool  # the loaders are being set up, and are not to be started yet
 
     def consumed(self) -> int:
@@ -31,7 +35,7 @@ class _Epoch(Protocol):
 class _Position(Iterable):
     """Stands for one dataloader inside a ``CombinedLoader``, and hands out that loader's own iterator.
 
-    This kind only counts batches. It serves loaders that have neither indices nor a state.
+    The subclasses are the kinds of loader: indexed, stateful and counted.
 
     """
 
@@ -68,6 +72,15 @@ class _Position(Iterable):
     def place(self) -> _Place:
         """Where training stands in this loader."""
         return {}
+
+    def generator_states(self) -> list[Any]:
+        """Of the random generators that the loader holds, on which its later passes depend."""
+        return [_plain_state(_generator_state(generator)) for generator in _generators_of(self.loader)]
+
+    def set_generators(self, states: list[Any]) -> None:
+        generators = _generators_of(self.loader)
+        for generator, state in zip(generators, states) if len(states) == len(generators) else ():
+            _set_generator_state(generator, state)
 
     def to_plain_data(self, place: _Place) -> _Place:
         """``place`` for a checkpoint."""

@@ -7,11 +7,13 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Replaces the training dataloaders between two accumulation windows, for ``Trainer.reload_dataloaders``."""
 
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Optional
 
 from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.loops._data.batch_size import _BatchSizeSetting, _given_loaders
+from lightning.pytorch.loops._data.indexed import _IndexedPosition
 from lightning.pytorch.loops._data.length import _end_early
 from lightning.pytorch.loops._data.stateful import _StatefulPosition
 from lightning.pytorch.loops._data.step_plan import _StepPlan
@@ -198,7 +200,7 @@ class _Reloader:
         loop, trainer, old = self._loop, self._loop.trainer, self._loop._combined_loader
         assert old is not None
         parts, iterators = old.flattened, list(getattr(old._iterator, "iterators", []))
-        kept = _Snapshot()
+        kept, old_positions = _Snapshot(), self._position.parts
         kept.keep_random_state()
         for owner, names in ((loop, ("_last_train_dl_reload_epoch",)), (trainer, _CLOCKS)):
             for name in filter(vars(owner).__contains__, names):
@@ -210,8 +212,10 @@ class _Reloader:
             _stop_workers(*(getattr(found, "iterator", found) for found in iterators), *map(_kept_iterator, parts))
             for part in parts:
                 _start_afresh(part)
-            for position in self._position.parts:
+            for position, before in zip_longest(self._position.parts, old_positions[: len(self._position.parts)]):
                 _set_sampler_epoch(position.loader, trainer.current_epoch)
+                if isinstance(position, _IndexedPosition) and not as_at_setup:
+                    position.take_over_generator(before)
             if as_at_setup and loop._data_fetcher is not None:
                 iter(loop._data_fetcher)
         finally:
@@ -223,4 +227,4 @@ class _Reloader:
         loop = self._loop
         self.plan.check(loop.max_batches - consumed, self._position.full_length or loop.max_batches)
         if (bar := loop.trainer.progress_bar_callback) is not None:
-            bar._set_train_total(min(loop.max_batches, consumed + bar.total_train_batches))
+            bar._set_train_total(bar._train_total_after(consumed))

@@ -18,6 +18,8 @@ import lightning.pytorch as pl
 from lightning.pytorch.callbacks.callback import Callback
 from lightning.pytorch.utilities._memory.gauge import _Gauge
 
+_SKIPPABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop)  # they accept empty groups
+
 
 class _AfterEachOperation(TorchDispatchMode):
     def __init__(self, meter: "_Meter") -> None:
@@ -61,6 +63,7 @@ class _Meter(Callback):
         self._gauge, self._by_operation = gauge, by_operation
         self._training, self._evaluation = _Peaks(), _Peaks()
         self._current = self._training
+        self.constant_peak = 0  # of the optimizer's step, in a probe
         self._mode = ExitStack()
         self._state_before: Optional[tuple[int, int]] = None
         self._step_before, self._has_added_a_step = 0, False
@@ -103,8 +106,23 @@ class _Meter(Callback):
                     parameter.grad.nan_to_num_(0.0, 0.0, 0.0)
 
     @override
+    def on_before_optimizer_step(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", *_: Any) -> None:
+        """The optimizer's memory is the same at every size, so a probe leaves out a step whose state is made."""
+        if not (self._by_operation and pl_module.automatic_optimization):
+            return
+        self.stop()
+        self.mark()
+        if trainer.scaler is None and self._state_before == _count_state(trainer) and _count_state(trainer)[0]:
+            for group in trainer.optimizers[0].param_groups if type(trainer.optimizers[0]) in _SKIPPABLE else ():
+                self._mode.callback(group.__setitem__, "params", group["params"])
+                group["params"] = []
+
+    @override
     def on_train_batch_end(self, trainer: "pl.Trainer", *_: Any) -> None:
         self.stop()
+        if self._by_operation and trainer.lightning_module.automatic_optimization:
+            self.constant_peak = max(self.constant_peak, self._gauge.peak())
+            self._gauge.reset_peak()
         self.mark()
         if trainer.global_step == self._step_before:
             return

@@ -102,7 +102,10 @@ class _Search:
                 history.append(_for_the_report(decision.size, result))
                 self._results.append(result)
             if result.onednn_is_stuck:  # the other kernels take other amounts of memory, so the trials so far are void
-                _turn_onednn_off()
+                _turn_onednn_off(
+                    "The search starts again. To keep it, use `mode='estimate'`, which stays clear of the limit, or set"
+                    " the batch size yourself in a new process."
+                )
                 evidence = replace(evidence, trials=(), start=max(decision.size // 2, 1))
         if decision.size is not None:
             _log_answer(evidence, decision.size, options)

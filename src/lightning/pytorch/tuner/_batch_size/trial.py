@@ -91,7 +91,7 @@ class _SizeTrials:
         self._trainer, self._session, self._options, self._ranks = trainer, session, options, ranks
         self._setting, self._is_oom_error = setting, is_oom_error
         self._gauge = gauge._gauge_for(trainer.strategy.root_device, trainer.num_devices)
-        self._demand = _Demand(0)
+        self._demand, self._has_probed = _Demand(0), False
 
     def run(self, wanted: _Try) -> _Result:
         return _worst(self._ranks.vote(partial(self._attempt, wanted)))
@@ -122,7 +122,7 @@ class _SizeTrials:
                 gc.collect()
         self._gauge.release()  # the vote needs room too
         if (after := self._gauge.read()) is not None:
-            peak, budget = max(meter.peaks, default=after.in_use), after.budget
+            peak, budget = max(meter.constant_peak, *meter.peaks, after.in_use), after.budget
             if result.memory is not None:
                 budget = min(budget, result.memory.budget)
             peaks = meter.peaks if wanted.is_probe else ()
@@ -135,9 +135,16 @@ class _SizeTrials:
 
     def _try(self, trial: _Trial, wanted: _Try, result: _Result) -> None:
         trainer, options, size = self._trainer, self._options, wanted.size
-        steps = 1 if wanted.is_probe else options.steps_per_trial
+        # a trial's first step is there to make the optimizer's state, which in an estimate a probe has done
+        steps = (
+            1
+            if wanted.is_probe
+            else max(options.steps_per_trial - (self._has_probed and options.mode == "estimate"), 1)
+        )
+        self._has_probed |= wanted.is_probe
         evaluation_batches = max(steps, 1 + _tries_algorithms(trainer))
         self._setting.set(size)
+        trainer._micro_batches = None  # in parts, any size would fit
         if (window := options.accumulation_for(size, trainer)) is not None or wanted.is_probe:
             trainer.accumulate_grad_batches = min(window or trainer.accumulate_grad_batches, _SHORT_WINDOW)
         # the hooks run on all ranks together, since they may wait for each other

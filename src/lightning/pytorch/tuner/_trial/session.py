@@ -193,6 +193,7 @@ class _TrialSession:
                 "callbacks": list(callbacks),
                 "_loggers": [DummyLogger()] if trainer.loggers else [],
                 "_logger_connector": _LoggerConnector(trainer),
+                "_micro_batches": trainer._micro_batches and trainer._micro_batches.for_a_trial(),
                 "profiler": PassThroughProfiler(),
                 **_throw_away_loops(trainer),
             }

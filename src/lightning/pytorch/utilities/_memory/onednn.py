@@ -31,10 +31,9 @@ def _onednn_is_stuck() -> bool:
     return False
 
 
-def _turn_onednn_off() -> None:
+def _turn_onednn_off(remedy: str) -> None:
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     rank_zero_warn(
         "oneDNN ran out of memory while compiling a kernel, and cannot compile another in this process. It is now"
-        " turned off, which makes convolutions slower, and the search starts again. To keep it, use `mode='estimate'`,"
-        " which stays clear of the limit, or set the batch size yourself in a new process."
+        f" turned off, which makes convolutions slower. {remedy}"
     )

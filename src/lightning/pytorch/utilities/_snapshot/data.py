@@ -27,6 +27,7 @@ from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
 
 _MOVING = (DataLoader, Sampler, IterableDataset, _DatasetSamplerWrapper)
 _MOVING_ATTRIBUTES = ("sampler", "batch_sampler", "loader", "_sampler")
+_NOT_SEARCHED = ("_iterator", "next_iter_state")  # the run's own iterator, which no one else gets, and saved data
 _MOST_COPIED_ITEMS = 1_000_000  # a longer list is taken for data, which does not change
 _MOST_SEARCHED_ITEMS = 64  # a longer list is not searched for more loaders and generators
 _MOST_PLAIN_OBJECTS = 4  # in a row. That reaches the generator of a transform in a pipeline in a pipeline
@@ -78,7 +79,7 @@ class _Walk:
             if is_moving and attributes is getattr(value, "__dict__", None):
                 yield attributes
             for name, item in list(attributes.items()) if depth <= _MOST_PLAIN_OBJECTS else ():
-                if name != "_iterator":  # the run's own iterator, which no one else gets
+                if name not in _NOT_SEARCHED and not name.startswith("__pl_"):
                     yield from self._visit(item, is_moving and name in _MOVING_ATTRIBUTES, is_moving, depth)
 
 

@@ -5,18 +5,13 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Reads and sets the state of random generators.
-
-Every state is plain data, which a checkpoint can hold.
-
-"""
+"""Reads and sets the state of random generators."""
 
 import random
 import sys
 from typing import Any, Optional
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 
 
 def _is_generator(value: Any) -> bool:
@@ -32,8 +27,18 @@ def _generator_state(generator: Any) -> Any:
         return generator.get_state()
     if hasattr(generator, "getstate"):
         return generator.getstate()
-    state = generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator.bit_generator.state
-    return apply_to_collection(state, sys.modules["numpy"].ndarray, lambda array: array.tolist())
+    return generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator.bit_generator.state
+
+
+def _plain_state(state: Any) -> Any:
+    """For a checkpoint.
+
+    NumPy takes lists in place of its arrays.
+
+    """
+    if isinstance(state, dict):
+        return {key: _plain_state(value) for key, value in state.items()}
+    return state.tolist() if type(state).__module__ == "numpy" else state
 
 
 def _set_generator_state(generator: Any, state: Any) -> Any:
@@ -84,3 +89,10 @@ class _RandomState:
         device = self._device
         if device is not None and device.type in self.states:
             _device_api(device).set_rng_state(self.states[device.type].cpu(), *_device_arguments(device))
+
+    def state_dict(self) -> dict[str, Any]:
+        return _plain_state(self.states)
+
+    def load_state_dict(self, states: dict[str, Any]) -> None:
+        self.states = states
+        self.restore()

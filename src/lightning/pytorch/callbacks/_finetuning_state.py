@@ -1,0 +1,62 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Which parameters a finetuning callback has made trainable, for a resumed run."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch.nn.modules.batchnorm import _BatchNorm
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
+_KEY, _VERSION = "finetuning", 1
+
+
+class _Trainable:
+    """Those in a group that was added to an optimizer are.
+
+    A checkpoint names only the others that have changed.
+
+    """
+
+    def __init__(self) -> None:
+        self._at_start: dict[str, bool] = {}
+        self._groups_at_start: list[int] = []
+        self._saved: dict[str, bool] = {}
+
+    def note_start(self, trainer: "pl.Trainer") -> None:
+        self._at_start = {name: p.requires_grad for name, p in trainer.lightning_module.named_parameters()}
+        self._groups_at_start = [len(optimizer.param_groups) for optimizer in trainer.optimizers]
+
+    def _expected(self, trainer: "pl.Trainer") -> dict[str, bool]:
+        groups = (
+            g
+            for optimizer, count in zip(trainer.optimizers, self._groups_at_start)
+            for g in optimizer.param_groups[count:]
+        )
+        added = {id(parameter) for group in groups for parameter in group["params"]}
+        parameters = trainer.lightning_module.named_parameters()
+        return {name: self._at_start.get(name, p.requires_grad) or id(p) in added for name, p in parameters}
+
+    def save(self, trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
+        expected, parameters = self._expected(trainer), trainer.lightning_module.named_parameters()
+        if changed := {name: p.requires_grad for name, p in parameters if p.requires_grad != expected[name]}:
+            checkpoint[_KEY] = {"version": _VERSION, "requires_grad": changed}
+
+    def load(self, checkpoint: dict[str, Any]) -> None:
+        self._saved = checkpoint.get(_KEY, {}).get("requires_grad", {})
+
+    def restore(self, trainer: "pl.Trainer") -> None:
+        """Called once the optimizers have their groups back."""
+        flags = {**self._expected(trainer), **self._saved}
+        for name, parameter in trainer.lightning_module.named_parameters():
+            if parameter.requires_grad != flags[name]:
+                parameter.requires_grad = flags[name]
+                module = trainer.lightning_module.get_submodule(name.rpartition(".")[0])
+                if isinstance(module, _BatchNorm):
+                    module.track_running_stats = flags[name]

@@ -1,0 +1,64 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""What ``micro_batch_size`` accepts, and what it refuses before a run starts."""
+
+from numbers import Real
+from typing import Any, Optional
+
+from torch.nn.modules.batchnorm import SyncBatchNorm, _BatchNorm
+
+import lightning.pytorch as pl
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+
+_STEPS = {"fit": ("training_step", "validation_step"), "validate": ("validation_step",), "test": ("test_step",)}
+
+
+def _parse_size(value: Any) -> Optional[int]:
+    """Returns ``None`` for ``"auto"``."""
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real) or value % 1 != 0 or value < 1:
+        raise MisconfigurationException(f"`micro_batch_size` must be a positive int, 'auto' or `None`, got {value!r}.")
+    return int(value)  # type: ignore[call-overload]
+
+
+def _is_sharded(trainer: "pl.Trainer") -> bool:
+    return isinstance(trainer.strategy, pl.strategies.ModelParallelStrategy)
+
+
+def _obstacle(trainer: "pl.Trainer", is_auto: bool) -> Optional[str]:
+    model, strategy, kinds = trainer.lightning_module, trainer.strategy, pl.strategies
+    steps = _STEPS.get(trainer.state.fn or "", ("predict_step",))
+    if trainer.state.fn == "fit" and not model.automatic_optimization:
+        return "with manual optimization, where the model calls `backward` itself. Split the batch in `training_step`"
+    if any(is_param_in_hook_signature(getattr(model, step), "dataloader_iter", explicit=True) for step in steps):
+        return "with `dataloader_iter`, where the step fetches its own batches. Take `batch` instead"
+    is_plain = isinstance(strategy, (kinds.SingleDeviceStrategy, kinds.DDPStrategy))
+    if isinstance(strategy, (kinds.DeepSpeedStrategy, kinds.XLAStrategy, kinds.SingleDeviceXLAStrategy)) or not (
+        is_plain or _is_sharded(trainer)
+    ):
+        return f"with `{type(strategy).__name__}`. Use one device, DDP or `ModelParallelStrategy`"
+    if getattr(strategy, "_ddp_kwargs", {}).get("static_graph"):
+        return "with `static_graph=True`, which counts backward passes. Turn that off"
+    talks = (isinstance(m, SyncBatchNorm) or getattr(m, "dist_sync_on_step", False) for m in model.modules())
+    if is_auto and trainer.world_size > 1 and (_is_sharded(trainer) or strategy._layer_sync is not None or any(talks)):
+        return (
+            "as 'auto' where ranks communicate inside the step (sharding, SyncBatchNorm, `dist_sync_on_step`), since"
+            " one that runs out of memory would leave the others waiting. Give a fixed size"
+        )
+    return None
+
+
+def _check_is_served(trainer: "pl.Trainer", is_auto: bool) -> None:
+    if (obstacle := _obstacle(trainer, is_auto)) is not None:
+        raise MisconfigurationException(f"`micro_batch_size` cannot be used {obstacle}, or leave it out.")
+
+
+def _has_training_batch_norm(model: "pl.LightningModule") -> bool:
+    return any(isinstance(module, _BatchNorm) and module.training for module in model.modules())

@@ -1,0 +1,158 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+import multiprocessing
+import os
+import signal
+import warnings
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from lightning.pytorch.callbacks import ExactResume, LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from tests_pytorch.helpers.capped import on_linux
+from tests_pytorch.helpers.exact_runs import Model, case, fit
+from tests_pytorch.helpers.ranks import orders_on_ranks
+from tests_pytorch.helpers.traced import Stream, TracedModel, quiet_trainer
+
+
+def plain_case(loader="shuffled", **flags):
+    flags = {"accumulate_grad_batches": 3, "val_check_interval": 3, **flags}
+    return {
+        **case(0),
+        "loader": loader,
+        "workers": {},
+        "ranks": 1,
+        "schedule": None,
+        "saving": {"every_n_train_steps": 1},
+        "flags": flags,
+    }
+
+
+def fail_at(hook, batches, action):
+    def fail(trainer, *_):
+        if trainer.fit_loop.total_batch_idx == batches:
+            action()
+
+    return LambdaCallback(**{hook: fail})
+
+
+@pytest.mark.parametrize("loader", ["shuffled", "generator", "stateful", "stream", "stateful stream"])
+@pytest.mark.parametrize(
+    ("hook", "batches"),
+    [
+        ("on_train_batch_start", 8),
+        ("on_before_backward", 11),
+        ("on_train_batch_start", 12),
+        ("on_validation_batch_end", 10),
+    ],
+)
+def test_checkpoint_from_an_exception(tmp_path, loader, hook, batches):
+    crash = [OnExceptionCheckpoint(tmp_path), fail_at(hook, batches, lambda: 1 / 0)]
+    with pytest.raises(ZeroDivisionError):
+        fit(plain_case(loader), tmp_path, 1, callbacks=crash)
+    (resumed,) = fit(plain_case(loader), tmp_path, 2, tmp_path / "on_exception.ckpt")
+    assert resumed["end"] == fit(plain_case(loader), tmp_path / "whole", 1)[0]["end"]
+
+
+@on_linux
+def test_checkpoint_from_sigterm_in_an_open_window(tmp_path):
+    stop = [
+        OnExceptionCheckpoint(tmp_path),
+        fail_at("on_train_batch_start", 9, lambda: os.kill(os.getpid(), signal.SIGTERM)),
+    ]
+    with pytest.raises(SIGTERMException):
+        fit(plain_case(), tmp_path, 1, callbacks=stop)
+    path = tmp_path / "on_exception.ckpt"
+    assert torch.load(path, weights_only=True)["loops"]["fit_loop"]["state_dict"]["position"]["ranks"][0]["run"][
+        "gradients"
+    ]
+    assert fit(plain_case(), tmp_path, 2, path)[0]["end"] == fit(plain_case(), tmp_path / "whole", 1)[0]["end"]
+
+
+@on_linux
+def test_process_that_is_killed(tmp_path):
+    kill = fail_at("on_train_batch_start", 13, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    process = multiprocessing.get_context("fork").Process(
+        target=fit, args=(plain_case(), tmp_path, 1, None, Model, [kill])
+    )
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+    latest = max((tmp_path / "all").iterdir())
+    assert fit(plain_case(), tmp_path, 2, latest)[0]["end"] == fit(plain_case(), tmp_path / "whole", 1)[0]["end"]
+
+
+def test_gradients_that_hold_half_a_batch_are_reported(tmp_path):
+    crash = [OnExceptionCheckpoint(tmp_path), fail_at("on_after_backward", 1, lambda: 1 / 0)]
+    with pytest.warns(UserWarning, match="not resume exactly.*a part of the batch"), pytest.raises(ZeroDivisionError):
+        fit(plain_case(), tmp_path, 1, callbacks=crash)
+
+
+def run(tmp_path, loader, *callbacks, ckpt_path=None, **flags):
+    model, saver = (
+        TracedModel(loader=lambda _: loader),
+        ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=5, save_top_k=-1),
+    )
+    quiet_trainer(max_epochs=1, enable_checkpointing=True, callbacks=[saver, *callbacks], **flags).fit(
+        model, ckpt_path=ckpt_path
+    )
+    return model
+
+
+@pytest.mark.parametrize("size", [3, 8, 16])
+def test_skipping_loads_no_sample_whatever_the_new_size(tmp_path, size):
+    class Noting(Dataset):
+        loaded = []
+
+        def __len__(self):
+            return 64
+
+        def __getitem__(self, index):
+            self.loaded.append(index)
+            return index
+
+    whole = run(tmp_path, DataLoader(Noting(), 8, shuffle=True), ExactResume()).order()
+    Noting.loaded.clear()
+    resumed = run(tmp_path, DataLoader(Noting(), size, shuffle=True), ExactResume(), ckpt_path=tmp_path / "step=5.ckpt")
+    assert resumed.order() == Noting.loaded == whole[40:]
+    assert resumed.sizes()[0] == size
+
+
+def test_stream_is_read_forward_with_progress_shown(tmp_path, capsys):
+    run(tmp_path, DataLoader(Stream(64), 8), ExactResume())
+    assert run(tmp_path, DataLoader(Stream(64), 8), ExactResume(), ckpt_path=tmp_path / "step=5.ckpt").order() == list(
+        range(40, 64)
+    )
+    assert "Reading up to the checkpoint" in capsys.readouterr().err
+
+
+def test_workers_get_a_warning_with_the_remedy(tmp_path):
+    with pytest.warns(UserWarning, match="inside dataloader workers.*seed a generator in `__getitem__`"):
+        run(tmp_path, DataLoader(range(8), 8, num_workers=1), ExactResume())
+
+
+def test_checkpoint_saved_without_it_resumes_as_before_with_one_warning(tmp_path):
+    run(tmp_path, DataLoader(range(64), 8))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        resumed = run(tmp_path, DataLoader(range(64), 8), ExactResume(), ckpt_path=tmp_path / "step=5.ckpt")
+    assert sum("ExactResume" in str(warning.message) for warning in caught) == 1
+    assert resumed.events == run(tmp_path, DataLoader(range(64), 8), ckpt_path=tmp_path / "step=5.ckpt").events
+
+
+@on_linux
+@pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 1), (2, 3)])
+@pytest.mark.parametrize("sampler", ["shuffled", "subset"])
+def test_plain_loader_goes_on_among_another_number_of_ranks(tmp_path, before, after, sampler):
+    options = (
+        {"shuffle": True} if sampler == "shuffled" else {"sampler": torch.utils.data.SubsetRandomSampler(range(60))}
+    )
+    orders = orders_on_ranks(tmp_path, lambda _: DataLoader(range(60), 2, **options), before, after, ExactResume())
+    assert sorted(orders) == list(range(60))

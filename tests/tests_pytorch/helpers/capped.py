@@ -1,0 +1,71 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Real memory caps."""
+
+import contextlib
+import ctypes
+import gc
+import multiprocessing
+import sys
+import traceback
+
+import pytest
+import torch
+
+from lightning.pytorch.utilities._memory.host import _process_status
+
+MIB = 2**20
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs `setrlimit` and /proc")
+
+
+def cap_memory(headroom):
+    """Makes allocations fail beyond ``headroom`` bytes more than the process has now."""
+    import resource
+
+    libc = ctypes.CDLL(None)
+    libc.mallopt(-3, 2**16)  # M_MMAP_THRESHOLD: freed tensors leave no holes, so the limit is sharp
+    # the garbage and the holes that earlier tests left in the heap would be room beyond the cap
+    gc.collect()
+    used = _process_status()["VmData"]
+    while _process_status()["VmData"] <= used:
+        libc.malloc(MIB // 2)
+    resource.setrlimit(resource.RLIMIT_DATA, (_process_status()["VmData"] + headroom, resource.RLIM_INFINITY))
+
+
+def in_child(function):
+    """Returns what ``function`` returns in a forked process."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+
+    def run():
+        try:
+            sender.send((function(), None))
+        except BaseException:
+            sender.send((None, traceback.format_exc()))
+
+    process = context.Process(target=run)
+    process.start()
+    sender.close()
+    value, error = receiver.recv()
+    process.join()
+    assert error is None, error
+    return value
+
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_cpu_scaler = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="needs torch 2.3")
+
+
+@contextlib.contextmanager
+def cuda_cap(size):
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(size / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

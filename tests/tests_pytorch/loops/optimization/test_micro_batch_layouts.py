@@ -1,0 +1,130 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+from collections import UserDict, namedtuple
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from lightning.pytorch import LightningModule
+from tests_pytorch.helpers.traced import quiet_trainer
+
+Pair = namedtuple("Pair", "ids names")
+
+
+@dataclass
+class Record:
+    ids: np.ndarray
+    task: str = "sorting"
+
+
+class Echo(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.parts = []
+
+    def predict_step(self, batch, batch_idx):
+        self.parts.append(batch)
+        return batch
+
+
+def predict(collate, model=None, size=2):
+    model = model or Echo()
+    return quiet_trainer(micro_batch_size=size).predict(
+        model, DataLoader(range(9), batch_size=5, collate_fn=collate)
+    ), model.parts
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [
+        torch.tensor,
+        lambda ids: [f"text {i}" for i in ids],
+        lambda ids: (torch.tensor(ids), torch.tensor(ids)),
+        lambda ids: UserDict(
+            x=torch.tensor(ids)[:, None], pair=Pair(torch.tensor(ids), list(map(str, ids))), mask=None
+        ),
+        lambda ids: Record(np.array(ids)),
+        lambda ids: ([torch.full((3, 1 + i), i) for i in ids], [{"boxes": torch.ones(i, 4)} for i in ids]),
+    ],
+    ids=["tensor", "strings", "tuple", "mapping", "dataclass", "lists of samples"],
+)
+def test_batch_is_split_and_joined(collate):
+    predictions, parts = predict(collate)
+    assert list(map(str, parts)) == [str(collate(ids)) for ids in ([0, 1], [2, 3], [4], [5, 6], [7, 8])]
+    assert list(map(str, predictions)) == [str(collate(ids)) for ids in ([0, 1, 2, 3, 4], [5, 6, 7, 8])]
+
+
+def test_batch_encoding():
+    transformers = pytest.importorskip("transformers")
+
+    def collate(ids):
+        return transformers.BatchEncoding(
+            {"input_ids": torch.tensor(ids)[:, None]}, [Record(i) for i in ids], n_sequences=1
+        )
+
+    class Model(Echo):
+        def predict_step(self, batch, batch_idx):
+            assert type(batch) is transformers.BatchEncoding
+            assert [encoding.ids for encoding in batch.encodings] == batch.input_ids.flatten().tolist()
+            return batch.input_ids
+
+    assert torch.cat(predict(collate, Model())[0]).flatten().tolist() == list(range(9))
+
+
+@pytest.mark.parametrize(
+    ("collate", "message"),
+    [
+        (lambda ids: {"x": torch.tensor(ids), "graph": object()}, r"`batch\['graph'\]` is a `object`"),
+        (lambda ids: {"x": torch.tensor(ids), "edges": torch.ones(2, 7)}, r"`batch\['edges'\]` has 2"),
+    ],
+)
+def test_batch_that_cannot_be_split(collate, message):
+    with pytest.raises(ValueError, match=f"{message}.*Override `split_batch`"):
+        predict(collate)
+
+
+def test_hook_splits_graphs():
+    geometric = pytest.importorskip("torch_geometric.data")
+
+    class OnGraphs(Echo):
+        def split_batch(self, batch, size):
+            parts = [batch[start : start + size] for start in range(0, batch.num_graphs, size)]
+            return [(geometric.Batch.from_data_list(part), len(part)) for part in parts]
+
+        def predict_step(self, batch, batch_idx):
+            self.parts.append(batch.num_graphs)
+            return batch.x
+
+    def collate(ids):
+        return geometric.Batch.from_data_list([geometric.Data(x=torch.full((1 + i, 1), i)) for i in ids])
+
+    with pytest.raises(ValueError, match="`batch` is a `DataBatch`"):
+        predict(collate)
+    predictions, parts = predict(collate, OnGraphs())
+    assert (parts, torch.cat(predictions).tolist()) == ([2, 2, 1, 2, 2], collate(range(9)).x.tolist())
+
+
+def test_hook_that_returns_no_counts():
+    class Forgetful(Echo):
+        def split_batch(self, batch, size):
+            return batch.split(2)
+
+    with pytest.raises(ValueError, match="pairs of a part and its number of samples"):
+        predict(torch.tensor, Forgetful())
+
+
+def test_predictions_of_uneven_shapes():
+    class Generating(Echo):
+        def predict_step(self, batch, batch_idx):
+            return torch.ones(len(batch), 1 + int(batch[0]))
+
+    with pytest.warns(UserWarning, match="becomes a list of samples"):
+        assert list(map(len, predict(torch.tensor, Generating())[0][0])) == [1, 1, 3, 3, 5]
