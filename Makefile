@@ -59,6 +59,8 @@ gpu:
 	PYTHONPATH=$(CURDIR)/build/tree/src $(PYTHON) benchmarks/search.py --models convnet lstm
 
 benchmark: setup
-	$(BIN)/python -m pip install -q transformers
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/micro_batches.py
+	$(BIN)/python benchmarks/sharded.py
+	$(BIN)/python benchmarks/learning_rate.py
 	$(BIN)/python benchmarks/search.py

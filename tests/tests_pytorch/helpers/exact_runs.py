@@ -79,11 +79,11 @@ LOADERS = {
         Augmented(), size, sampler=WeightedRandomSampler(range(1, 23), 20), **workers
     ),
     "custom": lambda size, **workers: DataLoader(Augmented(), size, sampler=OwnShuffle(), **workers),
-    "stateful": lambda size, **workers: StatefulDataLoader(Augmented(), size, shuffle=True, **workers),
+    "stateful": lambda size, **workers: StatefulDataLoader(Augmented(), batch_size=size, shuffle=True, **workers),
     "two": lambda size, **workers: [
         DataLoader(data, size, shuffle=True, **workers) for data in (Augmented(), range(8))
     ],
-    "stateful stream": lambda size, **workers: StatefulDataLoader(StatefulStream(SAMPLES), size, **workers),
+    "stateful stream": lambda size, **workers: StatefulDataLoader(StatefulStream(SAMPLES), batch_size=size, **workers),
     # these cannot go on from a reload
     "stream": lambda size, **workers: DataLoader(Shuffled(), size, **workers),
     "batches": lambda size, **workers: DataLoader(
@@ -214,4 +214,6 @@ def check(case, folder):
     index = int(case["resume_at"] * len(whole[0]["saved"]))
     for rank, resumed in zip(whole, fit(case, folder, 2, whole[0]["saved"][index][0])):
         assert resumed["end"] == rank["end"]
-        assert resumed["logs"] == rank["logs"][rank["saved"][index][1] :]
+        rest = rank["logs"][rank["saved"][index][1] :]
+        was_finished = index == len(rank["saved"]) - 1 and len(rest) == 1  # such a `fit` returns at once
+        assert resumed["logs"] == rest or (was_finished and not resumed["logs"])

@@ -46,7 +46,9 @@ def fit(folder, model, *callbacks, step=None, **flags):
 def test_another_batch_size(tmp_path, data, workers, size):
     def model(size):
         shuffle = isinstance(data(), range)
-        return TracedModel(loader=lambda _: StatefulDataLoader(data(), size, shuffle=shuffle, num_workers=workers))
+        return TracedModel(
+            loader=lambda _: StatefulDataLoader(data(), batch_size=size, shuffle=shuffle, num_workers=workers)
+        )
 
     whole = fit(tmp_path, model(4)).order()
     resumed = fit(tmp_path, model(size), step=8)
@@ -71,7 +73,7 @@ class Offset(StatefulStream):
 
 @on_linux
 def test_each_rank_gets_its_own_state(tmp_path):
-    model = TracedModel(loader=lambda _: StatefulDataLoader(Offset(20), 2))
+    model = TracedModel(loader=lambda _: StatefulDataLoader(Offset(20), batch_size=2))
     saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1)
     whole = fit_as_ranks(2, model, enable_checkpointing=True, callbacks=saver)
     assert fit_as_ranks(2, model, tmp_path / "step=3.ckpt") == [batches[3:] for batches in whole]
@@ -80,13 +82,15 @@ def test_each_rank_gets_its_own_state(tmp_path):
 @on_linux
 @pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 1), (2, 3)])
 def test_indexed_data_goes_on_among_another_number_of_ranks(tmp_path, before, after):
-    orders = orders_on_ranks(tmp_path, lambda _: StatefulDataLoader(range(60), 2, shuffle=True), before, after)
+    orders = orders_on_ranks(
+        tmp_path, lambda _: StatefulDataLoader(range(60), batch_size=2, shuffle=True), before, after
+    )
     assert sorted(orders) == list(range(60))
 
 
 @on_linux
 def test_stream_among_another_number_of_ranks_says_what_happens(tmp_path):
-    model = TracedModel(loader=lambda _: StatefulDataLoader(StatefulStream(20), 2))
+    model = TracedModel(loader=lambda _: StatefulDataLoader(StatefulStream(20), batch_size=2))
     fit_as_ranks(
         2,
         model,
@@ -114,7 +118,7 @@ def test_saving_on_an_exception_waits_for_no_other_rank(tmp_path):
             quiet_trainer(devices=2, strategy=strategy, enable_checkpointing=True, callbacks=callbacks).fit(model)
         done.touch()
 
-    model = TracedModel(loader=lambda _: StatefulDataLoader(range(16), 2))
+    model = TracedModel(loader=lambda _: StatefulDataLoader(range(16), batch_size=2))
     on_ranks(2, run)
     whole = fit_as_ranks(2, model)
     assert fit_as_ranks(2, model, tmp_path / "on_exception.ckpt") == [batches[2:] for batches in whole]

@@ -19,7 +19,7 @@ from torchmetrics import MeanMetric
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.callbacks import BatchSizeFinder
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tests_pytorch.helpers.capped import MIB, cap_memory, on_linux
@@ -263,22 +263,12 @@ def test_run_equals_one_without_a_search(tmp_path, options, accumulate):
     assert run(*map(finder_at, ("on_fit_start", "on_train_batch_end", "on_validation_batch_end"))) == run()
 
 
-def test_sharding_strategies_are_refused():
-    def trainer(**flags):
-        return quiet_trainer(devices=2, strategy=ModelParallelStrategy(), **flags)
+def test_unknown_strategies_are_refused():
+    class Own(ParallelStrategy):
+        root_device, is_distributed = torch.device("cpu"), True
+        model_to_device = reduce = barrier = broadcast = mock.Mock()
 
-    with pytest.raises(ValueError, match="`ModelParallelStrategy`. It supports a single device, and DDP"):
-        Tuner(trainer()).scale_batch_size(Limited(8))
-    with pytest.raises(MisconfigurationException, match="It supports"):
-        BatchSizeFinder().setup(trainer(), Limited(8))
-
-
-def test_sharded_optimizer_is_refused(tmp_path):
-    class Sharded(Limited):
-        def configure_optimizers(self):
-            from torch.distributed.optim import ZeroRedundancyOptimizer
-
-            return ZeroRedundancyOptimizer(self.parameters(), torch.optim.SGD, lr=0.1)
-
-    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="`ZeroRedundancyOptimizer`. It supports"):
-        fit_on_ranks(Sharded(8), tmp_path, callbacks=[BatchSizeFinder()], max_steps=1)
+    with pytest.raises(ValueError, match="`Own`. Search on one device"):
+        Tuner(quiet_trainer(devices=2, strategy=Own())).scale_batch_size(Limited(8))
+    with pytest.raises(MisconfigurationException, match="set the batch size yourself"):
+        BatchSizeFinder().setup(quiet_trainer(devices=2, strategy=Own()), Limited(8))

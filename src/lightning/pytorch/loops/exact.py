@@ -133,7 +133,7 @@ class _ExactRun:
     def after_loaders(self, have_drawn: bool) -> None:
         """``have_drawn`` says that the uninterrupted run built its loaders at this point too."""
         if self._saved is not None:
-            self._loop._position.reload_is_pending |= self._was_pending
+            self._loop._position.reload_is_pending |= self._was_pending and not have_drawn
             if have_drawn:
                 self._saved = {**self._saved, **{key: self._present_state()[key] for key in ("random", "generators")}}
             self._restore_random_state(with_generators=False)
@@ -178,7 +178,7 @@ class _ExactRun:
                 getattr(saver, hook)(self._trainer, model, *args)
 
     def resume_in_mid_epoch(self) -> None:
-        trainer, connector, loop = self._trainer, self._trainer._logger_connector, self._loop.epoch_loop
+        connector, loop = self._trainer._logger_connector, self._loop.epoch_loop
         if self._saved is None:
             return
         hook = self._restore()

@@ -55,12 +55,14 @@ class _Resume:
         self._in_epoch = epoch_is_open and not at_epoch_start and epochs.processed == epochs.completed
         # `max_steps` or `should_stop` ended the epoch early. A longer run would have gone on with it
         self._cut_short = not (self._in_epoch or at_epoch_start or self._batches.is_last_batch) and batches.ready > 0
+        self.position = _SavedPosition(loop, loop._saved_position, loop._combined_loader_states_to_load)
+        if loop._position.exact is not None and self.position.own.get("run", {}).get("should_stop"):
+            self._cut_short = False  # the run has ended there
         self._batch_is_open = self._in_epoch and not self._batch_in_flight and batches.ready > 0
         self.mid_epoch = self._in_epoch or (self._cut_short and epochs.processed > 0)
         # the end of a cut epoch has been announced, and programs count on a start after it
         was_announced = epochs.processed == epochs.completed or loop.max_steps == -1
         self.announces_epoch = self.mid_epoch and self._cut_short and was_announced
-        self.position = _SavedPosition(loop, loop._saved_position, loop._combined_loader_states_to_load)
         self._batches_before = self._batches.total.processed
 
     @property
@@ -96,7 +98,7 @@ class _Resume:
         batches = self._batches
         has_rest = batches.current.processed > 0 and (self._batch_in_flight or not batches.is_last_batch)
         if loop._data_fetcher is not None and self.mid_epoch and (has_rest or self.position.has_places):
-            self.position.find_rest(has_rest or self._batch_in_flight)
+            self.position.find_rest(epoch, has_rest or self._batch_in_flight)
         if self.mid_epoch and self._cut_short and batches.current.ready >= loop.max_batches:
             self.mid_epoch, self.announces_epoch, epoch = False, False, epoch + 1
             loop._position.start_afresh()
@@ -120,6 +122,8 @@ class _Resume:
     def before_epoch(self) -> None:
         if self._loop._position.exact is not None and not self.mid_epoch:
             self._loop._position.exact.resume_between_epochs()
+            if self._loop.trainer.should_stop and self._loop._can_stop_early:
+                raise StopIteration
 
     def start_epoch(self, fetcher: "_DataFetcher") -> None:
         """Creates the iterator, after ``set_epoch`` and ``on_train_epoch_start`` as in any other epoch."""

@@ -11,13 +11,13 @@ import logging
 import math
 from typing import TYPE_CHECKING, Any, Optional, Union
 
-import torch
-
-from lightning.pytorch.tuner._lr.apply import _use_new_rate
-from lightning.pytorch.tuner._lr.sweep import _sweep
+from lightning.pytorch.tuner._lr.apply import _shares, _use_new_rate
+from lightning.pytorch.tuner._lr.curve import _middle_of_fall
+from lightning.pytorch.tuner._lr.sweep import _check_may_sweep, _sweep
 from lightning.pytorch.tuner._plot import _pyplot
-from lightning.pytorch.utilities._arguments import _whole_number
-from lightning.pytorch.utilities.parsing import lightning_hasattr, lightning_setattr
+from lightning.pytorch.tuner._trial.hyperparameters import _record_tuned
+from lightning.pytorch.utilities._arguments import _flag, _number, _whole_number
+from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr, lightning_setattr
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
@@ -59,25 +59,35 @@ class _LRFinder:
             return self.lr_min + progress * (self.lr_max - self.lr_min)
         return self.lr_min * (self.lr_max / self.lr_min) ** progress
 
-    def suggestion(self, skip_begin: int = 10, skip_end: int = 1) -> Optional[float]:
-        """Returns the rate at which the loss fell most steeply, or ``None`` if there are too few points.
+    def suggestion(self, skip_begin: Optional[int] = None, skip_end: int = 1) -> Optional[float]:
+        """Returns the rate in the middle of the loss's fall, or ``None`` if the loss fell no more than by chance.
 
         Args:
-            skip_begin: How many of the first rates to ignore, at which the smoothed loss is still unsteady.
+            skip_begin: How many of the first rates to ignore. By default 10, or none in linear mode, whose first
+                rates span most of the orders of magnitude.
             skip_end: How many of the last rates to ignore, at which training may already be diverging.
 
         """
+        if skip_begin is None:
+            skip_begin = 10 if self.mode == "exponential" else 0
         rates, losses = self.results["lr"], self.results["loss"]
-        usable = [i for i in range(skip_begin, len(losses) - skip_end) if math.isfinite(losses[i])]
+        finite = [i for i in range(len(losses) - skip_end) if math.isfinite(losses[i])]
+        skipped = sum(i < skip_begin for i in finite)
         self._optimal_idx = None
-        if len(usable) < 2:
+        if len(finite) - skipped < 2:
             log.error(
-                f"Failed to compute suggestion for learning rate from {len(usable)} usable point(s). Raise"
+                f"Failed to compute suggestion for learning rate from {len(finite) - skipped} usable point(s). Raise"
                 " `num_training`, or lower `min_lr` if the loss diverged at once."
             )
             return None
-        x, y = (torch.tensor([float(values[i]) for i in usable]) for values in (rates, losses))
-        self._optimal_idx = usable[int(torch.gradient(y, spacing=[x])[0].argmin())]
+        middle = _middle_of_fall([float(losses[i]) for i in finite], skipped)
+        if middle is None:
+            rank_zero_warn(
+                f"No learning rate is suggested: the loss never fell by more than its noise between {rates[0]:.2g} and"
+                f" {rates[-1]:.2g}. Try a wider range, more steps, or larger batches."
+            )
+            return None
+        self._optimal_idx = finite[middle]
         return rates[self._optimal_idx]
 
     def plot(
@@ -135,16 +145,25 @@ def _lr_find(
     if trainer.fast_dev_run:
         rank_zero_warn("Skipping learning rate finder since `fast_dev_run` is enabled.")
         return None
+    min_lr, max_lr = _number("min_lr", min_lr), _number("max_lr", max_lr)
+    if early_stop_threshold is not None:
+        early_stop_threshold = _number("early_stop_threshold", early_stop_threshold)
     finder = _LRFinder(mode, min_lr, max_lr, _whole_number("num_training", num_training))
     if mode == "exponential" and min(min_lr, max_lr) <= 0:
         raise ValueError(f"`min_lr` and `max_lr` must be positive in exponential mode, got {min_lr} and {max_lr}.")
-    name = _determine_lr_attr_name(model, attr_name) if update_attr else None
-    sweep = _sweep(trainer, list(map(finder._rate, range(finder.num_training))), early_stop_threshold)
+    name = _determine_lr_attr_name(model, attr_name) if _flag("update_attr", update_attr) else None
+    _check_may_sweep(trainer)
+    names = (attr_name,) if attr_name else _USUAL_NAMES
+    shares = _shares(trainer, next((lightning_getattr(model, n) for n in names if lightning_hasattr(model, n)), None))
+    sweep = _sweep(trainer, list(map(finder._rate, range(finder.num_training))), shares, early_stop_threshold)
     finder.results, finder._total_batch_idx = sweep.results, sweep.last_batch_idx
     if (tried := len(finder.results["lr"])) < finder.num_training:
         log.info(f"LR finder stopped early, after {tried} of {finder.num_training} steps.")
     if name is not None and (rate := finder.suggestion()) is not None:
         lightning_setattr(model, name, rate)
-        _use_new_rate(trainer, rate, as_base=sweep.is_warming_up or trainer.global_step == 0)
+        _record_tuned(trainer, name, rate)
+        _use_new_rate(
+            trainer, [rate * share for share in shares], as_base=sweep.is_warming_up or trainer.global_step == 0
+        )
         log.info(f"Learning rate set to {rate}")
     return finder

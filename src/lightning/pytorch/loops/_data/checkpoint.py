@@ -93,7 +93,8 @@ def _kept_read_ahead(loop: "_FitLoop", has_state: bool) -> list[Any]:
     position, batches = loop._position, _batches_read_ahead(loop)
     is_lost = has_state and not position.states.is_known_at(position.consumed())
     position.states.takes_every_state |= is_lost and position.exact is None
-    if (is_lost or position.exact is not None) and _is_plain_data(batches):
+    is_dropped = has_state and position.reload_is_pending  # the new loader starts from the state before it
+    if (is_lost or (position.exact is not None and not is_dropped)) and _is_plain_data(batches):
         return batches
     if is_lost:
         position.states.takes_every_state = True

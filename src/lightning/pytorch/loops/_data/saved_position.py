@@ -10,7 +10,7 @@
 import math
 from typing import TYPE_CHECKING, Any, Optional
 
-from lightning.fabric.utilities.data import sized_len
+from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.loops._data.indexed import _IndexedPosition
 from lightning.pytorch.loops._data.loader_state import _end_restored_passes, _load_between_passes
@@ -46,7 +46,7 @@ class _SavedPosition:
     def _stateful(self) -> list[_Position]:
         return [part for part in self._loop._position.parts if isinstance(part.loader, _Stateful)]
 
-    def find_rest(self, batches_remain: bool) -> None:
+    def find_rest(self, epoch: int, batches_remain: bool) -> None:
         """Places the loaders in the epoch that was under way, and gives it the length that is left."""
         loop, position = self._loop, self._loop._position
         position.was_reloaded = self.record.get("reloaded", False)
@@ -61,6 +61,8 @@ class _SavedPosition:
             self._follow_loaded_states()
             return
         self._set_generators()
+        for part in position.parts:
+            _set_sampler_epoch(part.loader, epoch)
         places = self._reshared_places() if is_reshared else self._own_places()
         self.has_places, position.was_reloaded = True, position.was_reloaded or is_reshared
         left, reasons = position.go_on_from(places)
@@ -177,8 +179,11 @@ class _SavedPosition:
         if pass_has_run:
             _end_restored_passes(loop._combined_loader)
         for part in loop._position.parts if has_generators and pass_has_run else ():
-            if isinstance(part, _IndexedPosition) and part.loader.persistent_workers:
-                iter(part.loader)  # starting the workers draws numbers, which later epochs do not
+            # an iterator that the loader keeps draws numbers when it is made, and the uninterrupted run had one
+            if isinstance(part, _StatefulPosition):
+                part.loader.state_dict()
+            elif isinstance(part, _IndexedPosition) and (part.loader.persistent_workers or part in self._stateful):
+                iter(part.loader)
         self._set_generators()
 
     def start(self, fetcher: Any) -> None:
@@ -186,6 +191,10 @@ class _SavedPosition:
         held = self.own.get("read_ahead", []) if self.is_own and self._loop.max_batches == math.inf else []
         if not held:
             iter(fetcher)
+            own = self.own.get("places", []), self.own.get("generators", [])
+            for part, place, states in zip(self._loop._position.parts, *own):
+                if not place.get("is_drawn", True):  # they were saved after `iter()` had drawn a seed from them
+                    part.set_generators(states)
             return
         depth, fetcher.prefetch_batches = fetcher.prefetch_batches, 0
         iter(fetcher)

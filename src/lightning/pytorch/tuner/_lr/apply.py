@@ -47,20 +47,36 @@ def _rate_is_rising(trainer: "pl.Trainer") -> bool:
     return float(group["lr"]) > before
 
 
-def _use_new_rate(trainer: "pl.Trainer", rate: float, as_base: bool) -> None:
+def _base_rate(trainer: "pl.Trainer", group: dict[str, Any]) -> float:
+    """The rate that the schedule was built from."""
+    return float(
+        group.get("max_lr", group.get("initial_lr", group["lr"])) if trainer.lr_scheduler_configs else group["lr"]
+    )
+
+
+def _shares(trainer: "pl.Trainer", nominal: Any) -> list[float]:
+    """Each group's rate, relative to the group that was built with the model's ``nominal`` rate, or the fastest."""
+    groups = trainer.optimizers[0].param_groups
+    bases, rates = [_base_rate(trainer, group) for group in groups], [float(group["lr"]) for group in groups]
+    is_known = isinstance(nominal, float) and nominal > 0 and nominal in bases
+    lead = bases.index(nominal if is_known else max(bases))
+    rates = rates if rates[lead] else bases  # a warm-up may start at zero
+    return [rate / rates[lead] if rates[lead] else 1.0 for rate in rates]
+
+
+def _use_new_rate(trainer: "pl.Trainer", rates: list[float], as_base: bool) -> None:
     """Scales the whole schedule.
 
     Args:
         trainer: Has one optimizer.
-        rate: The new rate.
-        as_base: Makes ``rate`` the one that the schedule was built from, instead of the current one. In a warm-up the
-            current rate is a small part of the peak, and scaling by it would send the peak far beyond ``rate``.
+        rates: The new rate of each parameter group.
+        as_base: Makes them the ones that the schedule was built from, instead of the current ones. In a warm-up the
+            current rate is a small part of the peak, and scaling by it would send the peak far too high.
 
     """
     schedulers = [inner for config in trainer.lr_scheduler_configs for inner in _nested(config.scheduler)]
-    for index, group in enumerate(trainer.optimizers[0].param_groups):
-        current = float(group["lr"])
-        base = float(group.get("max_lr", group.get("initial_lr", current))) if schedulers else current
+    for index, (group, rate) in enumerate(zip(trainer.optimizers[0].param_groups, rates)):
+        current, base = float(group["lr"]), _base_rate(trainer, group)
         reference = base if as_base or not current else current
         _set_rate(group, rate * (current / reference) if reference else rate)
         scale = rate / reference if reference else 1.0

@@ -11,11 +11,13 @@ import math
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 
+import torch
 from typing_extensions import override
 
 from lightning.pytorch.callbacks.callback import Callback
 from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 from lightning.pytorch.tuner._lr.apply import _rate_is_rising, _set_rate
+from lightning.pytorch.tuner._lr.curve import _RunningMean
 from lightning.pytorch.tuner._trial.data import _Demand
 from lightning.pytorch.tuner._trial.session import _check_may_search, _TrialSession
 from lightning.pytorch.tuner._trial.sharded_state import _kept_in_checkpoint, _needs_checkpoint
@@ -24,39 +26,38 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
-_SMOOTHING = 0.98
-
 
 class _Sweep(Callback):
-    def __init__(self, plan: list[float], threshold: Optional[float], bar: Tqdm) -> None:
-        self._plan, self._threshold, self._bar = plan, threshold, bar
+    def __init__(self, plan: list[float], shares: list[float], threshold: Optional[float], bar: Tqdm) -> None:
+        self._plan, self._shares, self._threshold, self._bar = plan, shares, threshold, bar
         self.rates: list[float] = []
         self.losses: list[float] = []
-        self._step_before, self._average, self._best = 0, 0.0, math.inf
+        self._window: list[float] = []
+        self._step_before, self._mean, self._best = 0, _RunningMean(), math.inf
 
     @override
     def on_train_batch_start(self, trainer: "pl.Trainer", *_: Any) -> None:
         self._step_before = trainer.global_step
-        for group in trainer.optimizers[0].param_groups:
-            _set_rate(group, self._plan[len(self.rates)])
+        for group, share in zip(trainer.optimizers[0].param_groups, self._shares):
+            _set_rate(group, self._plan[len(self.rates)] * share)
 
     @override
     def on_train_batch_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", outputs: Any, *_: Any) -> None:
+        if outputs and outputs.get("loss") is not None:  # the loop has divided it by the window's length
+            self._window.append(float(outputs["loss"]) * trainer.accumulate_grad_batches)
         if trainer.global_step == self._step_before:
             return
         self.rates.append(self._plan[len(self.rates)])
         self._bar.update()
-        loss = outputs.get("loss") if outputs else None
-        self.losses.append(math.nan if loss is None else self._smoothed(float(loss)))
+        window = torch.tensor([sum(self._window), len(self._window)], device=pl_module.device)
+        total, count = trainer.strategy.reduce(window, reduce_op="sum").tolist()
+        self._window.clear()
+        self.losses.append(self._mean.add(total / count) if count else math.nan)
         # above the best loss by `threshold - 1` times its size, which also holds for a negative loss
         limit = math.inf if self._threshold is None else self._best + (self._threshold - 1) * abs(self._best)
         self._best = min(self._best, self.losses[-1])
         is_done = self.losses[-1] > limit or len(self.rates) == len(self._plan)
         trainer.should_stop = trainer.strategy.broadcast(is_done)
-
-    def _smoothed(self, loss: float) -> float:
-        self._average = _SMOOTHING * self._average + (1 - _SMOOTHING) * loss
-        return self._average / (1 - _SMOOTHING ** (len(self.rates) + 1))
 
 
 class _SweepResult(NamedTuple):
@@ -65,19 +66,24 @@ class _SweepResult(NamedTuple):
     is_warming_up: bool  # the run's own schedule is raising the rate at present
 
 
-def _sweep(trainer: "pl.Trainer", rates: list[float], early_stop_threshold: Optional[float]) -> _SweepResult:
+def _check_may_sweep(trainer: "pl.Trainer") -> None:
     _check_may_search(trainer)
     if len(trainer.optimizers) != 1 or trainer.state.fn != "fit":
         raise MisconfigurationException(
             f"The learning rate finder only works with single optimizer during `fit`, and there are"
             f" {len(trainer.optimizers)}. Return one from `configure_optimizers()` for the search."
         )
+
+
+def _sweep(
+    trainer: "pl.Trainer", rates: list[float], shares: list[float], early_stop_threshold: Optional[float]
+) -> _SweepResult:
     with ExitStack() as stack:
         if needs_checkpoint := _needs_checkpoint(trainer):
             stack.enter_context(_kept_in_checkpoint(trainer))
         is_quiet = trainer.progress_bar_callback is None or not trainer.is_global_zero
         bar = stack.enter_context(Tqdm(desc="Finding best initial lr", total=len(rates), disable=is_quiet))
-        sweep = _Sweep(rates, early_stop_threshold, bar)
+        sweep = _Sweep(rates, shares, early_stop_threshold, bar)
         session = stack.enter_context(_TrialSession(trainer, with_weights=not needs_checkpoint))
         trial = stack.enter_context(session.trial([sweep]))
         is_rising = _rate_is_rising(trainer)

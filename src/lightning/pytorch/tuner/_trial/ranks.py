@@ -24,35 +24,43 @@ from torch.nn.modules.batchnorm import SyncBatchNorm, _BatchNorm
 from torchmetrics import Metric
 
 import lightning.pytorch as pl
+from lightning.pytorch.tuner._trial import collectives
 from lightning.pytorch.utilities._ddp_internals import _gradients_as_in_buckets
 from lightning.pytorch.utilities._snapshot.model import _modules
 from lightning.pytorch.utilities._snapshot.snapshot import _swapped
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-_SUPPORTED = (
-    "It supports a single device, and DDP (`ddp`, `ddp_spawn`, `ddp_fork`) with optimizers that keep their whole state"
-    " on each rank. Search in one of those ways, or set the batch size yourself."
-)
+_REMEDY = "Search on one device, or with DDP and a plain optimizer, or set the batch size yourself."
+_NEEDS_NEWER_TORCH = f"That needs torch 2.6 or later. {_REMEDY}"
 
 
 def _check_strategy(trainer: "pl.Trainer", error: type[Exception]) -> None:
-    strategy = trainer.strategy
-    is_ddp = isinstance(strategy, pl.strategies.DDPStrategy) and not isinstance(
-        strategy, pl.strategies.DeepSpeedStrategy
+    strategy, kinds = trainer.strategy, pl.strategies
+    is_sharded = isinstance(strategy, (kinds.FSDPStrategy, kinds.ModelParallelStrategy))
+    is_ddp = isinstance(strategy, kinds.DDPStrategy) and not isinstance(
+        strategy, (kinds.DeepSpeedStrategy, kinds.XLAStrategy)
     )
-    is_ddp = is_ddp and not isinstance(strategy, pl.strategies.XLAStrategy)
-    if trainer._accelerator_connector.is_distributed and not is_ddp:
+    if trainer._accelerator_connector.is_distributed and not (
+        is_ddp or (is_sharded and collectives._HAS_LOCAL_COLLECTIVES)
+    ):
         raise error(
             f"The batch size finder is not supported with distributed strategies such as `{type(strategy).__name__}`."
-            f" {_SUPPORTED}"
+            f" {_NEEDS_NEWER_TORCH if is_sharded else _REMEDY}"
         )
 
 
 def _check_optimizers(trainer: "pl.Trainer", error: type[Exception]) -> None:
     for optimizer in trainer.optimizers if trainer.state.fn == "fit" else ():
-        # such an optimizer talks to the other ranks in its step
-        if hasattr(optimizer, "consolidate_state_dict") or type(optimizer).__module__.startswith("torch.distributed"):
-            raise error(f"The batch size finder is not supported with `{type(optimizer).__name__}`. {_SUPPORTED}")
+        name = type(optimizer).__name__
+        if getattr(optimizer, "_overlap_with_ddp", False):
+            raise error(
+                f"The batch size finder cannot try a `{name}` that steps inside DDP. Set `overlap_with_ddp=False`."
+            )
+        talks = hasattr(optimizer, "consolidate_state_dict") or type(optimizer).__module__.startswith(
+            "torch.distributed"
+        )
+        if talks and not collectives._HAS_LOCAL_COLLECTIVES:
+            raise error(f"The batch size finder is not supported with `{name}`. {_NEEDS_NEWER_TORCH}")
 
 
 @dataclass
@@ -101,24 +109,15 @@ class _Ranks:
             return
         strategy, model = self._trainer.strategy, self._trainer.lightning_module
         with ExitStack() as stack:
-            # the wrapper stays alive, so its gradient buckets take their memory as they do in real steps
-            alone = {
-                "_model": model,  # DDP's forward broadcasts buffers, and makes the backward pass reduce gradients
-                "_model_averager": None,
-                "barrier": lambda *_, **__: None,
-                "broadcast": lambda obj, *_, **__: obj,  # also behind `trainer.log_dir`
-                "reduce": lambda tensor, *_, **__: tensor,  # also behind `self.log(sync_dist=True)`
-                "reduce_boolean_decision": lambda decision, *_, **__: decision,
-                "all_gather": partial(_gather_copies, self._trainer.world_size),
-            }
-            stack.enter_context(_gradients_as_in_buckets(strategy.model))
+            # Lightning's own broadcast has to return something of use on every rank, as for `trainer.log_dir`
+            alone: dict[str, Any] = {"broadcast": lambda obj, *_, **__: obj}
+            if isinstance(strategy, pl.strategies.DDPStrategy):
+                # DDP's reducer cannot recover from a failed step. It stays alive, so its buckets take their memory
+                stack.enter_context(_gradients_as_in_buckets(strategy.model))
+                alone.update(_model=model, _model_averager=None)
             stack.enter_context(_swapped(strategy, **alone))
-            for module in _modules(model):
-                if isinstance(module, Metric):  # `compute` gathers its states
-                    vars(module)["_sync_dist"] = lambda *_, **__: None
-                    stack.callback(vars(module).pop, "_sync_dist", None)
-                elif isinstance(module, SyncBatchNorm):
-                    stack.enter_context(_swapped(module, forward=partial(_BatchNorm.forward, module)))
+            is_local = collectives._HAS_LOCAL_COLLECTIVES
+            stack.enter_context(collectives._local_collectives() if is_local else _known_callers_alone(self._trainer))
             yield
 
     def vote(self, attempt: Callable[[], Any]) -> list[Any]:
@@ -145,6 +144,25 @@ class _Ranks:
 
     def sendable(self, error: BaseException) -> Any:
         return _Failure.of(error, self._trainer.global_rank) if self._are_several else error
+
+
+@contextmanager
+def _known_callers_alone(trainer: "pl.Trainer") -> Iterator[None]:
+    """Before torch 2.6, only the collectives of Lightning, torchmetrics and SyncBatchNorm are made local."""
+    alone = {
+        "barrier": lambda *_, **__: None,
+        "reduce": lambda tensor, *_, **__: tensor,
+        "reduce_boolean_decision": lambda decision, *_, **__: decision,
+        "all_gather": partial(_gather_copies, trainer.world_size),
+    }
+    with _swapped(trainer.strategy, **alone), ExitStack() as stack:
+        for module in _modules(trainer.lightning_module):
+            if isinstance(module, Metric):  # `compute` gathers its states
+                vars(module)["_sync_dist"] = lambda *_, **__: None
+                stack.callback(vars(module).pop, "_sync_dist", None)
+            elif isinstance(module, SyncBatchNorm):
+                stack.enter_context(_swapped(module, forward=partial(_BatchNorm.forward, module)))
+        yield
 
 
 def _gather_copies(world_size: int, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:

@@ -17,9 +17,16 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._snapshot.data import _keep_data
-from lightning.pytorch.utilities._snapshot.model import _is_unshaped, _keep_forward_state, _keep_weights, _modules
+from lightning.pytorch.utilities._snapshot.model import (
+    _drop_new_graphs,
+    _is_unshaped,
+    _keep_forward_state,
+    _keep_weights,
+    _modules,
+)
 from lightning.pytorch.utilities._snapshot.snapshot import _refill, _Snapshot, _swapped
 from lightning.pytorch.utilities._snapshot.tensor_store import _is_plain, _OffloadingStore
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -77,6 +84,7 @@ class _RunState:
         for module in _modules(model):
             snapshot.keep_attribute(module, "training")
         snapshot.keep_attribute(model, "_metric_attributes")
+        _drop_new_graphs(snapshot, model)
         snapshot.keep_items(model._param_requires_grad_state)  # a step may fail between toggling an optimizer and back
         snapshot.on_restore(
             partial(object.__setattr__, model, "_param_requires_grad_state", model._param_requires_grad_state)
@@ -112,15 +120,16 @@ class _RunState:
             if _loads_in_its_own_way(owner):
                 self._loads.append(partial(_load, owner.load_state_dict, self._freeze(owner.state_dict())))
         if is_overridden("on_load_checkpoint", model) or any(map(_loads_in_its_own_way, model.modules())):
-            with _swapped(trainer, callbacks=[]):
+            with _swapped(trainer, callbacks=[]), _swapped(trainer.strategy, **_without_gathering(trainer)):
                 checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
             self._loads.append(partial(_load, self._load_model, self._freeze(checkpoint)))
 
     def _load_model(self, checkpoint: dict[str, Any]) -> None:
         model = self._trainer.lightning_module
         call._call_lightning_module_hook(self._trainer, "on_load_checkpoint", checkpoint)
-        with torch.inference_mode(False):
-            model.load_state_dict(checkpoint["state_dict"], strict=False)
+        if checkpoint["state_dict"]:
+            with torch.inference_mode(False):
+                model.load_state_dict(checkpoint["state_dict"], strict=False)
 
     def _freeze(self, state: Any) -> Callable[[], Any]:
         """Returns a function that gives a copy of ``state`` as it is now.
@@ -154,6 +163,17 @@ class _RunState:
     def _thaw(self, handle: Any, tensor: Tensor) -> Tensor:
         self._store.get(handle, tensor)
         return tensor
+
+
+def _without_gathering(trainer: "pl.Trainer") -> dict[str, Any]:
+    """The snapshot holds the shards, so the checkpoint hooks are shown no state that would have to be gathered."""
+    if isinstance(trainer.strategy, (FSDPStrategy, ModelParallelStrategy)):
+        return {"lightning_module_state_dict": dict, "optimizer_state": lambda _: {}}
+    return (
+        {"optimizer_state": lambda o: {} if hasattr(o, "consolidate_state_dict") else o.state_dict()}
+        if trainer.world_size > 1
+        else {}
+    )
 
 
 def _load(load: Callable[[Any], Any], state: Callable[[], Any]) -> None:

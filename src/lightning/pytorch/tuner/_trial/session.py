@@ -26,6 +26,7 @@ from lightning.pytorch.tuner._trial.device_randomness import _device_randomness_
 from lightning.pytorch.tuner._trial.loops import _TrialEvaluationLoop, _TrialFitLoop, _TrialPredictionLoop
 from lightning.pytorch.tuner._trial.run_state import _RunState
 from lightning.pytorch.utilities._ddp_internals import _ddp_put_back
+from lightning.pytorch.utilities._fsdp_internals import _end_failed_step, _fsdp_put_back
 from lightning.pytorch.utilities._snapshot.snapshot import _swapped
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
@@ -156,9 +157,11 @@ class _TrialSession:
         with ExitStack() as stack:
             stack.enter_context(_validation_clock_stopped(self._trainer))
             stack.enter_context(_ddp_put_back(self._trainer))
+            stack.enter_context(_fsdp_put_back(self._trainer.strategy.model))
             self._state = _RunState(self._trainer, self._with_weights)
             stack.callback(self._state.close)
             stack.callback(self._state.restore_all)
+            stack.callback(_end_failed_step, self._trainer.strategy.model)
             stack.enter_context(_device_randomness_set_aside(self._trainer))
             stack.enter_context(_each_warning_once())
             stack.enter_context(_compiled_graphs_discarded())
@@ -170,6 +173,7 @@ class _TrialSession:
 
     def clean_up_after_a_failure(self, is_state_spoiled: bool) -> None:
         """``is_state_spoiled`` says that the step failed while the optimizer was making its state."""
+        _end_failed_step(self._trainer.strategy.model)
         self._trainer.lightning_module.zero_grad()
         if is_state_spoiled:
             self._state.restore(with_weights=True)

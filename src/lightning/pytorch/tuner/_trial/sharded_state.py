@@ -15,8 +15,6 @@ from typing import TYPE_CHECKING
 
 from lightning.pytorch.strategies import (
     DeepSpeedStrategy,
-    FSDPStrategy,
-    ModelParallelStrategy,
     SingleDeviceXLAStrategy,
     XLAStrategy,
 )
@@ -25,11 +23,9 @@ from lightning.pytorch.utilities._snapshot.snapshot import _swapped
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
-_SHARDING_STRATEGIES = (DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy, XLAStrategy)
-
 
 def _needs_checkpoint(trainer: "pl.Trainer") -> bool:
-    return isinstance(trainer.strategy, (*_SHARDING_STRATEGIES, SingleDeviceXLAStrategy))
+    return isinstance(trainer.strategy, (DeepSpeedStrategy, XLAStrategy, SingleDeviceXLAStrategy))
 
 
 @contextmanager

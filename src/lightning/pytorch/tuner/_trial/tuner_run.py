@@ -36,6 +36,8 @@ def _run_finder(
         trainer.callbacks = [finder, *trainer.callbacks]
         with _ctrl_c_passed_on():
             start()
+        if hasattr(trainer.strategy, "_tuned_model"):
+            trainer.strategy._tuned_model = trainer.strategy.model
 
 
 @contextmanager

@@ -11,7 +11,9 @@ from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from typing import Any
 
-from torch.nn import Module
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 from torchmetrics import Metric, MetricCollection
 
@@ -53,6 +55,38 @@ def _keep_forward_state(snapshot: _Snapshot, model: Module, with_buffers: bool =
 def _keep_extra_state(snapshot: _Snapshot, module: Module) -> None:
     state = deepcopy(module.get_extra_state())
     snapshot.on_restore(lambda: module.set_extra_state(deepcopy(state)))
+
+
+def _has_graph(value: Any) -> bool:
+    """A view of a parameter, as FSDP puts in place of each weight, holds no memory."""
+    return isinstance(value, Tensor) and not isinstance(value._base, Parameter) and value.grad_fn is not None
+
+
+def _graph_holders(model: Module) -> Iterator[tuple[Any, Any]]:
+    """Each container and key at which an attribute of a module holds a tensor with a graph."""
+
+    def search(container: Any, depth: int) -> Iterator[tuple[Any, Any]]:
+        for key, value in list(container.items() if isinstance(container, dict) else enumerate(container)):
+            items = value if type(value) is tuple else (value,)
+            if any(map(_has_graph, items)):
+                yield container, key
+            elif depth and type(value) in (list, dict) and len(value) <= _MOST_SEARCHED_ITEMS:
+                yield from search(value, depth - 1)
+
+    for module in model.modules():
+        yield from search(vars(module), depth=2)
+
+
+def _drop_new_graphs(snapshot: _Snapshot, model: Module) -> None:
+    """A graph that a trial has left on the model would take memory, and keep ``deepcopy`` from copying it."""
+    before = {id(container[key]): container[key] for container, key in _graph_holders(model)}
+
+    def drop() -> None:
+        for container, key in _graph_holders(model):
+            if id(container[key]) not in before:
+                container[key] = apply_to_collection(container[key], Tensor, Tensor.detach)
+
+    snapshot.on_restore(drop)
 
 
 def _is_unshaped(module: Module) -> bool:

@@ -76,7 +76,7 @@ class _Snapshot:
     def _save(self, value: Any) -> _Restore:
         reference, restore = self._saved.get(id(value), (None, None))
         if reference is None or restore is None or reference() is not value:  # an `id` is reused once its object dies
-            reference = weakref.ref(value) if isinstance(value, Tensor) else lambda: value
+            reference = _reference(value)
             self._saved[id(value)] = reference, lambda: value  # for a container that holds itself
             restore = self._save_new(value)
             self._saved[id(value)] = reference, restore
@@ -85,6 +85,8 @@ class _Snapshot:
     def _save_new(self, value: Any) -> _Restore:
         if isinstance(value, Tensor) and is_lazy(value):
             return _save_unshaped(value)
+        if isinstance(value, Tensor) and hasattr(value, "_local_tensor"):
+            return self._save_shard(value)
         if isinstance(value, Tensor) and not value.is_meta:
             self._tensors.append(_SavedTensor(value, self._store))
             return self._tensors[-1].restore
@@ -102,6 +104,30 @@ class _Snapshot:
         if isinstance(value, (Optimizer, LRScheduler)):  # one that another wraps
             self.keep(vars(value))
         return lambda: value
+
+    def _save_shard(self, tensor: Any) -> _Restore:
+        """Of a DTensor, only this rank's part is kept."""
+        reference, kind, spec = _reference(tensor), type(tensor), tensor._spec
+        shard = self._save(tensor._local_tensor)
+
+        def restore() -> Tensor:
+            nonlocal reference
+            local, found = shard(), reference()
+            if found is None:
+                reference = weakref.ref(found := kind(local, spec, requires_grad=False))
+            return found
+
+        return restore
+
+
+def _reference(value: Any) -> Callable[[], Any]:
+    """A tensor that a trial drops has to free its memory.
+
+    But torch cannot move a weakly held sharded parameter.
+
+    """
+    is_sharded_parameter = isinstance(value, torch.nn.Parameter) and hasattr(value, "_local_tensor")
+    return weakref.ref(value) if isinstance(value, Tensor) and not is_sharded_parameter else lambda: value
 
 
 def _refill(container: Any, items: Any) -> Any:

@@ -1,0 +1,55 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Smooths the losses of a sweep, and finds where the smoothed curve really falls."""
+
+import math
+from typing import Optional
+
+import torch
+from torch import Tensor
+
+_SMOOTHING = 0.98
+_SIGNIFICANCE = 4.0  # standard deviations. Noise alone seldom reaches it, wherever a curve is parted
+_MOST_POINTS = 500  # at which a curve is parted
+_MEDIAN_STEP = 0.6745 * math.sqrt(2)  # between two draws of unit Gaussian noise
+
+
+class _RunningMean:
+    """An exponential average, corrected for starting at zero."""
+
+    def __init__(self) -> None:
+        self._sum = self._weight = 0.0
+
+    def add(self, loss: float) -> float:
+        self._sum, self._weight = _SMOOTHING * self._sum + loss, _SMOOTHING * self._weight + 1
+        return self._sum / self._weight
+
+
+def _middle_of_fall(smoothed: list[float], first: int) -> Optional[int]:
+    """The step, from ``first`` on, that best parts the losses into a high run and a low one after it.
+
+    It is ``None`` if noise explains the difference. No rate is read, so this holds for any spacing of them.
+
+    """
+    curve = torch.tensor(smoothed, dtype=torch.float64, device="cpu")
+    losses = _unsmoothed(curve)  # the average lags, and would put the fall at too high a rate
+    noise = max(losses.diff().abs().median() / _MEDIAN_STEP, torch.finfo(torch.float32).eps * curve.abs().median())
+    lowest = first + int(curve[first:].argmin())  # a fall after it is only the recovery from a blow-up
+    counts = torch.arange(lowest + 1, first, -math.ceil(len(curve) / _MOST_POINTS), device="cpu")
+    sums = losses.cumsum(0)[counts - 1]
+    high, low = counts[:, None], counts[None, :] - counts[:, None]  # the lengths of the two runs
+    fall = sums[:, None] / high - (sums[None, :] - sums[:, None]) / low
+    clarity = torch.where(low > 0, fall / (1 / high + 1 / low).sqrt(), 0.0)
+    if not clarity.max() > _SIGNIFICANCE * noise:
+        return None
+    return int(counts[clarity.amax(1).argmax()]) - 1
+
+
+def _unsmoothed(curve: Tensor) -> Tensor:
+    sums = curve * (1 - _SMOOTHING ** torch.arange(1, len(curve) + 1).to(curve)) / (1 - _SMOOTHING)
+    return torch.cat([sums[:1], sums[1:] - _SMOOTHING * sums[:-1]])
