@@ -13,10 +13,11 @@ from lightning.pytorch.utilities._memory.gauge import _gauge_for
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
+from tests_pytorch.helpers.capped import MIB, cap_memory  # noqa: E402
 from tests_pytorch.helpers.ranks import on_ranks
 from tests_pytorch.helpers.sharded import Sharded, fit_sharded
 
-SIZE, MIB = 64, 2**20
+SIZE = 64
 
 
 class Measured(Sharded):
@@ -38,6 +39,7 @@ class Measured(Sharded):
 
 def peaks(kind: str) -> tuple[float, float]:
     """Both are counted from the memory in use before the model is built."""
+    cap_memory(4096 * MIB)  # under a cap, memory counts from when it is allocated, as on a GPU
     gauge = _gauge_for(torch.device("cpu"), 2)
     base, finder = gauge.read().in_use, BatchSizeFinder("power", init_val=SIZE, max_val=SIZE)
     model = fit_sharded(kind, 2, finder, model_class=Measured, flags={"limit_val_batches": 0})[0]

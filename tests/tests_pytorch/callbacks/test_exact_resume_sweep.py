@@ -14,6 +14,10 @@ import pytest
 from tests_pytorch.helpers.exact_runs import case, check
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("EXACT_CASES", "40"))))
+# a later epoch on two ranks, an early stop, a stream's end, and reloads that were pending
+RARE = {70, 91, 171, 202, 234, 554}
+
+
+@pytest.mark.parametrize("seed", sorted(RARE.union(range(int(os.environ.get("EXACT_CASES", "24"))))))
 def test_resumed_run_is_the_uninterrupted_one(tmp_path, seed):
     check(case(seed), tmp_path)

@@ -43,7 +43,7 @@ class ExactResume(Callback):
         self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", checkpoint: dict[str, Any]
     ) -> None:
         record = _read_record(checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})) or {"ranks": {}}
-        run = next(iter(record["ranks"].values()), {}).get("run")
+        run = next((own.get("run") for own in record["ranks"].values()), None)
         if run is not None and trainer.state.fn == "fit":
             # the Trainer seeds its distributed samplers from this
             os.environ["PL_GLOBAL_SEED"] = run["seed"] or "0"

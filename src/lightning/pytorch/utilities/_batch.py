@@ -167,8 +167,8 @@ class _Layout:
     def size(self, batch: Any, is_strict: bool = False) -> int:
         """``is_strict`` refuses an object that may hold samples in a way of its own, instead of passing it on
         whole."""
-        if is_strict and (found := self._opaque(batch, "batch")):
-            raise ValueError(f"`{found[0]}` is a `{found[1]}`, whose samples cannot be told.")
+        if is_strict and (opaque := self._opaque(batch, "batch")):
+            raise ValueError(f"`{opaque[0]}` is a `{opaque[1]}`, whose samples cannot be told.")
         sizes: dict[int, str] = {}
         self._map(lambda path, nodes: sizes.setdefault(len(nodes[0]), path) and nodes[0], [batch])
         if len(sizes) != 1:

@@ -99,7 +99,7 @@ def _main_state(state: Any) -> Optional[dict[str, Any]]:
 def _sampler_progress(state: Any) -> Optional[tuple[int, int, Optional[torch.Tensor]]]:
     """From a torchdata loader's state: the pass's batches and samples so far, and the state that shuffled it."""
     main = _main_state(state) or {}
-    sampler = next((main[key] for key in _SAMPLER_STATES if main.get(key)), {})
+    sampler: Any = next((main[key] for key in _SAMPLER_STATES if main.get(key)), {})
     if "samples_yielded" not in sampler or state.get("_steps_since_snapshot"):
         return None
     shuffle = sampler.get("sampler_iter_state")

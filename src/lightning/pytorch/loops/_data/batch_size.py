@@ -42,7 +42,8 @@ def _given_loaders(trainer: "pl.Trainer") -> list[Any]:
 
     """
     loops: list[Any] = [trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop]
-    sources = [loop._data_source for loop in (loops if trainer.state.fn == "fit" else [trainer._active_loop])]
+    loops = loops if trainer.state.fn == "fit" else [trainer._active_loop]
+    sources = [loop._data_source for loop in loops]
     if sources[0].is_module():
         return []
     others = [part for source in sources[1:] if not source.is_module() for part in _flatten(source.instance)]
@@ -78,7 +79,7 @@ def _change_saved_argument(owner: Any, size: int) -> None:
     """For the Trainer, which builds an object anew from these to give it a distributed sampler."""
     saved = [vars(owner).get(f"__pl_saved_{name}") for name in ("args", "kwargs", "default_kwargs", "arg_names")]
     if saved[0] is not None:
-        _, args, kwargs = _replace_value_in_saved_args("batch_size", size, saved[0], dict(saved[1]), *saved[2:])  # type: ignore[arg-type]
+        _, args, kwargs = _replace_value_in_saved_args("batch_size", size, saved[0], dict(saved[1]), *saved[2:])
         vars(owner).update({"__pl_saved_args": args, "__pl_saved_kwargs": kwargs})
 
 

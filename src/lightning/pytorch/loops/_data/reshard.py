@@ -20,7 +20,7 @@ from lightning.pytorch.loops._data.position import _Place
 
 def _recipe(sampler: Any) -> dict[str, Any]:
     """What it takes to draw a sampler's order where the Trainer has put another sampler in its place."""
-    recipe = {"kind": type(_inner(sampler)).__name__, "length": None}
+    recipe: dict[str, Any] = {"kind": type(_inner(sampler)).__name__, "length": None}
     if type(sampler) in (DistributedSampler, DistributedSamplerWrapper):
         shards = {
             "shuffle": sampler.shuffle,

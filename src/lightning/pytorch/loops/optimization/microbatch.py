@@ -117,7 +117,8 @@ class _MicroBatches:
     def evaluate(self, hook_name: str, step_args: tuple[Any, ...], dataloader_idx: int) -> Any:
         trainer, stage, (batch, *others) = self._trainer, self._stage(dataloader_idx), step_args
         _broadcast_buffers(trainer.model)
-        samples, start, sizes = stage.samples(batch), stage.snapshot(), []
+        samples, start = stage.samples(batch), stage.snapshot()
+        sizes: list[int] = []
 
         def attempt(size: int) -> Any:
             if sizes and start is not None:

@@ -37,7 +37,7 @@ def _fill(output: Tensor, source: Tensor) -> None:
         output.copy_(flat[: output.numel()].view(output.shape))
 
 
-def _gather(outputs: list[list[Tensor]], inputs: list[Tensor], *_: Any) -> None:
+def _gather(outputs: list[Any], inputs: list[Tensor], *_: Any) -> None:
     for copies, source in zip(outputs, inputs):
         for output in copies:
             _fill(output, source)
@@ -55,7 +55,7 @@ def _pairwise(outputs: list[Tensor], inputs: list[Tensor], *_: Any) -> None:
 
 def _sum(tensors: list[Tensor], group: Any, operation: Any, *_: Any) -> None:
     """Code that counts the ranks, or divides by their number, gets what it expects."""
-    for tensor in tensors if operation.op() == int(dist.ReduceOp.SUM) else ():
+    for tensor in tensors if operation.op() == dist.ReduceOp.SUM.value else ():
         if tensor.dtype != torch.bool:
             tensor.mul_(dist.ProcessGroup.unbox(group).size())
 
@@ -79,7 +79,7 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("scatter_", "reduce_scatter_"), _scatter),
     **dict.fromkeys(("alltoall_", "allgather_into_tensor_coalesced_", "reduce_scatter_tensor_coalesced_"), _pairwise),
     **dict.fromkeys(("_allgather_base_", "_reduce_scatter_base_", "alltoall_base_"), lambda a, b, *_: _fill(a, b)),
-    "allgather_coalesced_": lambda by_rank, inputs, *_: [_pairwise(outputs, inputs) for outputs in by_rank],
+    "allgather_coalesced_": lambda by_rank, inputs, *_: _gather(list(zip(*by_rank)), inputs),
     "recv_": _receive,
 }
 
@@ -89,7 +89,7 @@ def _run_locally(schema: Any, kernel: Callable[..., Any], *args: Any, **_: Any) 
         kernel(*args)
     future: Any = torch.futures.Future()
     future.set_result(args[0])
-    work = torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
+    work = torch._C._distributed_c10d._create_work_from_future(future).boxed()
     return (None, work, (args[0], work))[len(schema.returns)]
 
 

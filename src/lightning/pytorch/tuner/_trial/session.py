@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Callable, Optional
+from typing import TYPE_CHECKING, Any, Callable, Optional, cast
 
 import torch
 
@@ -152,16 +152,17 @@ class _TrialSession:
         self._trainer, self._with_weights = trainer, with_weights
         self._exit = ExitStack()
         self._has_run = False
+        self._wrapped = cast(torch.nn.Module, trainer.strategy.model)
 
     def __enter__(self) -> "_TrialSession":
         with ExitStack() as stack:
             stack.enter_context(_validation_clock_stopped(self._trainer))
             stack.enter_context(_ddp_put_back(self._trainer))
-            stack.enter_context(_fsdp_put_back(self._trainer.strategy.model))
+            stack.enter_context(_fsdp_put_back(self._wrapped))
             self._state = _RunState(self._trainer, self._with_weights)
             stack.callback(self._state.close)
             stack.callback(self._state.restore_all)
-            stack.callback(_end_failed_step, self._trainer.strategy.model)
+            stack.callback(_end_failed_step, self._wrapped)
             stack.enter_context(_device_randomness_set_aside(self._trainer))
             stack.enter_context(_each_warning_once())
             stack.enter_context(_compiled_graphs_discarded())
@@ -173,7 +174,7 @@ class _TrialSession:
 
     def clean_up_after_a_failure(self, is_state_spoiled: bool) -> None:
         """``is_state_spoiled`` says that the step failed while the optimizer was making its state."""
-        _end_failed_step(self._trainer.strategy.model)
+        _end_failed_step(self._wrapped)
         self._trainer.lightning_module.zero_grad()
         if is_state_spoiled:
             self._state.restore(with_weights=True)

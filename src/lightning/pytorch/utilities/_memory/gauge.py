@@ -146,6 +146,7 @@ class _HostGauge(_Gauge):
 
     def __init__(self, processes: int) -> None:
         self._processes, status = processes, host._process_status()
+        self._limit: Optional[int]
         self._counter, self._limit = host._binding_rlimit() or ("VmRSS", None)
         self._offset = status["VmRSS"] - status[self._counter]  # makes the figures read like resident memory
         self._highest_mapping = status["VmPeak"]
