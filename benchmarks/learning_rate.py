@@ -31,6 +31,7 @@ TASKS = {
     "mlp": (32, 200, (-3.5, -3, -2.5, -2, -1.5, -1)),
     "convnet": (32, 200, (-3.5, -3, -2.5, -2, -1.5, -1)),
     "sgd": (32, 200, (-2.5, -2, -1.5, -1, -0.5, 0)),
+    "sgd-convnet": (32, 200, (-2.5, -2, -1.5, -1, -0.5, 0)),
     "transformer": (16, 50, (-4.5, -4, -3.5, -3)),
 }
 
@@ -67,7 +68,7 @@ class Classifier(L.LightningModule):
 
             self.net = AutoModelForSequenceClassification.from_pretrained(ENCODER, num_labels=len(MODULES)).train()
             self.net.base_model.embeddings.requires_grad_(False)
-        elif task == "convnet":
+        elif task.endswith("convnet"):
             blocks = [(nn.Conv2d(c, 16, 3), nn.BatchNorm2d(16), nn.ReLU()) for c in (1, 16)]
             self.net = nn.Sequential(nn.Unflatten(1, (1, 8, 8)), *sum(blocks, ()), nn.Flatten(), nn.Linear(256, 10))
         else:
@@ -80,7 +81,7 @@ class Classifier(L.LightningModule):
         return nn.functional.cross_entropy(self(batch[0]), batch[1])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        if self.task == "sgd":
+        if self.task.startswith("sgd"):
             return torch.optim.SGD(self.parameters(), self.lr, momentum=0.9)
         return torch.optim.Adam(self.parameters(), self.lr, fused=True)
 

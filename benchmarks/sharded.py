@@ -3,21 +3,21 @@
 import logging
 import sys
 import warnings
+from ctypes import CDLL
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from lightning.pytorch.callbacks import BatchSizeFinder
 from lightning.pytorch.utilities._memory.gauge import _gauge_for
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
-from tests_pytorch.helpers.capped import MIB, cap_memory  # noqa: E402
 from tests_pytorch.helpers.ranks import on_ranks
+from tests_pytorch.helpers.searching import finder_at  # noqa: E402
 from tests_pytorch.helpers.sharded import Sharded, fit_sharded
 
-SIZE = 64
+SIZE, MIB = 64, 2**20
 
 
 class Measured(Sharded):
@@ -39,9 +39,10 @@ class Measured(Sharded):
 
 def peaks(kind: str) -> tuple[float, float]:
     """Both are counted from the memory in use before the model is built."""
-    cap_memory(4096 * MIB)  # under a cap, memory counts from when it is allocated, as on a GPU
+    CDLL(None).mallopt(-3, 2**16)  # M_MMAP_THRESHOLD: freed tensors leave the process, so the peak is theirs alone
     gauge = _gauge_for(torch.device("cpu"), 2)
-    base, finder = gauge.read().in_use, BatchSizeFinder("power", init_val=SIZE, max_val=SIZE)
+    # after a real step, since the host counts DDP's buckets only once they have been written to
+    base, finder = gauge.read().in_use, finder_at("on_train_batch_end", init_val=SIZE, max_val=SIZE)
     model = fit_sharded(kind, 2, finder, model_class=Measured, flags={"limit_val_batches": 0})[0]
     return (finder.report.trials[0].peak_memory - base) / MIB, (model.real_peak - base) / MIB
 

@@ -10,7 +10,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import released_runs
 import upstream
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ExactResume, ModelCheckpoint
 from lightning.pytorch.utilities import RebatchedLoader
 from tests_pytorch.helpers.resizing import Resizing, StatefulStream
 from tests_pytorch.helpers.traced import TracedModel, quiet_trainer
@@ -83,10 +83,15 @@ def test_stock_opens_the_forks_checkpoints(tmp_path, python, stock):
         "stateful": Resizing({1: 5}, loader=lambda m: StatefulDataLoader(range(64), m.batch_size)),
         "rebatched": TracedModel(loader=lambda _: RebatchedLoader(StatefulDataLoader(StatefulStream(64), 5), 8)),
         "manual": Manual(),
+        "exact": TracedModel(),
+        "parts": TracedModel(),
     }
     for name, model in models.items():
         saver = ModelCheckpoint(tmp_path, name, every_n_train_steps=3)
         flags = {"enable_checkpointing": True, "callbacks": saver, "val_check_interval": {"steps": 2}}
+        flags.update(
+            {"exact": {"callbacks": [saver, ExactResume()]}, "parts": {"micro_batch_size": "auto"}}.get(name, {})
+        )
         quiet_trainer(max_steps=4, **flags).fit(model)
     loops = {name: torch.load(tmp_path / f"{name}.ckpt", weights_only=True)["loops"]["fit_loop"] for name in models}
     assert loops["reloaded"]["state_dict"]["position"]["version"] == 1

@@ -186,6 +186,9 @@ class _IndexedPosition(_Position):
     @override
     def prepare_to_leave(self) -> bool:
         if self._obstacle(for_another_loader=True) is None:
+            if self.is_detached and self._is_own_order and self.end <= _MOST_LISTED_INDICES:
+                # a resumed sampler finishes its draws, as `_check_order` has that of an uninterrupted run do
+                internals._undrawn_batches(self._iterator and self._iterator())
             self._check_order()
         return self._order is None or self._order.known_from <= self._consumed
 

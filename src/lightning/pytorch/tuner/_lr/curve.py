@@ -15,6 +15,9 @@ from torch import Tensor
 
 _SMOOTHING = 0.98
 _SIGNIFICANCE = 4.0  # standard deviations. Noise alone seldom reaches it, wherever a curve is parted
+# The steps that a momentum of 0.9 remembers. So close to the lowest point, a rate may be too high and not show it
+# yet. A shorter sweep gives up the same share of its steps
+_DELAY = 10
 _MOST_POINTS = 500  # at which a curve is parted
 _MEDIAN_STEP = 0.6745 * math.sqrt(2)  # between two draws of unit Gaussian noise
 
@@ -47,7 +50,8 @@ def _middle_of_fall(smoothed: list[float], first: int) -> Optional[int]:
     clarity = torch.where(low > 0, fall / (1 / high + 1 / low).sqrt(), 0.0)
     if not clarity.max() > _SIGNIFICANCE * noise:
         return None
-    return int(counts[clarity.amax(1).argmax()]) - 1
+    middle = int(counts[clarity.amax(1).argmax()]) - 1
+    return max(min(middle, lowest - min(_DELAY, len(curve) // _DELAY)), first)
 
 
 def _unsmoothed(curve: Tensor) -> Tensor:
