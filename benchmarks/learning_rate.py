@@ -13,6 +13,7 @@ import os
 import subprocess
 import sys
 import warnings
+from copy import deepcopy
 from functools import cache
 
 import torch
@@ -32,7 +33,7 @@ TASKS = {
     "convnet": (32, 200, (-3.5, -3, -2.5, -2, -1.5, -1)),
     "sgd": (32, 200, (-2.5, -2, -1.5, -1, -0.5, 0)),
     "sgd-convnet": (32, 200, (-2.5, -2, -1.5, -1, -0.5, 0)),
-    "transformer": (16, 50, (-4.5, -4, -3.5, -3)),
+    "transformer": (16, 50, (-4, -3.5, -3)),
 }
 
 
@@ -58,15 +59,22 @@ def data(task: str) -> tuple[TensorDataset, TensorDataset]:
     return TensorDataset(x[train], y[train]), TensorDataset(x[held_out], y[held_out])
 
 
+@cache
+def pretrained() -> nn.Module:
+    from transformers import AutoModelForSequenceClassification
+
+    with torch.random.fork_rng():
+        return AutoModelForSequenceClassification.from_pretrained(ENCODER, num_labels=len(MODULES))
+
+
 class Classifier(L.LightningModule):
     def __init__(self, task: str, seed: int, lr: float = 1e-3) -> None:
         super().__init__()
         L.seed_everything(seed, verbose=False)
         self.task, self.lr = task, lr
         if task == "transformer":
-            from transformers import AutoModelForSequenceClassification
-
-            self.net = AutoModelForSequenceClassification.from_pretrained(ENCODER, num_labels=len(MODULES)).train()
+            self.net = deepcopy(pretrained()).train()
+            self.net.classifier.reset_parameters()
             self.net.base_model.embeddings.requires_grad_(False)
         elif task.endswith("convnet"):
             blocks = [(nn.Conv2d(c, 16, 3), nn.BatchNorm2d(16), nn.ReLU()) for c in (1, 16)]

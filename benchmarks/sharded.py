@@ -14,7 +14,7 @@ from lightning.pytorch.utilities._memory.gauge import _gauge_for
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 from tests_pytorch.helpers.ranks import on_ranks
-from tests_pytorch.helpers.searching import finder_at  # noqa: E402
+from tests_pytorch.helpers.searching import finder_at
 from tests_pytorch.helpers.sharded import Sharded, fit_sharded
 
 SIZE, MIB = 64, 2**20

@@ -12,7 +12,7 @@ import math
 from typing import TYPE_CHECKING, Any, Optional, Union
 
 from lightning.pytorch.tuner._lr.apply import _shares, _use_new_rate
-from lightning.pytorch.tuner._lr.curve import _middle_of_fall
+from lightning.pytorch.tuner._lr.curve import _UNSTEADY_STEPS, _middle_of_fall
 from lightning.pytorch.tuner._lr.sweep import _check_may_sweep, _sweep
 from lightning.pytorch.tuner._plot import _pyplot
 from lightning.pytorch.tuner._trial.hyperparameters import _record_tuned
@@ -69,7 +69,7 @@ class _LRFinder:
 
         """
         if skip_begin is None:
-            skip_begin = 10 if self.mode == "exponential" else 0
+            skip_begin = _UNSTEADY_STEPS if self.mode == "exponential" else 0
         rates, losses = self.results["lr"], self.results["loss"]
         finite = [i for i in range(len(losses) - skip_end) if math.isfinite(losses[i])]
         skipped = sum(i < skip_begin for i in finite)

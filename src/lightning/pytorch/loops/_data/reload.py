@@ -74,7 +74,7 @@ class _Reloader:
     def follow_the_attribute(self) -> None:
         """Loaders that were passed to ``fit`` have no hook that reads ``batch_size``, so they are given it here."""
         trainer, model = self._loop.trainer, self._loop.trainer.lightning_module
-        loaders = _given_loaders(trainer) if trainer.state.fn == TrainerFn.FITTING and not trainer.tuning else []
+        loaders = _given_loaders(trainer) if trainer.state.fn == TrainerFn.FITTING else []
         if (
             loaders
             and lightning_hasattr(model, "batch_size")

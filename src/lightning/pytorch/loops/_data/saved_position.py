@@ -14,7 +14,6 @@ from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.loops._data.indexed import _IndexedPosition
 from lightning.pytorch.loops._data.loader_state import _end_restored_passes, _load_between_passes
-from lightning.pytorch.loops._data.order import _inner
 from lightning.pytorch.loops._data.position import _Place, _Position
 from lightning.pytorch.loops._data.record import _moved_on
 from lightning.pytorch.loops._data.reshard import _own_share, _unseen
@@ -107,7 +106,7 @@ class _SavedPosition:
             or not all(p and p[2] is not None for p in progress)
         ):
             return
-        if all(isinstance(part, _IndexedPosition) and not hasattr(_inner(part.sampler), "generator") for part in parts):
+        if all(isinstance(part, _IndexedPosition) and not hasattr(part.sampler, "generator") for part in parts):
             places = []
             for part, (_, samples, shuffle) in zip(parts, filter(None, progress)):
                 length = len(part.loader.dataset)

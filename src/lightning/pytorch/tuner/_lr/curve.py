@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 _SMOOTHING = 0.98
+_UNSTEADY_STEPS = 10  # of a sweep, whose average holds few losses
 _SIGNIFICANCE = 4.0  # standard deviations. Noise alone seldom reaches it, wherever a curve is parted
 # The steps that a momentum of 0.9 remembers. So close to the lowest point, a rate may be too high and not show it
 # yet. A shorter sweep gives up the same share of its steps
 _DELAY = 10
+_LARGE_FALL = 1 / 3  # of the loss
 _MOST_POINTS = 500  # at which a curve is parted
 _MEDIAN_STEP = 0.6745 * math.sqrt(2)  # between two draws of unit Gaussian noise
 
@@ -42,15 +44,19 @@ def _middle_of_fall(smoothed: list[float], first: int) -> Optional[int]:
     curve = torch.tensor(smoothed, dtype=torch.float64, device="cpu")
     losses = _unsmoothed(curve)  # the average lags, and would put the fall at too high a rate
     noise = max(losses.diff().abs().median() / _MEDIAN_STEP, torch.finfo(torch.float32).eps * curve.abs().median())
-    lowest = first + int(curve[first:].argmin())  # a fall after it is only the recovery from a blow-up
-    counts = torch.arange(lowest + 1, first, -math.ceil(len(curve) / _MOST_POINTS), device="cpu")
+    losses = losses.clamp(max=losses[: len(losses) // 2 + 1].max())  # the recovery from a blow-up is no fall
+    counts = torch.arange(len(curve), first, -math.ceil(len(curve) / _MOST_POINTS), device="cpu")
     sums = losses.cumsum(0)[counts - 1]
     high, low = counts[:, None], counts[None, :] - counts[:, None]  # the lengths of the two runs
     fall = sums[:, None] / high - (sums[None, :] - sums[:, None]) / low
     clarity = torch.where(low > 0, fall / (1 / high + 1 / low).sqrt(), 0.0)
-    if not clarity.max() > _SIGNIFICANCE * noise:
+    # small batches are so noisy that no fall reaches the usual bar, so half of it does for a large one
+    is_large = (losses.min() >= 0) & (fall > _LARGE_FALL * sums[:, None] / high)
+    clarity *= clarity > torch.where(is_large, _SIGNIFICANCE / 2, _SIGNIFICANCE) * noise
+    if not clarity.any():
         return None
     middle = int(counts[clarity.amax(1).argmax()]) - 1
+    lowest = middle + int(curve[middle:].argmin())
     return max(min(middle, lowest - min(_DELAY, len(curve) // _DELAY)), first)
 
 

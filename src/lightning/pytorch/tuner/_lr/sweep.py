@@ -17,7 +17,7 @@ from typing_extensions import override
 from lightning.pytorch.callbacks.callback import Callback
 from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 from lightning.pytorch.tuner._lr.apply import _rate_is_rising, _set_rate
-from lightning.pytorch.tuner._lr.curve import _RunningMean
+from lightning.pytorch.tuner._lr.curve import _UNSTEADY_STEPS, _RunningMean
 from lightning.pytorch.tuner._trial.data import _Demand
 from lightning.pytorch.tuner._trial.session import _check_may_search, _TrialSession
 from lightning.pytorch.tuner._trial.sharded_state import _kept_in_checkpoint, _needs_checkpoint
@@ -55,6 +55,8 @@ class _Sweep(Callback):
         self.losses.append(self._mean.add(total / count) if count else math.nan)
         # above the best loss by `threshold - 1` times its size, which also holds for a negative loss
         limit = math.inf if self._threshold is None else self._best + (self._threshold - 1) * abs(self._best)
+        if len(self.losses) <= _UNSTEADY_STEPS and not math.isnan(self.losses[-1]):
+            self._best = math.inf  # one lucky batch would make the usual loss look like divergence
         self._best = min(self._best, self.losses[-1])
         is_done = self.losses[-1] > limit or len(self.rates) == len(self._plan)
         trainer.should_stop = trainer.strategy.broadcast(is_done)
