@@ -28,7 +28,7 @@ def _recipe(sampler: Any) -> dict[str, Any]:
             "epoch": sampler.epoch,
             "count": sampler.num_replicas,
         }
-        recipe.update(shards=shards, length=len(sampler.dataset))  # type: ignore[arg-type]
+        recipe.update(shards=shards, length=len(sampler.dataset))
     return recipe
 
 
