@@ -25,10 +25,18 @@ class _SavedAnswer:
         self._name = name
         self._answer: Optional[dict[str, Any]] = None
 
-    def note(self, trainer: "pl.Trainer", report: Optional[BatchSizeReport]) -> None:
-        """A search in ``on_fit_start`` runs again on resuming, so its plain answer is not saved."""
-        if report is None or report.batch_size is None or trainer.state.fn != "fit":
+    def note(self, trainer: "pl.Trainer", report: BatchSizeReport) -> None:
+        """Called before the answer is applied.
+
+        A search in ``on_fit_start`` runs again on resuming, so its plain answer is not saved.
+
+        """
+        if report.batch_size is None or trainer.state.fn != "fit":
             return
+        if report.accumulate_grad_batches is None and set(_BatchSizeSetting(trainer, self._name).values()) == {
+            report.batch_size
+        }:
+            return  # it changes nothing
         is_repeated = trainer.lightning_module._current_fx_name == "on_fit_start"
         answer = {"accumulate_grad_batches": report.accumulate_grad_batches}
         self._answer = None if is_repeated and report.accumulate_grad_batches is None else answer
