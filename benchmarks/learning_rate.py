@@ -12,6 +12,7 @@ import logging
 import os
 import subprocess
 import sys
+import tempfile
 import warnings
 from copy import deepcopy
 from functools import cache
@@ -98,7 +99,7 @@ class Classifier(L.LightningModule):
 
 
 def trainer(steps: int) -> L.Trainer:
-    return L.Trainer(max_steps=steps, barebones=True)
+    return L.Trainer(max_steps=steps, barebones=True, default_root_dir=tempfile.gettempdir())
 
 
 def accuracy(task: str, seed: int, lr: float | None) -> float:

@@ -78,7 +78,9 @@ def test_run_equals_one_without_a_search(setup, hook):
 @pytest.mark.parametrize("hook", ["on_fit_start", "on_train_start", "on_train_epoch_start"])
 def test_run_equals_one_that_starts_with_the_size_found(setup, hook):
     start_small = {"before_fit": lambda _, model: setattr(model, "batch_size", 3)}
-    assert record_of(finder_at(hook), **start_small, **SETUPS[setup]()) == control(setup)
+    record = record_of(finder_at(hook), **start_small, **SETUPS[setup]())
+    assert bool(record[-2].pop("batch_size_finder", None)) == (hook != "on_fit_start")
+    assert record == control(setup)
 
 
 @pytest.mark.parametrize("method", ["fit", "validate"])
