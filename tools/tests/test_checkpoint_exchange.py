@@ -107,4 +107,6 @@ def test_fork_resumes_the_checkpoints_of_its_first_release(name):
     assert f"'{name.split('-')[0]}': {{'version': 1" in str(checkpoint["loops"])
     whole, resumed = released_runs.fit(name), released_runs.fit(name, path)
     step = released_runs.STEP
-    assert resumed.events == [event for event in whole.events if event[3 if event[0] == "train" else 2] >= step]
+    rest = [event for event in whole.events if event[3 if event[0] == "train" else 2] >= step]
+    compared = 4 if name == "validation_schedule" else None  # its plain loader starts again, as on stock
+    assert [event[:compared] for event in resumed.events] == [event[:compared] for event in rest]

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Optional
 from torch.utils.data import BatchSampler, DataLoader
 
 from lightning.fabric.utilities.data import _replace_value_in_saved_args
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities._loader_internals import _is_torchdata
 from lightning.pytorch.utilities._pytree import _tree_flatten
 from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
@@ -42,7 +43,7 @@ def _given_loaders(trainer: "pl.Trainer") -> list[Any]:
 
     """
     loops: list[Any] = [trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop]
-    loops = loops if trainer.state.fn == "fit" else [trainer._active_loop]
+    loops = loops if trainer.state.fn == "fit" else [getattr(trainer, f"{TrainerFn(trainer.state.fn).value}_loop")]
     sources = [loop._data_source for loop in loops]
     if sources[0].is_module():
         return []

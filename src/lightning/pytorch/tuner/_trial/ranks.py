@@ -116,6 +116,9 @@ class _Ranks:
                 stack.enter_context(_gradients_as_in_buckets(strategy.model))
                 alone.update(_model=model, _model_averager=None)
             stack.enter_context(_swapped(strategy, **alone))
+            for module in model.modules():
+                if isinstance(module, SyncBatchNorm):  # its own kernels exist for accelerators only
+                    stack.enter_context(_swapped(module, forward=partial(_BatchNorm.forward, module)))
             is_local = collectives._HAS_LOCAL_COLLECTIVES
             stack.enter_context(collectives._local_collectives() if is_local else _known_callers_alone(self._trainer))
             yield
@@ -148,7 +151,7 @@ class _Ranks:
 
 @contextmanager
 def _known_callers_alone(trainer: "pl.Trainer") -> Iterator[None]:
-    """Before torch 2.6, only the collectives of Lightning, torchmetrics and SyncBatchNorm are made local."""
+    """Before torch 2.6, only the collectives of Lightning and torchmetrics are made local."""
     alone = {
         "barrier": lambda *_, **__: None,
         "reduce": lambda tensor, *_, **__: tensor,
@@ -160,8 +163,6 @@ def _known_callers_alone(trainer: "pl.Trainer") -> Iterator[None]:
             if isinstance(module, Metric):  # `compute` gathers its states
                 vars(module)["_sync_dist"] = lambda *_, **__: None
                 stack.callback(vars(module).pop, "_sync_dist", None)
-            elif isinstance(module, SyncBatchNorm):
-                stack.enter_context(_swapped(module, forward=partial(_BatchNorm.forward, module)))
         yield
 
 
