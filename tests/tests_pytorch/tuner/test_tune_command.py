@@ -80,7 +80,7 @@ def tune_and_fit(cli, classes, *args):
         (LightningCLI, (Model, Data), ["--tune.min_lr=1e-5"]),
         (Linked, (Model, Data), []),
         (LightningCLI, (), [f"--model={__name__}.Model", f"--data={__name__}.Data"]),
-        (LightningCLI, (Bare, Data), ["--optimizer=SGD", "--optimizer.lr=1e-9"]),
+        (LightningCLI, (Bare, Data), ["--optimizer=Adam", "--optimizer.lr=1e-9"]),
     ],
 )
 def test_fit_takes_the_written_config(tmp_path, caplog, cli, classes, args):

@@ -119,7 +119,10 @@ def _without_order(state: Any) -> Any:
     if "_snapshot" in state:
         state["_snapshot"] = copy(state["_snapshot"])
         main = state["_snapshot"]["_main_snapshot"] = copy(state["_snapshot"]["_main_snapshot"])
+    is_old = "samples_yielded" in (main.get("_index_sampler_state") or {})  # before 0.11, the batch sampler needs one
     main.update(dict.fromkeys(_SAMPLER_STATES), _sampler_iter_yielded=0)
+    if is_old:
+        main["_index_sampler_state"] = {"samples_yielded": 0}
     state["_iterator_finished"] = False
     return state
 
