@@ -34,7 +34,7 @@ def test_failure_at_every_place_leaves_no_trace(kind, ranks, accelerator):
     def run(rank):
         flags = {"accelerator": accelerator, "accumulate_grad_batches": 2}
         expected = fit_sharded(kind, ranks, flags=flags)[1]
-        for index, place in list(enumerate(PLACES))[:: 1 if ranks == 2 else 3]:
+        for index, place in list(enumerate(PLACES))[:: 1 if kind in ("fsdp1", "fsdp2") else 3]:
             options = {"mode": ("power", "binsearch", "estimate")[index // 4], "margin": 0, "init_val": 8}
             options.update(max_val=9, steps_per_trial=1)
             hook = ("on_fit_start", "on_train_batch_end", "on_train_batch_start")[index % 3]
