@@ -22,7 +22,7 @@ from lightning.pytorch.loops._data.length import _end_early, _ran_dry, _set_leng
 from lightning.pytorch.loops._data.loader_state import _StateLog
 from lightning.pytorch.loops._data.position import _Count, _Place, _Position
 from lightning.pytorch.loops._data.stateful import _StatefulPosition
-from lightning.pytorch.loops.fetchers import _DataFetcher, _DataLoaderIterDataFetcher, _PrefetchDataFetcher
+from lightning.pytorch.loops.fetchers import _DataFetcher, _DataLoaderIterDataFetcher
 from lightning.pytorch.trainer.states import TrainerFn
 
 if TYPE_CHECKING:
@@ -64,13 +64,13 @@ class _EpochPosition:
 
         """
         loop, trainer = self._loop, self._loop.trainer
-        loader, fetcher = loop._combined_loader, loop._data_fetcher
+        loader = loop._combined_loader
         assert loader is not None
         self.parts = [self._position_in(part) for part in loader.flattened]
         loader._stand_ins, self.full_length = self.parts, None
         self.states, takes_every_state = _StateLog(loop), self.states.takes_every_state
-        if isinstance(fetcher, _PrefetchDataFetcher) and any(isinstance(p.loader, _Stateful) for p in self.parts):
-            fetcher._state_log = self.states
+        if any(isinstance(part.loader, _Stateful) for part in self.parts):
+            loader._state_log = self.states
             has_stream = any(isinstance(part, _StatefulPosition) for part in self.parts)
             self.states.takes_every_state = takes_every_state or (has_stream and _saves_on_exception(trainer))
         is_loaded = (
