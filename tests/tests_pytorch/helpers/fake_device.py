@@ -142,7 +142,7 @@ class OnDevice(Limited):
 
             def step(self, closure=None):
                 loss, state = super().step(closure), self.state[model.layer.weight]
-                if model.state and not state:
+                if model.state and "block" not in state:
                     state["block"] = model.fake.allocate(model.state * MIB)
                     self.page_mng.paged_tensors.append(state["block"])
                 temporary = model.fake.allocate(model.state * MIB + 1)

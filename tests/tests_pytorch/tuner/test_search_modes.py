@@ -144,6 +144,7 @@ def test_allocator_is_left_alone_without_a_binding_cap_or_on_request(cap, enviro
 
 @on_linux
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN compiles its kernels in this way on x86")
+@pytest.mark.skipif(torch.__version__ < "2.2", reason="the oneDNN of torch 2.1 crashes instead of raising")
 def test_training_goes_on_after_onednn_ran_out_of_memory():
     class Convolving(Limited):
         def loss(self, batch):

@@ -13,6 +13,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import BatchSizeFinder
@@ -49,6 +50,39 @@ def test_estimate_sees_past_the_optimizers_peak_and_beside_other_processes(total
     assert 0.9 * exact.batch_size <= estimate.batch_size <= total - state
     assert len(estimate.trials) <= 7 < len(exact.trials)
     assert sum(not trial.passed for trial in estimate.trials) <= bool(state)  # the temporaries' segment fragments
+
+
+def confirming_batches(model, **options):
+    report = search(model, mode="estimate", **options)
+    return report.batch_size, report.trials[-1].batches
+
+
+@pytest.mark.parametrize(("steps", "max_val", "batches"), [(1, 999, 1), (3, 999, 2), (3, 40, 1), (6, 40, 4)])
+def test_estimate_leaves_out_two_steps_that_repeat_one_with_room_to_spare(steps, max_val, batches):
+    assert confirming_batches(OnDevice(FakeDevice(100 * MIB)), steps_per_trial=steps, max_val=max_val)[1] == batches
+
+
+def test_estimate_runs_a_later_batch_with_other_shapes():
+    class LongerThird(OnDevice):
+        def train_dataloader(self):
+            return DataLoader([torch.ones(self.batch_size, width) for width in (1, 1, 2, 1)], batch_size=None)
+
+        def loss(self, batch):
+            return super().loss(batch.flatten())
+
+    with pytest.warns(UserWarning, match="shapes of the batches varied"):
+        assert 40 <= confirming_batches(LongerThird(FakeDevice(100 * MIB)))[0] <= 50
+
+
+def test_estimate_repeats_a_step_whose_output_the_model_keeps():
+    class Keeping(OnDevice):
+        def loss(self, batch):
+            loss = super().loss(batch)
+            self.output = self.fake.allocate(len(batch) * MIB // 2)  # the last one lives until here
+            return loss
+
+    model = Keeping(FakeDevice(200 * MIB))
+    assert 80 <= confirming_batches(model)[0] <= 100
 
 
 class WithState(Limited):

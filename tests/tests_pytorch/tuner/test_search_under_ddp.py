@@ -209,7 +209,7 @@ def test_real_cap_on_one_rank_allows_for_the_buckets(tmp_path, mode):
             self.wide = torch.nn.Parameter(torch.ones(5 * MIB))  # 20 MiB, as are its gradient and its bucket
 
         def setup(self, stage):
-            torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()  # imports what an optimizer needs
+            torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=0.1).step()  # imports what an optimizer needs
             if self.global_rank == 1:
                 cap_memory(120 * MIB)
 

@@ -16,6 +16,7 @@ import torch
 from torch.nn import Module
 
 from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
+from lightning.pytorch.utilities._snapshot.tensor_store import _TensorStore
 
 
 def _instances(model: Module, name: str) -> list[Any]:
@@ -79,7 +80,7 @@ def _end_failed_step(model: Module) -> None:
 
 
 @contextmanager
-def _fsdp_put_back(model: Module) -> Iterator[None]:
+def _fsdp_put_back(model: Module, store: _TensorStore) -> Iterator[None]:
     """Leaves each parameter as a shard, for the snapshot, and afterwards puts back what only FSDP knows."""
     kept, wrappers = _Snapshot(), _instances(model, "FullyShardedDataParallel")
     for module in _instances(model, "FSDPModule"):
@@ -95,19 +96,19 @@ def _fsdp_put_back(model: Module) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(kept.restore)
         for handle in filter(None, (wrapper._handle for wrapper in wrappers)):
-            stack.enter_context(_gradients_set_aside(handle.flat_param))
+            stack.enter_context(_gradients_set_aside(handle.flat_param, store))
         yield
 
 
 @contextmanager
-def _gradients_set_aside(flat: Any) -> Iterator[None]:
+def _gradients_set_aside(flat: Any, store: _TensorStore) -> Iterator[None]:
     """FSDP1's are views of one another, in other shapes than their parameters, so the very tensors have to return."""
     gradients = [(p, p.grad) for p in (flat, *(flat._params or ())) if p.grad is not None]
     shard = getattr(flat, "_saved_grad_shard", None)
     storages = list(
         {t.data_ptr(): t.untyped_storage() for t in (flat.grad, shard) if t is not None and not t.is_pinned()}.values()
     )
-    copies = [torch.UntypedStorage(storage.size(), device="cpu").copy_(storage) for storage in storages]
+    copies = [(storage.size(), store.put(_as_bytes(storage))) for storage in storages]
     for storage in storages:
         storage.resize_(0)
     for parameter, _ in gradients:
@@ -116,12 +117,16 @@ def _gradients_set_aside(flat: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        for storage, copy in zip(storages, copies):
-            storage.resize_(copy.size())
-            storage.copy_(copy)
+        for storage, (size, handle) in zip(storages, copies):
+            storage.resize_(size)
+            store.get(handle, _as_bytes(storage))
         for parameter, gradient in gradients:
             data, parameter.data = parameter.data, gradient  # for the check of the shape
             parameter.grad = gradient
             parameter.data = data
         if shard is not None:
             flat._saved_grad_shard = shard
+
+
+def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -49,6 +49,13 @@ def _start_afresh(loader: Any) -> None:
         vars(loader).update({name: value for name, value in fresh.items() if name in vars(loader)})
 
 
+def _take_up_loaded_state(loader: Any) -> None:
+    """Starts the pass that a loaded state is in, and loads no batch."""
+    iterator = iter(loader)
+    if getattr(getattr(loader, "batch_sampler", None), "next_yielded", None) is not None:
+        next(iterator._sampler_iter, None)  # before torchdata 0.11, the state waits for the first indices
+
+
 def _draw_worker_seed(generator: Optional[torch.Generator]) -> int:
     """Draws what a new iterator draws, with or without workers."""
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())

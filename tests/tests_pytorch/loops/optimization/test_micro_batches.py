@@ -5,7 +5,9 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
+import ctypes
 import logging
+import platform
 from collections import Counter
 from unittest import mock
 
@@ -13,7 +15,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
@@ -255,6 +257,35 @@ def test_real_memory_errors_at_random_points(seed):
     whole, outcome, sizes = in_child(capped)
     assert outcome == close_to(whole)
     assert min(sizes) < 8
+
+
+@on_linux
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's heap")
+def test_failed_attempt_leaves_room_for_the_optimizers_step():
+    class Embedding(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Parameter(torch.zeros(10 * MIB))
+
+        def training_step(self, batch):
+            activations = []
+            for _ in batch:
+                activations.append(torch.ones(MIB, dtype=torch.uint8))
+                ctypes.CDLL(None).malloc(120_000)  # outlives the attempt, as a cached kernel does
+            return self.table.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    def capped():
+        model, trainer = Embedding(), quiet_trainer(max_steps=1, micro_batch_size="auto")
+        model.configure_optimizers()  # imports what an optimizer needs
+        cap_memory(330 * MIB)
+        ctypes.CDLL(None).mallopt(-3, 32 * MIB)  # where glibc's own threshold ends up once large tensors were freed
+        trainer.fit(model, DataLoader(range(400), 400))
+        return trainer.global_step, trainer.micro_batch_size
+
+    assert in_child(capped) == (1, 200)
 
 
 @needs_cuda

@@ -227,7 +227,8 @@ class _IndexedPosition(_Position):
         order, left = place["order"], place["end"] - place["consumed"]
         if order is not None and order.origin is not None:
             if order.head is None:
-                order.head = list(islice(order.indices_from(0), _HEAD_INDICES))
+                # at its end a `RandomSampler` draws again, which would change the order of later epochs
+                order.head = list(islice(order.indices_from(0), min(_HEAD_INDICES, place["length"] or _HEAD_INDICES)))
             if all(isinstance(index, Integral) for index in order.head):
                 return {**plain, "origin": order.origin, "head": list(map(int, order.head))}
         if order is not None and left <= _MOST_LISTED_INDICES:

@@ -15,7 +15,12 @@ import lightning.pytorch as pl
 from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.loops.validation_schedule import _is_due_after
-from lightning.pytorch.utilities._loader_internals import _kept_iterator, _pass_has_ended, _stop_workers
+from lightning.pytorch.utilities._loader_internals import (
+    _kept_iterator,
+    _pass_has_ended,
+    _stop_workers,
+    _take_up_loaded_state,
+)
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 
 if TYPE_CHECKING:
@@ -114,4 +119,4 @@ def _load_between_passes(part: Any, state: Any, batches_run: Optional[Union[int,
     if ended is None:  # for loaders other than torchdata's, the length tells
         ended = batches_run == (sized_len(part) or float("inf"))
     if batches_run is not None and not ended:
-        iter(part)  # the epoch stopped inside this pass, and the next `iter()` has to find it under way
+        _take_up_loaded_state(part)  # the epoch stopped inside this pass, which the next `iter()` has to replace

@@ -8,6 +8,7 @@
 """Tells the user what the trials showed besides the answer."""
 
 from lightning.pytorch.tuner._batch_size.options import _SearchOptions
+from lightning.pytorch.tuner._batch_size.shapes import _Shapes
 from lightning.pytorch.tuner._batch_size.trial import _Result
 from lightning.pytorch.tuner.report import TOO_FEW_SAMPLES, BatchSizeReport
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -49,7 +50,7 @@ def _warn_about_data(report: BatchSizeReport, results: list[_Result], options: _
         )
 
 
-def _differ_alike(signatures: set[tuple[tuple[int, ...], ...]]) -> bool:
+def _differ_alike(signatures: set[_Shapes]) -> bool:
     """Whether two of them have the same fields in other shapes.
 
     One with other fields has matched a size by chance.

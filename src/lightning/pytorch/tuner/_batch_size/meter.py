@@ -67,10 +67,23 @@ class _Meter(Callback):
         self._mode = ExitStack()
         self._state_before: Optional[tuple[int, int]] = None
         self._step_before, self._has_added_a_step = 0, False
+        self._held_before = 0  # the latest step or evaluation batch
+        self._was_typical = False
 
     @property
     def peaks(self) -> list[int]:
         return self._training.peaks() + self._evaluation.peaks()
+
+    @property
+    def has_room_to_repeat(self) -> bool:
+        """Whether a step has just ended that would fit again beside what it has left behind.
+
+        Cached blocks count, since the next step may cut them up in a way that leaves no room.
+
+        """
+        if not self._was_typical or (now := self._gauge.read()) is None:
+            return False
+        return max(self._current.latest) + max(self._gauge.held() - self._held_before, 0) <= now.budget
 
     def mark(self) -> None:
         self._current.latest.append(self._gauge.peak())
@@ -78,6 +91,11 @@ class _Meter(Callback):
 
     def stop(self) -> None:
         self._mode.close()
+
+    def _open_step(self, peaks: _Peaks, trainer: "pl.Trainer") -> None:
+        peaks.begin(forget=_tries_algorithms(trainer))
+        self._gauge.reset_peak()
+        self._held_before, self._was_typical = self._gauge.held(), False
 
     def _start(self, peaks: _Peaks, model: "pl.LightningModule") -> None:
         if self._by_operation and not _is_compiled(model):  # under a dispatch mode, compiled code runs eagerly
@@ -89,8 +107,7 @@ class _Meter(Callback):
         self.stop()
         if self._state_before is None:  # this batch opens a step
             self._state_before, self._step_before = _count_state(trainer), trainer.global_step
-            self._training.begin(forget=_tries_algorithms(trainer))
-            self._gauge.reset_peak()
+            self._open_step(self._training, trainer)
         self._start(self._training, pl_module)
 
     @override
@@ -127,21 +144,22 @@ class _Meter(Callback):
         if trainer.global_step == self._step_before:
             return
         loop = trainer.fit_loop.epoch_loop
-        if trainer.global_step >= loop.max_steps > 0 and not self._has_added_a_step:
-            # a step that made the optimizer's state ran without it, and cuDNN's first tries every workspace
-            is_first = loop.batch_idx < trainer.accumulate_grad_batches
-            if _count_state(trainer) != self._state_before or (is_first and _tries_algorithms(trainer)):
-                loop.max_steps, self._has_added_a_step = 2 * trainer.global_step - self._step_before, True
+        # a step that made the optimizer's state ran without it, and cuDNN's first tries every workspace
+        is_first = loop.batch_idx < trainer.accumulate_grad_batches
+        is_unusual = _count_state(trainer) != self._state_before or (is_first and _tries_algorithms(trainer))
+        if is_unusual and trainer.global_step >= loop.max_steps > 0 and not self._has_added_a_step:
+            loop.max_steps, self._has_added_a_step = 2 * trainer.global_step - self._step_before, True
+        self._was_typical = not is_unusual
         self._state_before = None
 
     def _on_evaluation_batch_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", *_: Any) -> None:
-        self._evaluation.begin(forget=_tries_algorithms(trainer))
-        self._gauge.reset_peak()
+        self._open_step(self._evaluation, trainer)
         self._start(self._evaluation, pl_module)
 
-    def _on_evaluation_batch_end(self, *_: Any) -> None:
+    def _on_evaluation_batch_end(self, trainer: "pl.Trainer", *_: Any) -> None:
         self.stop()
         self.mark()
+        self._was_typical = not _tries_algorithms(trainer)
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _on_evaluation_batch_start  # type: ignore[assignment]
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _on_evaluation_batch_end  # type: ignore[assignment]

@@ -58,8 +58,7 @@ class _Search:
         """Fills the report, and leaves the batch size as it was."""
         trainer = self._trainer
         if self._options.max_trials:
-            if trainer.strategy.root_device.type == "cpu":
-                _keep_tensors_out_of_the_heap()
+            _keep_tensors_out_of_the_heap(trainer.strategy.root_device)
             try:
                 with _TrialSession(trainer) as session:
                     self._follow_policy(

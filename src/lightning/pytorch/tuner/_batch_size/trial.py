@@ -8,6 +8,7 @@
 """Tries one batch size on every rank, and says how it went."""
 
 import gc
+import math
 from dataclasses import dataclass, field, replace
 from functools import partial
 from time import perf_counter
@@ -18,12 +19,13 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.tuner._batch_size.evidence import _Memory, _Try
 from lightning.pytorch.tuner._batch_size.meter import _count_state, _Meter, _tries_algorithms
 from lightning.pytorch.tuner._batch_size.options import _SearchOptions
+from lightning.pytorch.tuner._batch_size.shapes import _Repeats, _Shapes, _shapes
 from lightning.pytorch.tuner._batch_size.stopwatch import _Stopwatch
 from lightning.pytorch.tuner._trial.data import _Demand, _TooFewSamples, _TrialLoader
 from lightning.pytorch.tuner._trial.ranks import _Failure, _Ranks
 from lightning.pytorch.tuner._trial.session import _Trial, _TrialSession
 from lightning.pytorch.tuner.report import OUT_OF_MEMORY, PASSED, TOO_FEW_SAMPLES
-from lightning.pytorch.utilities._batch import _fields, _is_array, _leading_size
+from lightning.pytorch.utilities._batch import _leading_size
 from lightning.pytorch.utilities._memory import gauge
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _may_be_out_of_memory
 from lightning.pytorch.utilities._memory.onednn import _onednn_is_stuck
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     import lightning.pytorch as pl
 
 _SHORT_WINDOW = 2  # batches. The second finds gradients to add to, and later ones take no more memory
+_PROBED_STEPS = 2  # of a trial's steps, the first makes the optimizer's state and the second finds it there
 
 
 @dataclass
@@ -47,7 +50,7 @@ class _Result:
     batches: int = 0
     seconds: float = 0.0
     loader_sizes: tuple[Optional[int], ...] = ()  # the batch sizes that the loaders really had
-    shapes: set[tuple[tuple[int, ...], ...]] = field(default_factory=set)  # of each batch's fields
+    shapes: set[_Shapes] = field(default_factory=set)  # of each batch's fields
 
 
 def _worst(votes: list[_Result]) -> _Result:
@@ -68,12 +71,6 @@ def _worst(votes: list[_Result]) -> _Result:
         seconds=max(vote.seconds for vote in votes),
         shapes=max((vote.shapes for vote in votes), key=len),
     )
-
-
-def _shapes(node: Any) -> tuple[tuple[int, ...], ...]:
-    if _is_array(node):
-        return () if getattr(node, "is_nested", False) else (tuple(node.shape),)
-    return tuple(shape for child in (_fields(node) or {}).values() for shape in _shapes(child))
 
 
 class _SizeTrials:
@@ -103,7 +100,7 @@ class _SizeTrials:
         with self._session.trial([meter]) as trial:
             states_before = _count_state(self._trainer)[0]
             try:
-                self._try(trial, wanted, result)
+                self._try(trial, meter, wanted, result)
             except _TooFewSamples as shortage:
                 result.outcome, result.samples = TOO_FEW_SAMPLES, shortage.available
             except Exception as error:
@@ -133,14 +130,11 @@ class _SizeTrials:
         result.seconds = perf_counter() - start
         return result
 
-    def _try(self, trial: _Trial, wanted: _Try, result: _Result) -> None:
+    def _try(self, trial: _Trial, meter: _Meter, wanted: _Try, result: _Result) -> None:
         trainer, options, size = self._trainer, self._options, wanted.size
-        # a trial's first step is there to make the optimizer's state, which in an estimate a probe has done
-        steps = (
-            1
-            if wanted.is_probe
-            else max(options.steps_per_trial - (self._has_probed and options.mode == "estimate"), 1)
-        )
+        steps = 1 if wanted.is_probe else options.steps_per_trial
+        may_skip = self._has_probed and options.mode == "estimate" and not trial.model_sets_the_pace
+        sure_steps = max(steps - _PROBED_STEPS, 1) if may_skip else math.inf
         self._has_probed |= wanted.is_probe
         evaluation_batches = max(steps, 1 + _tries_algorithms(trainer))
         self._setting.set(size)
@@ -156,7 +150,9 @@ class _SizeTrials:
                 " Search with the one whose batches are heaviest."
             )
         if is_training and trainer.enable_validation:
-            trial.load(validation=True).serve(_Demand(evaluation_batches))
+            validation = trial.load(validation=True)
+            sure = sure_steps if len(validation.flattened) == 1 else math.inf  # each may have a step of its own
+            validation.serve(_Demand(evaluation_batches, is_needless=_Repeats(meter, sure)))
         result.samples, result.loader_sizes = loader.samples, tuple(map(_declared_size, loader.flattened))
         if result.samples is not None and 0 < result.samples < size:
             raise _TooFewSamples(result.samples)
@@ -181,6 +177,7 @@ class _SizeTrials:
             size=size,
             make_batch=partial(options.worst_case, size) if options.worst_case is not None else None,
             before_fetch=watch.lap,
+            is_needless=_Repeats(meter, sure_steps * trial.batches_for(1)),
             after_fetch=note,
         )
         loader.serve(self._demand)

@@ -55,6 +55,7 @@ class _Demand:
     sizes_are_legible: bool = False  # an earlier trial has shown that a batch's first field has the batch size
     make_batch: Optional[Callable[[], Any]] = None  # replaces the loader's batches
     before_fetch: Callable[[], bool] = lambda: True  # returns whether to go on
+    is_needless: Callable[[Any], bool] = lambda batch: False  # such a batch is fetched, and left out
     after_fetch: Callable[[Any], None] = lambda batch: None
 
 
@@ -175,11 +176,15 @@ class _TrialLoader(CombinedLoader):
         demand = self._demand
         if not demand.before_fetch():
             raise StopIteration
-        batch, batch_idx, dataloader_idx = super().__next__()
-        if demand.make_batch is not None:
-            batch = demand.make_batch()
-        demand.after_fetch(batch)
-        return batch, batch_idx, dataloader_idx
+        while True:
+            batch, batch_idx, dataloader_idx = super().__next__()
+            if demand.make_batch is not None:
+                batch = demand.make_batch()
+            if not demand.is_needless(batch):
+                demand.after_fetch(batch)
+                return batch, batch_idx, dataloader_idx
+            if batch_idx + 1 >= demand.batches:
+                raise StopIteration
 
     def close(self) -> None:
         try:

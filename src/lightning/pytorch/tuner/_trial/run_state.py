@@ -28,7 +28,7 @@ from lightning.pytorch.utilities._snapshot.model import (
     _modules,
 )
 from lightning.pytorch.utilities._snapshot.snapshot import _refill, _Snapshot, _swapped
-from lightning.pytorch.utilities._snapshot.tensor_store import _is_plain, _OffloadingStore
+from lightning.pytorch.utilities._snapshot.tensor_store import _is_plain, _TensorStore
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 if TYPE_CHECKING:
@@ -42,24 +42,20 @@ class _RunState:
 
     Args:
         trainer: A Trainer that is inside a hook.
+        store: Where the values of tensors go.
         with_weights: ``False`` leaves the weights and the optimizers for the caller to put back.
 
     """
 
-    def __init__(self, trainer: "pl.Trainer", with_weights: bool = True) -> None:
-        self._trainer = trainer
-        self._store = _OffloadingStore(trainer.strategy.root_device, trainer.default_root_dir, trainer.num_devices)
+    def __init__(self, trainer: "pl.Trainer", store: _TensorStore, with_weights: bool = True) -> None:
+        self._trainer, self._store = trainer, store
         self._surroundings, self._weights = _Snapshot(self._store), _Snapshot(self._store)
         self._loads: list[Callable[[], Any]] = []
-        try:
-            self._keep_surroundings(with_weights)
-            if with_weights:
-                self._keep_weights()
-                self._ask_for_states()
-                self._surroundings.restore()  # asking a loader for its state may have started it
-        except BaseException:
-            self.close()
-            raise
+        self._keep_surroundings(with_weights)
+        if with_weights:
+            self._keep_weights()
+            self._ask_for_states()
+            self._surroundings.restore()  # asking a loader for its state may have started it
 
     def restore(self, with_weights: bool) -> None:
         """Puts back what is needed between two trials."""
@@ -73,9 +69,6 @@ class _RunState:
             load()
         if self._loads:  # loading replaces objects that others refer to, and may reset a running loader
             self.restore(with_weights=True)
-
-    def close(self) -> None:
-        self._store.close()
 
     def _keep_surroundings(self, with_buffers: bool) -> None:
         trainer, snapshot = self._trainer, self._surroundings

@@ -28,6 +28,7 @@ from lightning.pytorch.tuner._trial.run_state import _RunState
 from lightning.pytorch.utilities._ddp_internals import _ddp_put_back
 from lightning.pytorch.utilities._fsdp_internals import _end_failed_step, _fsdp_put_back
 from lightning.pytorch.utilities._snapshot.snapshot import _swapped
+from lightning.pytorch.utilities._snapshot.tensor_store import _OffloadingStore
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
@@ -94,16 +95,17 @@ class _Trial:
         """Ends the workers and frees the batches."""
         self._cleanup.close()
 
+    @property
+    def model_sets_the_pace(self) -> bool:
+        """Whether it decides itself when the optimizer steps, or how many batches a step takes."""
+        model = self._trainer.lightning_module
+        takes_iterator = is_param_in_hook_signature(model.training_step, "dataloader_iter", explicit=True)
+        return self.stage == RunningStage.TRAINING and (takes_iterator or not model.automatic_optimization)
+
     def batches_for(self, steps: int) -> int:
         """How many batches ``steps`` steps may take."""
-        trainer = self._trainer
-        if self.stage != RunningStage.TRAINING:
-            return steps
-        model = trainer.lightning_module
-        sets_own_pace = not model.automatic_optimization or is_param_in_hook_signature(
-            model.training_step, "dataloader_iter", explicit=True
-        )
-        return steps * trainer.accumulate_grad_batches * (_MOST_BATCHES_PER_STEP if sets_own_pace else 1)
+        window = self._trainer.accumulate_grad_batches if self.stage == RunningStage.TRAINING else 1
+        return steps * window * (_MOST_BATCHES_PER_STEP if self.model_sets_the_pace else 1)
 
     def run(self, steps: Optional[int], after_steps: Callable[[], Any] = lambda: None) -> None:
         """Runs the loop until ``steps`` optimizer steps are done, or its loader ends."""
@@ -155,15 +157,17 @@ class _TrialSession:
         self._wrapped = cast(torch.nn.Module, trainer.strategy.model)
 
     def __enter__(self) -> "_TrialSession":
+        trainer = self._trainer
         with ExitStack() as stack:
-            stack.enter_context(_validation_clock_stopped(self._trainer))
-            stack.enter_context(_ddp_put_back(self._trainer))
-            stack.enter_context(_fsdp_put_back(self._wrapped))
-            self._state = _RunState(self._trainer, self._with_weights)
-            stack.callback(self._state.close)
+            store = _OffloadingStore(trainer.strategy.root_device, trainer.default_root_dir, trainer.num_devices)
+            stack.callback(store.close)
+            stack.enter_context(_validation_clock_stopped(trainer))
+            stack.enter_context(_ddp_put_back(trainer))
+            stack.enter_context(_fsdp_put_back(self._wrapped, store))
+            self._state = _RunState(trainer, store, self._with_weights)
             stack.callback(self._state.restore_all)
             stack.callback(_end_failed_step, self._wrapped)
-            stack.enter_context(_device_randomness_set_aside(self._trainer))
+            stack.enter_context(_device_randomness_set_aside(trainer))
             stack.enter_context(_each_warning_once())
             stack.enter_context(_compiled_graphs_discarded())
             self._exit = stack.pop_all()

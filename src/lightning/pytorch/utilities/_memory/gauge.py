@@ -55,6 +55,14 @@ class _Gauge:
         """
         return 0
 
+    def held(self) -> int:
+        """What is in use or cached.
+
+        Only the difference between two of these has a meaning.
+
+        """
+        return self.peak()
+
     def read(self) -> Optional[_Reading]:
         return None
 
@@ -101,6 +109,10 @@ class _AllocatorGauge(_Gauge):
     @override
     def peak(self) -> int:
         return self._api.max_memory_allocated(self._device) if self._has_statistics else 0
+
+    @override
+    def held(self) -> int:
+        return self._api.memory_reserved(self._device) if self._has_statistics else 0
 
     @override
     def read(self) -> Optional[_Reading]:
@@ -164,6 +176,10 @@ class _HostGauge(_Gauge):
     @override
     def peak(self) -> int:
         return self._peak(host._process_status())
+
+    @override
+    def held(self) -> int:
+        return host._process_status()[self._counter]
 
     def _peak(self, now: dict[str, int]) -> int:
         given_back = now["VmHWM"] - now["VmRSS"]

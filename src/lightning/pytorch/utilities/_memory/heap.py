@@ -19,6 +19,8 @@ from ctypes import CDLL
 from functools import cache
 from typing import Optional
 
+import torch
+
 from lightning.pytorch.utilities._memory import host
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
@@ -36,10 +38,10 @@ def _trim() -> None:
         libc.malloc_trim(0)
 
 
-def _keep_tensors_out_of_the_heap() -> None:
-    """Lasts beyond the search, because training has to allocate as the trials did."""
+def _keep_tensors_out_of_the_heap(device: torch.device) -> None:
+    """Lasts for the process, because training has to allocate as the trials did."""
     is_chosen = "MALLOC_MMAP_THRESHOLD_" in os.environ or "mmap_threshold" in os.environ.get("GLIBC_TUNABLES", "")
-    if is_chosen or host._binding_rlimit() is None or (libc := _glibc()) is None:
+    if device.type != "cpu" or is_chosen or host._binding_rlimit() is None or (libc := _glibc()) is None:
         return
     libc.mallopt(_M_MMAP_THRESHOLD, _INITIAL_THRESHOLD)
     # spare room at the heap's top would let in a tensor that is just too large to be mapped

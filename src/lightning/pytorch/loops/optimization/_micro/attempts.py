@@ -29,6 +29,7 @@ from lightning.pytorch.loops.optimization._micro.parts import _own_copy, _Part, 
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._memory import gauge
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory, _may_be_out_of_memory
+from lightning.pytorch.utilities._memory.heap import _keep_tensors_out_of_the_heap
 from lightning.pytorch.utilities._memory.onednn import _onednn_is_stuck, _turn_onednn_off
 from lightning.pytorch.utilities._snapshot.model import _keep_forward_state
 from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
@@ -61,6 +62,8 @@ class _Stage:
         self._dataloader_idx = dataloader_idx
         self._splits_itself = is_overridden("split_batch", model)
         self.has_weights = is_overridden("micro_batch_weight", model)
+        if self._fixed is None:  # the holes that a failed attempt leaves would be too small for the optimizer's step
+            _keep_tensors_out_of_the_heap(self._trainer.strategy.root_device)
 
     def samples(self, batch: Any) -> int:
         if self._splits_itself:
@@ -140,7 +143,8 @@ class _Stage:
                 return result
             model._current_fx_name = hook
             gc.collect(1)  # the failed step's cycles are young, and a full collection can cost more than the step
-            gauge._gauge_for(self._trainer.strategy.root_device, self._trainer.num_devices).release()
+            _keep_tensors_out_of_the_heap(device := self._trainer.strategy.root_device)  # the rlimit may be new
+            gauge._gauge_for(device, self._trainer.num_devices).release()
             size = self.policy.propose(samples, may_probe=False)
 
     def _may_try_again(self, error: Exception, size: int) -> bool:
