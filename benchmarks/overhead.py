@@ -18,8 +18,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from lightning.pytorch import Trainer, callbacks
 from lightning.pytorch.demos.boring_classes import BoringModel
 
-STEPS, ROUNDS = 300, 40
-KINDS = {"plain": DataLoader, "stateful": StatefulDataLoader, "exact": DataLoader}
+STEPS, ROUNDS, PROCESSES = 50, 40, 8
 
 
 class Timed(BoringModel):
@@ -31,19 +30,29 @@ class Timed(BoringModel):
 
 
 def trainer(**flags: Any) -> Trainer:
-    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False}
     return Trainer(accelerator="cpu", logger=False, max_epochs=1, limit_val_batches=0, **quiet, **flags)
+
+
+def step_seconds(kind: str, folder: str) -> float:
+    """Of one fit, which may save checkpoints and never comes to it."""
+    chosen = [callbacks.ModelCheckpoint(folder, every_n_train_steps=2 * STEPS)]
+    chosen += [callbacks.OnExceptionCheckpoint(folder)] if "exception" in kind else []
+    chosen += [callbacks.ExactResume()] if "exact" in kind else []
+    model, loader = Timed(), (StatefulDataLoader if kind == "stateful" else DataLoader)
+    trainer(callbacks=chosen).fit(model, loader(torch.randn(STEPS, 32), shuffle=True))
+    return model.seconds / STEPS
 
 
 def serve() -> None:
     """Times one fit for each line of input, so that stock and the fork can take turns."""
-    for kind in map(str.strip, sys.stdin):
-        model, loader = Timed(), KINDS[kind](torch.randn(STEPS, 32), shuffle=True)
-        trainer(callbacks=[callbacks.ExactResume()] if kind == "exact" else []).fit(model, loader)
-        print(model.seconds / STEPS, flush=True)
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    with tempfile.TemporaryDirectory() as folder:
+        for kind in map(str.strip, sys.stdin):
+            print(step_seconds(kind, folder), flush=True)
 
 
-def compare() -> None:
+def ratios() -> dict[str, float]:
     options: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     command, stock_env = [sys.executable, __file__, "serve"], {**os.environ, "PYTHONPATH": str(stock_path())}
 
@@ -51,15 +60,25 @@ def compare() -> None:
         print(kind, file=process.stdin, flush=True)
         return float(process.stdout.readline())
 
+    def ratio(base: Any, other: Any) -> float:
+        turns = ([base, other][::order] for order in (1, -1) * (ROUNDS // 2))
+        return median(times[other] / times[base] for times in ({side: step(*side) for side in t} for t in turns))
+
     with subprocess.Popen(command, env=stock_env, **options) as stock, subprocess.Popen(command, **options) as fork:
-        for name, base, other in (
-            ("DataLoader, fork / stock", (stock, "plain"), (fork, "plain")),
-            ("StatefulDataLoader, fork / stock", (stock, "stateful"), (fork, "stateful")),
-            ("ExactResume, with / without", (fork, "plain"), (fork, "exact")),
-            ("Noise, stock / stock", (stock, "plain"), (stock, "plain")),
-        ):
-            pairs = [(step(*other), step(*base)) for _ in range(ROUNDS)]
-            print(f"{name}: {median(a / b for a, b in pairs):.3f} of {median(b for _, b in pairs) * 1e6:.0f} us")
+        return {
+            "DataLoader, fork / stock": ratio((stock, "plain"), (fork, "plain")),
+            "StatefulDataLoader, fork / stock": ratio((stock, "stateful"), (fork, "stateful")),
+            "ExactResume, with / without": ratio((fork, "plain"), (fork, "exact")),
+            "The same beside OnExceptionCheckpoint": ratio((fork, "exception"), (fork, "exact exception")),
+        }
+
+
+def compare() -> None:
+    """Two processes with the same code differ by a few percent, so each ratio is taken from several pairs."""
+    pairs = [ratios() for _ in range(PROCESSES)]
+    for name in pairs[0]:
+        found = [pair[name] for pair in pairs]
+        print(f"{name}: {median(found):.3f}, from {min(found):.3f} to {max(found):.3f}")
 
 
 def resume_seconds(samples: int = 10_000_000, size: int = 1000) -> float:
@@ -69,11 +88,11 @@ def resume_seconds(samples: int = 10_000_000, size: int = 1000) -> float:
 
     loader = DataLoader(range(samples), size, shuffle=True)
     with tempfile.TemporaryDirectory() as folder:
-        first = trainer(callbacks=[callbacks.ExactResume()], max_steps=len(loader) - 2)
+        first = trainer(callbacks=[callbacks.ExactResume()], max_steps=len(loader) - 2, enable_checkpointing=False)
         first.fit(Indices(), loader)
         first.save_checkpoint(path := f"{folder}/late.ckpt")
         start = perf_counter()
-        trainer(callbacks=[callbacks.ExactResume()]).fit(Indices(), loader, ckpt_path=path)
+        trainer(callbacks=[callbacks.ExactResume()], enable_checkpointing=False).fit(Indices(), loader, ckpt_path=path)
         return perf_counter() - start
 
 

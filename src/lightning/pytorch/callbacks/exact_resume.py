@@ -16,7 +16,13 @@ import lightning.pytorch as pl
 from lightning.pytorch.callbacks.callback import Callback
 from lightning.pytorch.loops._data.record import _read_record
 from lightning.pytorch.loops.exact import _ExactRun
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+
+_BATCH_HOOKS = (
+    *("on_train_batch_start", "on_before_zero_grad", "on_before_backward"),
+    *("on_after_backward", "on_before_optimizer_step", "on_train_batch_end"),
+)
 
 
 class ExactResume(Callback):
@@ -37,6 +43,8 @@ class ExactResume(Callback):
     def setup(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", stage: str) -> None:
         if stage == "fit":
             trainer.fit_loop._position.exact = _ExactRun(trainer.fit_loop)
+            # the Trainer skips a hook that is `None`. Calling these in vain would cost several percent of a small step
+            vars(self).update({hook: None for hook in _BATCH_HOOKS if not is_overridden(hook, self, Callback)})
 
     @override
     def on_load_checkpoint(
@@ -56,8 +64,3 @@ class ExactResume(Callback):
                 " for augmentation, will differ after a resume. To keep them, seed a generator in `__getitem__` from"
                 " the epoch and the index, augment in `on_after_batch_transfer`, or use `num_workers=0`."
             )
-
-    @override
-    def on_before_backward(self, trainer: "pl.Trainer", *_: Any) -> None:
-        if (exact := trainer.fit_loop._position.exact) is not None:
-            exact.backward_has_begun = True

@@ -29,11 +29,13 @@ from lightning.pytorch.utilities._snapshot.generators import (
 )
 from lightning.pytorch.utilities._snapshot.snapshot import _swapped
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.fit_loop import _FitLoop
 
+_END_HOOKS = ("on_train_batch_end", "on_validation_end")  # in which `ModelCheckpoint` saves before the model's turn
 _SAVER_ATTRIBUTES = ("_last_global_step_saved", "_defer_save_until_validation")
 
 
@@ -46,18 +48,26 @@ class _ExactRun:
         self._start: Optional[tuple[_Moment, dict[str, Any]]] = None
         self._saved: Optional[dict[str, Any]] = None
         self._last: Optional[dict[str, Any]] = None  # as `fit` left it
-        self.backward_has_begun = self._was_pending = False
+        self._was_pending = False
+        self._generators: tuple[int, list[Any]] = -1, []  # the epoch in which they were looked for, and those found
+        self._gradients_at_start: list[tuple[int, int]] = []
+        self.model_hooks = {name for name in _END_HOOKS if is_overridden(name, loop.trainer.lightning_module)}
 
     def note_start(self) -> None:
         """Called before a batch is fetched, and before a validation run."""
-        self.backward_has_begun = False
         if self._keeps_starts:
+            self._gradients_at_start = self._gradient_versions()
             held = _batches_read_ahead(self._loop)
             buffers = {name: buffer.clone() for name, buffer in self._trainer.lightning_module.named_buffers()}
             self._start = (
                 _present_moment(self._loop, held if _is_plain_data(held) else []),
-                {**self._present_state(), "buffers": buffers},
+                {**self._present_state(self._own_generators(of_this_epoch=True)), "buffers": buffers},
             )
+
+    def _gradient_versions(self) -> list[tuple[int, int]]:
+        """Each write to a tensor raises its version."""
+        gradients = (parameter.grad for parameter in self._trainer.lightning_module.parameters())
+        return [(id(gradient), gradient._version) for gradient in gradients if gradient is not None]
 
     def note_end(self) -> None:
         self._start = None
@@ -68,18 +78,23 @@ class _ExactRun:
     def earlier_moment(self) -> Optional[_Moment]:
         return self._start[0] if self._start is not None else None
 
-    def _own_generators(self) -> list[Any]:
+    def _own_generators(self, of_this_epoch: bool = False) -> list[Any]:
+        """Looking through a large model takes milliseconds, so for each batch the epoch's list has to do."""
+        if of_this_epoch and self._generators[0] == self._trainer.current_epoch:
+            return self._generators[1]
         model, datamodule = self._trainer.lightning_module, self._trainer.datamodule
         held = (*vars(model).values(), *getattr(datamodule, "__dict__", {}).values())
-        return _generators_of(*(value for value in held if not isinstance(value, (DataLoader, CombinedLoader))))
+        found = _generators_of(*(value for value in held if not isinstance(value, (DataLoader, CombinedLoader))))
+        self._generators = self._trainer.current_epoch, found
+        return found
 
     def _savers(self) -> list[Any]:
         return [callback for callback in self._trainer.callbacks if isinstance(callback, pl.callbacks.ModelCheckpoint)]
 
-    def _present_state(self) -> dict[str, Any]:
+    def _present_state(self, generators: list[Any]) -> dict[str, Any]:
         return {
             "random": _RandomState(self._trainer.strategy.root_device).state_dict(),
-            "generators": [_plain_state(_generator_state(generator)) for generator in self._own_generators()],
+            "generators": [_plain_state(_generator_state(generator)) for generator in generators],
             "logged": _logged_state(self._trainer),
         }
 
@@ -97,12 +112,12 @@ class _ExactRun:
         is_open = (
             is_open and (is_in_batch or not loop._num_ready_batches_reached())
         ) or not trainer.lightning_module.automatic_optimization
-        if is_open and is_in_batch and self.backward_has_begun:
+        if is_open and is_in_batch and self._start and self._gradients_at_start != self._gradient_versions():
             _warn_inexact("its gradients hold a part of the batch that was cut short. An earlier checkpoint is exact")
         parameters = trainer.lightning_module.named_parameters() if is_open else ()
         stoppers = (callback for callback in trainer.callbacks if isinstance(callback, pl.callbacks.EarlyStopping))
         return {
-            **(self._present_state() if self._start is None else self._start[1]),
+            **(self._present_state(self._own_generators()) if self._start is None else self._start[1]),
             "seed": os.environ.get("PL_GLOBAL_SEED"),
             "gradients": {name: _local(p.grad).to("cpu", copy=True) for name, p in parameters if p.grad is not None},
             "should_stop": trainer.should_stop and any(stopper.stopping_reason.value for stopper in stoppers),
@@ -135,7 +150,8 @@ class _ExactRun:
         if self._saved is not None:
             self._loop._position.reload_is_pending |= self._was_pending and not have_drawn
             if have_drawn:
-                self._saved = {**self._saved, **{key: self._present_state()[key] for key in ("random", "generators")}}
+                present = self._present_state(self._own_generators())
+                self._saved = {**self._saved, **{key: present[key] for key in ("random", "generators")}}
             self._restore_random_state(with_generators=False)
 
     def _restore_random_state(self, with_generators: bool = True) -> None:
