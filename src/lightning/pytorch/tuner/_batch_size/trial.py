@@ -98,7 +98,7 @@ class _SizeTrials:
         meter = _Meter(self._gauge, by_operation=wanted.is_probe)
         self._gauge.release()
         with self._session.trial([meter]) as trial:
-            states_before = _count_state(self._trainer)[0]
+            states_before, had_gradients = _count_state(self._trainer)
             try:
                 self._try(trial, meter, wanted, result)
             except _TooFewSamples as shortage:
@@ -116,6 +116,8 @@ class _SizeTrials:
             trial.release()
             if result.outcome == OUT_OF_MEMORY:
                 self._session.clean_up_after_a_failure(is_state_spoiled=_count_state(self._trainer)[0] != states_before)
+                if not had_gradients:  # else they stay, so that the next size that is too large fails in its first step
+                    self._trainer.lightning_module.zero_grad()
                 gc.collect()
         self._gauge.release()  # the vote needs room too
         if (after := self._gauge.read()) is not None:

@@ -179,7 +179,6 @@ class _TrialSession:
     def clean_up_after_a_failure(self, is_state_spoiled: bool) -> None:
         """``is_state_spoiled`` says that the step failed while the optimizer was making its state."""
         _end_failed_step(self._wrapped)
-        self._trainer.lightning_module.zero_grad()
         if is_state_spoiled:
             self._state.restore(with_weights=True)
 
