@@ -45,11 +45,21 @@ build/newest/installed:
 		pytest pytest-timeout pytest-xdist hypothesis matplotlib 'rich<15' 'jsonargparse[signatures]==4.46.0'
 	touch $@
 
+# the oldest torch on which the search works for sharded models
+build/middle/installed:
+	$(PYTHON) -m venv build/middle
+	build/middle/bin/pip install -q torch==2.6.0 numpy torchmetrics torchdata lightning-utilities PyYAML fsspec tqdm \
+		pytest pytest-timeout pytest-xdist hypothesis
+	touch $@
+
+MATRIX_TESTS = tests tools/tests/test_differential.py
+matrix-middle: MATRIX_TESTS = $(shell find tests -name '*_on_shards.py' -o -name '*_under_ddp.py' -o -name '*_on_ranks.py')
+
 matrix-%: build/%/installed
 	build/$*/bin/python tools/fork.py assemble
-	PYTHONPATH=$(CURDIR)/build/tree/src build/$*/bin/python -m pytest -q -n 2 tests tools/tests/test_differential.py
+	PYTHONPATH=$(CURDIR)/build/tree/src build/$*/bin/python -m pytest -q -n 2 $(MATRIX_TESTS)
 
-matrix: matrix-oldest matrix-newest
+matrix: matrix-oldest matrix-middle matrix-newest
 
 # installs and downloads nothing: see docs/maintaining.md
 gpu:

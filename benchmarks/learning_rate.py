@@ -1,7 +1,8 @@
 """Trains with the rate that `lr_find` suggests, with stock's suggestion, and with each rate of a grid.
 
 The score is the gain in held-out accuracy over the untrained model, as a share of the best gain in the grid. The digits
-are the UCI set by E. Alpaydin and C. Kaynak. The texts are docstrings of Python's standard library, labelled by module.
+are the UCI set by E. Alpaydin and C. Kaynak, and the tumours that by W. Wolberg, W. Street and O. Mangasarian. The texts
+are docstrings of Python's standard library, labelled by module.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from copy import deepcopy
 from functools import cache
 
 import torch
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_breast_cancer, load_digits
 from stock import stock_path
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -34,6 +35,8 @@ TASKS = {
     "convnet": (32, 200, (-3.5, -3, -2.5, -2, -1.5, -1)),
     "sgd": (32, 200, (-2.5, -2, -1.5, -1, -0.5, 0)),
     "sgd-convnet": (32, 200, (-2.5, -2, -1.5, -1, -0.5, 0)),
+    "gru": (32, 200, (-3.5, -3, -2.5, -2, -1.5, -1)),
+    "tumours": (32, 200, (-3.5, -3, -2.5, -2, -1.5, -1)),
     "transformer": (16, 50, (-4, -3.5, -3)),
 }
 
@@ -52,6 +55,9 @@ def data(task: str) -> tuple[TensorDataset, TensorDataset]:
         texts, labels = zip(*pairs)
         tokenize = AutoTokenizer.from_pretrained(ENCODER)
         x = tokenize(texts, padding=True, truncation=True, max_length=16, return_tensors="pt")["input_ids"]
+    elif task == "tumours":
+        features, labels = load_breast_cancer(return_X_y=True)
+        x = torch.tensor((features - features.mean(0)) / features.std(0), dtype=torch.float32)
     else:
         pixels, labels = load_digits(return_X_y=True)
         x = torch.tensor(pixels, dtype=torch.float32) / 16
@@ -68,6 +74,15 @@ def pretrained() -> nn.Module:
         return AutoModelForSequenceClassification.from_pretrained(ENCODER, num_labels=len(MODULES))
 
 
+class RowByRow(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.gru, self.head = nn.GRU(8, 64, batch_first=True), nn.Linear(64, 10)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.head(self.gru(pixels.view(-1, 8, 8))[0][:, -1])
+
+
 class Classifier(L.LightningModule):
     def __init__(self, task: str, seed: int, lr: float = 1e-3) -> None:
         super().__init__()
@@ -77,6 +92,10 @@ class Classifier(L.LightningModule):
             self.net = deepcopy(pretrained()).train()
             self.net.classifier.reset_parameters()
             self.net.base_model.embeddings.requires_grad_(False)
+        elif task == "gru":
+            self.net = RowByRow()
+        elif task == "tumours":
+            self.net = nn.Sequential(nn.Linear(30, 64), nn.GELU(), nn.Dropout(0.2), nn.Linear(64, 2))
         elif task.endswith("convnet"):
             blocks = [(nn.Conv2d(c, 16, 3), nn.BatchNorm2d(16), nn.ReLU()) for c in (1, 16)]
             self.net = nn.Sequential(nn.Unflatten(1, (1, 8, 8)), *sum(blocks, ()), nn.Flatten(), nn.Linear(256, 10))

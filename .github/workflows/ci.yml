@@ -20,6 +20,7 @@ jobs:
       matrix:
         include:
           - { versions: oldest, python: "3.10" }
+          - { versions: middle, python: "3.11" }
           - { versions: newest, python: "3.13" }
     steps:
       - uses: actions/checkout@v4

@@ -125,6 +125,15 @@ def test_skipping_loads_no_sample_whatever_the_new_size(tmp_path, size):
     assert resumed.sizes()[0] == size
 
 
+def test_saving_leaves_the_order_of_a_short_dataset_alone(tmp_path):
+    def order(*callbacks):
+        model = TracedModel(loader=lambda _: DataLoader(range(6), shuffle=True, generator=torch.Generator()))
+        quiet_trainer(max_epochs=3, callbacks=list(callbacks), enable_checkpointing=bool(callbacks)).fit(model)
+        return model.order()
+
+    assert order(ExactResume(), ModelCheckpoint(tmp_path, every_n_train_steps=4)) == order()
+
+
 def test_stream_is_read_forward_with_progress_shown(tmp_path, capsys):
     run(tmp_path, DataLoader(Stream(64), 8), ExactResume())
     assert run(tmp_path, DataLoader(Stream(64), 8), ExactResume(), ckpt_path=tmp_path / "step=5.ckpt").order() == list(

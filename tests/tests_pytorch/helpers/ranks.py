@@ -21,6 +21,9 @@ from lightning.pytorch.strategies import DDPStrategy
 from tests_pytorch.helpers.traced import TracedModel, quiet_trainer
 
 needs_fsdp2 = pytest.mark.skipif(not hasattr(torch.distributed.fsdp, "fully_shard"), reason="needs torch 2.6")
+if hasattr(torch.distributed.fsdp, "fully_shard") and not hasattr(torch.cpu.Stream, "record_event"):
+    # lets the FSDP2 of older torch run on the CPU
+    torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
 
 
 def on_ranks(count, function, seconds=100):

@@ -48,8 +48,10 @@ class Sharded(LightningModule):
             plan = {str(i): (ColwiseParallel, RowwiseParallel)[i % 2]() for i in range(4)}
             parallelize_module(self.layers, self.device_mesh["tensor_parallel"], plan)
         if self.kind in ("fsdp2", "both") and not hasattr(self, "reshard"):
+            # on the CPU, torch 2.6 cannot gather the weights again for the backward pass
+            options = {"reshard_after_forward": False} if torch.__version__ < "2.7" else {}
             for module in (*self.layers, self):
-                torch.distributed.fsdp.fully_shard(module, mesh=self.device_mesh["data_parallel"])
+                torch.distributed.fsdp.fully_shard(module, mesh=self.device_mesh["data_parallel"], **options)
 
     def trip(self, place):
         wanted = self.fails if isinstance(self.fails, str) else self.fails(self.batch_size)

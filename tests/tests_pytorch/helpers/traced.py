@@ -15,9 +15,12 @@ import pickle
 from pathlib import Path
 
 import torch
+from lightning_utilities.core.imports import RequirementCache
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+
+HAS_OLD_TORCHDATA = RequirementCache("torchdata<0.11")
 
 
 def quiet_trainer(**kwargs):

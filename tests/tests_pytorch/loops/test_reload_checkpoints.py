@@ -13,7 +13,7 @@ from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import BatchSizeScheduler, ModelCheckpoint
 from lightning.pytorch.utilities import RebatchedLoader
 from tests_pytorch.helpers.resizing import Resizing, SizedStatefulStream, StatefulStream
-from tests_pytorch.helpers.traced import TracedModel, fit_on_ranks, quiet_trainer
+from tests_pytorch.helpers.traced import HAS_OLD_TORCHDATA, TracedModel, fit_on_ranks, quiet_trainer
 
 StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 
@@ -51,6 +51,17 @@ def test_every_checkpoint_after_a_change_has_the_same_remaining_batches(tmp_path
         model = Remembering({}, "on_validation_epoch_start", loader=LOADERS[kind])
         quiet_trainer(**flags).fit(model, ckpt_path=tmp_path / f"step={step}.ckpt", weights_only=True)
         assert model.events == control.events[2 * step :], step
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_two_ranks_with_a_worker_each_reload_again_and_again(tmp_path, persistent):
+    def loader(model):
+        return StatefulDataLoader(range(48), model.batch_size, True, num_workers=1, persistent_workers=persistent)
+
+    model = Resizing({step: 2 + step % 3 for step in range(1, 16)}, batch_size=2, loader=loader)
+    ranks = fit_on_ranks(model, tmp_path, max_epochs=2, callbacks=[saver(tmp_path)], enable_checkpointing=True)
+    seen = [sample for rank in ranks for event in rank["events"] if event[0] == "train" for sample in event[-1]]
+    assert sorted(seen) == sorted([*range(48)] * 2)
 
 
 def test_rest_of_the_epoch_keeps_the_saved_size_and_later_checkpoints_have_no_key(tmp_path):
@@ -118,6 +129,9 @@ def test_reload_carries_held_samples():
 
 @pytest.mark.parametrize("kind", ["stateful", "stream", "sized stream"])
 def test_resume_at_every_step_of_a_schedule_keeps_later_epochs_too(tmp_path, kind):
+    if kind == "stateful" and HAS_OLD_TORCHDATA:
+        pytest.skip("its sampler draws again when a resumed pass runs into its end")
+
     def run(seed, step=None):
         seed_everything(seed, verbose=False)
         model, callbacks = (

@@ -54,8 +54,13 @@ def _pairwise(outputs: list[Tensor], inputs: list[Tensor], *_: Any) -> None:
 
 
 def _sum(tensors: list[Tensor], group: Any, operation: Any, *_: Any) -> None:
-    """Code that counts the ranks, or divides by their number, gets what it expects."""
-    for tensor in tensors if operation.op() == dist.ReduceOp.SUM.value else ():
+    """Code that counts the ranks, or divides by their number, gets what it expects.
+
+    Older torch does not tell which reduction it is, and there the values stay as they are.
+
+    """
+    is_sum = operation._has_method("op") and operation.op() == dist.ReduceOp.SUM.value
+    for tensor in tensors if is_sum else ():
         if tensor.dtype != torch.bool:
             tensor.mul_(dist.ProcessGroup.unbox(group).size())
 
