@@ -56,7 +56,9 @@ def test_every_checkpoint_after_a_change_has_the_same_remaining_batches(tmp_path
 @pytest.mark.parametrize("persistent", [False, True])
 def test_two_ranks_with_a_worker_each_reload_again_and_again(tmp_path, persistent):
     def loader(model):
-        return StatefulDataLoader(range(48), model.batch_size, True, num_workers=1, persistent_workers=persistent)
+        return StatefulDataLoader(
+            range(48), batch_size=model.batch_size, shuffle=True, num_workers=1, persistent_workers=persistent
+        )
 
     model = Resizing({step: 2 + step % 3 for step in range(1, 16)}, batch_size=2, loader=loader)
     ranks = fit_on_ranks(model, tmp_path, max_epochs=2, callbacks=[saver(tmp_path)], enable_checkpointing=True)
