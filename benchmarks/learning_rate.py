@@ -1,8 +1,8 @@
 """Trains with the rate that `lr_find` suggests, with stock's suggestion, and with each rate of a grid.
 
 The score is the gain in held-out accuracy over the untrained model, as a share of the best gain in the grid. The digits
-are the UCI set by E. Alpaydin and C. Kaynak, and the tumours that by W. Wolberg, W. Street and O. Mangasarian. The texts
-are docstrings of Python's standard library, labelled by module.
+are the UCI set by E. Alpaydin and C. Kaynak, and the tumours that by W. Wolberg, W. Street and O. Mangasarian. The
+texts are docstrings of Python's standard library, labelled by module.
 """
 
 import argparse

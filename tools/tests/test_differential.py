@@ -70,7 +70,8 @@ def compare(program, stock, fork, rules):
 
 def course(trace):
     """The batches and validation runs, without the samples, which a loader without a state starts again."""
-    return [event[:4] for event in trace if event[0] in ("train", "on_validation_end")]
+    after_sanity_check = next((i for i, event in enumerate(trace) if event[0] == "on_sanity_check_end"), 0)
+    return [event[:4] for event in trace[after_sanity_check:] if event[0] in ("train", "on_validation_end")]
 
 
 def starts_an_epoch(trace):

@@ -127,7 +127,7 @@ class Talkative(Sharded):
         dist.scatter_object_list([None], objects if rank == 0 else None)
         dist.all_reduce(count := torch.ones(()))
         assert (objects, two[1].tolist()) == (["text"] * 2, [1, 1])
-        assert count == 2 or torch.__version__ < "2.13"
+        assert count == 2 or torch.__version__ < "2.11"
         assert functional.all_reduce(torch.ones(1), "max", world).tolist() == [1]
         assert functional.all_gather_tensor(torch.ones(1), 0, world).tolist() == [1, 1]
         return loss
