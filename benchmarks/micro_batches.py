@@ -9,7 +9,6 @@ from concurrent.futures import ProcessPoolExecutor
 from ctypes import CDLL
 from functools import partial
 from pathlib import Path
-from statistics import median
 from time import perf_counter
 from typing import Any
 
@@ -21,7 +20,7 @@ from torch.utils.data import DataLoader
 import lightning as L
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
-BATCH, STEPS, CAP_MIB, ROUNDS = 128, 10, 80, 5
+BATCH, STEPS, CAP_MIB, ROUNDS = 128, 10, 80, 7
 M_MMAP_THRESHOLD = -3
 
 
@@ -50,8 +49,8 @@ class Encoder(L.LightningModule):
         return torch.optim.Adam(self.parameters())
 
 
-def fit(rank: int, port: int, size: int, cap: int, flags: dict[str, Any]) -> tuple[float, Any]:
-    """Returns the seconds, which are infinite if the run died, and the size of its parts."""
+def fit(rank: int, port: int, size: int, cap: int, flags: dict[str, Any]) -> float:
+    """Returns the seconds, which are infinite if the run died."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
@@ -61,28 +60,32 @@ def fit(rank: int, port: int, size: int, cap: int, flags: dict[str, Any]) -> tup
     try:
         trainer.fit(model, DataLoader(torch.randn(1, 32, 64).expand(4 * BATCH * STEPS, -1, -1), size))
     except RuntimeError:
-        return float("inf"), size
-    return model.seconds, trainer.micro_batch_size
+        return float("inf")
+    return model.seconds
 
 
-def run(size: int = BATCH, cap: int = 0, **flags: Any) -> tuple[float, Any]:
+def run(size: int = BATCH, cap: int = 0, **flags: Any) -> float:
     ranks, port = flags.get("devices", 1), find_free_network_port()
     with ProcessPoolExecutor(ranks, multiprocessing.get_context("fork")) as pool:
         return list(pool.map(partial(fit, port=port, size=size, cap=cap, flags=flags), range(ranks)))[0]
 
 
-def speed(ours: dict[str, Any], base: dict[str, Any]) -> str:
-    pairs = [(run(**base), run(**ours)) for _ in range(ROUNDS)]
-    return f"{median(a[0] / b[0] for a, b in pairs):.0%}, in parts of {pairs[0][1][1]}"
+def fastest(*runs: dict[str, Any]) -> list[float]:
+    """The runs take turns. Other work on the machine only ever slows one, so its least time counts."""
+    return list(map(min, zip(*([run(**flags) for flags in runs] for _ in range(ROUNDS)))))
+
+
+def best_by_hand(**flags: Any) -> dict[str, Any]:
+    choices = [{"size": size, "accumulate_grad_batches": BATCH // size, **flags} for size in (128, 64, 32, 16)]
+    return min(choices, key=lambda choice: run(**choice))
 
 
 if __name__ == "__main__":
-    by_hand = [{"size": size, "accumulate_grad_batches": BATCH // size, "cap": CAP_MIB} for size in (128, 64, 32, 16)]
-    seconds = [run(**flags)[0] for flags in by_hand]
-    best, auto = by_hand[seconds.index(min(seconds))], {"micro_batch_size": "auto"}
-    print("By hand, under the cap:", {flags["size"]: round(time, 1) for flags, time in zip(by_hand, seconds)})
-    print(f"Under the cap, against {best['size']} by hand:", speed({**auto, "cap": CAP_MIB}, best))
-    print("The same, by hand with glibc's heap:", speed({**auto, "cap": CAP_MIB}, {**best, "returns_memory": False}))
-    print("With room, against a plain run:", speed(auto, {}))
-    ddp = {"devices": 2, "strategy": "ddp"}
-    print("On two ranks with room, against plain DDP:", speed({**auto, **ddp}, ddp))
+    auto, ddp = {"micro_batch_size": "auto"}, {"devices": 2, "strategy": "ddp"}
+    alike, with_heap = best_by_hand(cap=CAP_MIB), best_by_hand(cap=CAP_MIB, returns_memory=False)
+    ours, *theirs = fastest({**auto, "cap": CAP_MIB}, alike, with_heap)
+    print(f"Under the cap, against {alike['size']} by hand: {theirs[0] / ours:.0%}")
+    print(f"Under the cap, against {with_heap['size']} by hand with glibc's heap: {theirs[1] / ours:.0%}")
+    for name, flags in (("a plain run", {}), ("plain DDP on two ranks", ddp)):
+        ours, plain = fastest({**auto, **flags}, flags)
+        print(f"With room, against {name}: {plain / ours:.0%}")

@@ -56,6 +56,13 @@ def _take_up_loaded_state(loader: Any) -> None:
         next(iterator._sampler_iter, None)  # before torchdata 0.11, the state waits for the first indices
 
 
+def _renew_early_order(loader: DataLoader) -> None:
+    """Before torchdata 0.11, a batch sampler takes its first order when it is built, and misses ``set_epoch``."""
+    batches: Any = loader.batch_sampler
+    if _is_torchdata(batches, "BatchSampler") and getattr(batches, "samples_yielded", None) == 0:
+        batches.sampler_iter = iter(batches.sampler)
+
+
 def _draw_worker_seed(generator: Optional[torch.Generator]) -> int:
     """Draws what a new iterator draws, with or without workers."""
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())

@@ -95,6 +95,7 @@ class _IndexedPosition(_Position):
     def _begin_whole_pass(self) -> Iterator[Any]:
         loader, sampler = self.loader, self.sampler
         if orders._is_unshuffled(sampler):
+            internals._renew_early_order(loader)
             return iter(loader)
         is_lazy = inspect.isgeneratorfunction(type(loader).__iter__)
         # workers are given indices at once, and torchdata's batch sampler asks for its sampler's iterator at once
