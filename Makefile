@@ -20,7 +20,7 @@ demo: setup
 	$(BIN)/python examples/finetune.py
 
 test: setup
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 # mypy reads our modules where they lie in the whole package
 lint: setup

@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from ctypes import CDLL
 from functools import partial
 from pathlib import Path
+from statistics import quantiles
 from time import perf_counter
 from typing import Any
 
@@ -20,7 +21,7 @@ from torch.utils.data import DataLoader
 import lightning as L
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
-BATCH, STEPS, CAP_MIB, ROUNDS = 128, 10, 80, 7
+BATCH, STEPS, CAP_MIB, ROUNDS = 128, 10, 80, 10
 M_MMAP_THRESHOLD = -3
 
 
@@ -70,9 +71,11 @@ def run(size: int = BATCH, cap: int = 0, **flags: Any) -> float:
         return list(pool.map(partial(fit, port=port, size=size, cap=cap, flags=flags), range(ranks)))[0]
 
 
-def fastest(*runs: dict[str, Any]) -> list[float]:
-    """The runs take turns. Other work on the machine only ever slows one, so its least time counts."""
-    return list(map(min, zip(*([run(**flags) for flags in runs] for _ in range(ROUNDS)))))
+def speed(ours: dict[str, Any], base: dict[str, Any]) -> str:
+    """The two take turns, and each goes first in half of the rounds."""
+    rounds = [[run(**flags) for flags in (ours, base)[::order]][::order] for order in (1, -1) * (ROUNDS // 2)]
+    low, middle, high = quantiles([theirs / own for own, theirs in rounds])
+    return f"{middle:.0%}, with quartiles of {low:.0%} and {high:.0%}"
 
 
 def best_by_hand(**flags: Any) -> dict[str, Any]:
@@ -82,10 +85,10 @@ def best_by_hand(**flags: Any) -> dict[str, Any]:
 
 if __name__ == "__main__":
     auto, ddp = {"micro_batch_size": "auto"}, {"devices": 2, "strategy": "ddp"}
-    alike, with_heap = best_by_hand(cap=CAP_MIB), best_by_hand(cap=CAP_MIB, returns_memory=False)
-    ours, *theirs = fastest({**auto, "cap": CAP_MIB}, alike, with_heap)
-    print(f"Under the cap, against {alike['size']} by hand: {theirs[0] / ours:.0%}")
-    print(f"Under the cap, against {with_heap['size']} by hand with glibc's heap: {theirs[1] / ours:.0%}")
-    for name, flags in (("a plain run", {}), ("plain DDP on two ranks", ddp)):
-        ours, plain = fastest({**auto, **flags}, flags)
-        print(f"With room, against {name}: {plain / ours:.0%}")
+    print("With room, against a plain run:", speed(auto, {}), flush=True)
+    for name, returns_memory in (("with the same allocator", True), ("with glibc's heap", False)):
+        best = best_by_hand(cap=CAP_MIB, returns_memory=returns_memory)
+        print(
+            f"Under the cap, against {best['size']} by hand {name}:", speed({**auto, "cap": CAP_MIB}, best), flush=True
+        )
+    print("On two ranks with room, against plain DDP:", speed({**auto, **ddp}, ddp))

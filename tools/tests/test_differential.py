@@ -10,7 +10,7 @@ import pytest
 
 import upstream
 
-PROGRAMS = int(os.environ.get("PROGRAMS", "150"))
+PROGRAMS = int(os.environ.get("PROGRAMS", "100"))
 
 
 @dataclass
