@@ -194,7 +194,7 @@ def sweep(kind, flags):
 
 @pytest.mark.parametrize(("kind", "flags"), list(cases()), ids=str)
 def test_every_checkpoint_resumes_exactly(kind, flags):
-    if kind == "shuffled" and HAS_OLD_TORCHDATA:
+    if kind == "shuffled" and HAS_OLD_TORCHDATA and "limit_train_batches" not in flags:
         pytest.skip("its sampler draws again when a resumed pass runs into its end")
     assert sweep(kind, flags) > 10
 

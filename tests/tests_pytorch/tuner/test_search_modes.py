@@ -91,7 +91,7 @@ def test_answer_fits_beside_what_later_trials_left_behind(margin):
 
     report, steps = in_child(run)
     assert report.trials[0].passed
-    assert 35 < report.batch_size < 64
+    assert 35 < report.batch_size < (60 if margin else 64)
     assert steps == 20
 
 

@@ -36,7 +36,7 @@ class _Repeats:
 
     """
 
-    def __init__(self, meter: _Meter, least: float) -> None:
+    def __init__(self, meter: _Meter, least: int) -> None:
         self._meter, self._least = meter, least
         self._ran: list[_Shapes] = []
 

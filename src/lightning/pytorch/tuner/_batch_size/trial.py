@@ -8,7 +8,6 @@
 """Tries one batch size on every rank, and says how it went."""
 
 import gc
-import math
 from dataclasses import dataclass, field, replace
 from functools import partial
 from time import perf_counter
@@ -136,7 +135,7 @@ class _SizeTrials:
         trainer, options, size = self._trainer, self._options, wanted.size
         steps = 1 if wanted.is_probe else options.steps_per_trial
         may_skip = self._has_probed and options.mode == "estimate" and not trial.model_sets_the_pace
-        sure_steps = max(steps - _PROBED_STEPS, 1) if may_skip else math.inf
+        sure_steps = max(steps - _PROBED_STEPS, 1)
         self._has_probed |= wanted.is_probe
         evaluation_batches = max(steps, 1 + _tries_algorithms(trainer))
         self._setting.set(size)
@@ -153,8 +152,9 @@ class _SizeTrials:
             )
         if is_training and trainer.enable_validation:
             validation = trial.load(validation=True)
-            sure = sure_steps if len(validation.flattened) == 1 else math.inf  # each may have a step of its own
-            validation.serve(_Demand(evaluation_batches, is_needless=_Repeats(meter, sure)))
+            # each of several loaders may have a step of its own
+            repeats = _Repeats(meter, sure_steps) if may_skip and len(validation.flattened) == 1 else None
+            validation.serve(_Demand(evaluation_batches, is_needless=repeats))
         result.samples, result.loader_sizes = loader.samples, tuple(map(_declared_size, loader.flattened))
         if result.samples is not None and 0 < result.samples < size:
             raise _TooFewSamples(result.samples)
@@ -179,7 +179,7 @@ class _SizeTrials:
             size=size,
             make_batch=partial(options.worst_case, size) if options.worst_case is not None else None,
             before_fetch=watch.lap,
-            is_needless=_Repeats(meter, sure_steps * trial.batches_for(1)),
+            is_needless=_Repeats(meter, trial.batches_for(sure_steps)) if may_skip else None,
             after_fetch=note,
         )
         loader.serve(self._demand)

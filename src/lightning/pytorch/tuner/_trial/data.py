@@ -55,7 +55,7 @@ class _Demand:
     sizes_are_legible: bool = False  # an earlier trial has shown that a batch's first field has the batch size
     make_batch: Optional[Callable[[], Any]] = None  # replaces the loader's batches
     before_fetch: Callable[[], bool] = lambda: True  # returns whether to go on
-    is_needless: Callable[[Any], bool] = lambda batch: False  # such a batch is fetched, and left out
+    is_needless: Optional[Callable[[Any], bool]] = None  # such a batch is fetched, and left out
     after_fetch: Callable[[Any], None] = lambda batch: None
 
 
@@ -180,7 +180,7 @@ class _TrialLoader(CombinedLoader):
             batch, batch_idx, dataloader_idx = super().__next__()
             if demand.make_batch is not None:
                 batch = demand.make_batch()
-            if not demand.is_needless(batch):
+            if demand.is_needless is None or not demand.is_needless(batch):
                 demand.after_fetch(batch)
                 return batch, batch_idx, dataloader_idx
             if batch_idx + 1 >= demand.batches:
