@@ -10,7 +10,7 @@
 import math
 from contextlib import suppress
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 
 def _number(name: str, value: Any) -> float:
@@ -24,7 +24,7 @@ def _number(name: str, value: Any) -> float:
 def _whole_number(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Real) or value % 1 != 0 or value < least:
         raise ValueError(f"`{name}` must be a whole number of at least {least}, got {value!r}.")
-    return int(value)  # type: ignore[call-overload]
+    return int(cast(float, value))
 
 
 def _flag(name: str, value: Any) -> bool:

@@ -65,7 +65,7 @@ class _Reloader:
 
     def _set_accumulation(self) -> None:
         loop, trainer = self._loop.epoch_loop, self._loop.trainer
-        if self._accumulation not in (None, trainer.accumulate_grad_batches):
+        if self._accumulation is not None and self._accumulation != trainer.accumulate_grad_batches:
             trainer.accumulate_grad_batches = self._accumulation
             if self._position.fetcher is not None:
                 loop._window_start = loop.batch_progress.current.ready

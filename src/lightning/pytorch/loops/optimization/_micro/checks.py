@@ -8,7 +8,7 @@
 """What ``micro_batch_size`` accepts, and what it refuses before a run starts."""
 
 from numbers import Real
-from typing import Any, Optional
+from typing import Any, Optional, cast
 
 from torch.nn.modules.batchnorm import SyncBatchNorm, _BatchNorm
 
@@ -25,7 +25,7 @@ def _parse_size(value: Any) -> Optional[int]:
         return None
     if isinstance(value, bool) or not isinstance(value, Real) or value % 1 != 0 or value < 1:
         raise MisconfigurationException(f"`micro_batch_size` must be a positive int, 'auto' or `None`, got {value!r}.")
-    return int(value)  # type: ignore[call-overload]
+    return int(cast(float, value))
 
 
 def _is_sharded(trainer: "pl.Trainer") -> bool:
