@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 import lightning as L
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
-BATCH, STEPS, CAP_MIB, ROUNDS = 128, 10, 80, 10
+BATCH, STEPS, CAP_MIB, ROUNDS = 128, 10, 80, 40
 M_MMAP_THRESHOLD = -3
 
 
@@ -85,6 +85,7 @@ def best_by_hand(**flags: Any) -> dict[str, Any]:
 
 if __name__ == "__main__":
     auto, ddp = {"micro_batch_size": "auto"}, {"devices": 2, "strategy": "ddp"}
+    print("The noise, a plain run against itself:", speed({}, {}), flush=True)
     print("With room, against a plain run:", speed(auto, {}), flush=True)
     for name, returns_memory in (("with the same allocator", True), ("with glibc's heap", False)):
         best = best_by_hand(cap=CAP_MIB, returns_memory=returns_memory)
