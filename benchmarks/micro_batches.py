@@ -10,7 +10,7 @@ from ctypes import CDLL
 from functools import partial
 from pathlib import Path
 from statistics import quantiles
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 import lightning as L
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
-BATCH, STEPS, CAP_MIB, ROUNDS = 128, 10, 80, 40
+BATCH, STEPS, CAP_MIB, ROUNDS = 128, 10, 80, 20
 M_MMAP_THRESHOLD = -3
 
 
@@ -38,10 +38,11 @@ class Encoder(L.LightningModule):
             status = Path("/proc/self/status").read_text()
             used = int(status.split("VmData:")[1].split()[0]) * 1024
             resource.setrlimit(resource.RLIMIT_DATA, (used + self.cap * 2**20, resource.RLIM_INFINITY))
-        self.seconds = -perf_counter()
+        self.clock = process_time if self.trainer.world_size == 1 else perf_counter  # ranks also wait
+        self.seconds = -self.clock()
 
     def on_train_end(self) -> None:
-        self.seconds += perf_counter()
+        self.seconds += self.clock()
 
     def training_step(self, batch: torch.Tensor) -> torch.Tensor:
         return self.net(batch).square().mean()
@@ -71,9 +72,22 @@ def run(size: int = BATCH, cap: int = 0, **flags: Any) -> float:
         return list(pool.map(partial(fit, port=port, size=size, cap=cap, flags=flags), range(ranks)))[0]
 
 
+def run_on_one_core(flags: dict[str, Any]) -> float:
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    return run(**flags)
+
+
+def run_pair(pair: tuple[dict[str, Any], ...]) -> list[float]:
+    """Single processes share a core, so that a busy machine slows both alike. Runs with ranks take turns."""
+    if "devices" in pair[0]:
+        return [run(**flags) for flags in pair]
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+        return list(pool.map(run_on_one_core, pair))
+
+
 def speed(ours: dict[str, Any], base: dict[str, Any]) -> str:
-    """The two take turns, and each goes first in half of the rounds."""
-    rounds = [[run(**flags) for flags in (ours, base)[::order]][::order] for order in (1, -1) * (ROUNDS // 2)]
+    """Each starts first in half of the rounds."""
+    rounds = [run_pair((ours, base)[::order])[::order] for order in (1, -1) * (ROUNDS // 2)]
     low, middle, high = quantiles([theirs / own for own, theirs in rounds])
     return f"{middle:.0%}, with quartiles of {low:.0%} and {high:.0%}"
 
