@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from statistics import median
+from statistics import median, quantiles
 from time import perf_counter, process_time
 from typing import Any
 
@@ -18,7 +18,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from lightning.pytorch import Trainer, callbacks
 from lightning.pytorch.demos.boring_classes import BoringModel
 
-STEPS, ROUNDS, PROCESSES = 50, 40, 8
+STEPS, ROUNDS, PROCESSES = 50, 16, 40
 
 
 class Timed(BoringModel):
@@ -74,11 +74,11 @@ def ratios() -> dict[str, float]:
 
 
 def compare() -> None:
-    """Two processes with the same code differ by a few percent, so each ratio is taken from several pairs."""
+    """Two processes with the same code differ by a few percent, so each ratio is taken from many pairs."""
     pairs = [ratios() for _ in range(PROCESSES)]
     for name in pairs[0]:
-        found = [pair[name] for pair in pairs]
-        print(f"{name}: {median(found):.3f}, from {min(found):.3f} to {max(found):.3f}")
+        low, middle, high = quantiles(pair[name] for pair in pairs)
+        print(f"{name}: {middle:.3f}, with quartiles of {low:.3f} and {high:.3f}")
 
 
 def resume_seconds(samples: int = 10_000_000, size: int = 1000) -> float:
