@@ -18,7 +18,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from lightning.pytorch import Trainer, callbacks
 from lightning.pytorch.demos.boring_classes import BoringModel
 
-STEPS, ROUNDS, PROCESSES = 50, 16, 40
+STEPS, ROUNDS, PROCESSES = 500, 2, 20
 
 
 class Timed(BoringModel):
@@ -45,7 +45,7 @@ def step_seconds(kind: str, folder: str) -> float:
 
 
 def serve() -> None:
-    """Times one fit for each line of input, so that stock and the fork can take turns."""
+    """Times one fit for each line of input, on the same core as every other such process."""
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     with tempfile.TemporaryDirectory() as folder:
         for kind in map(str.strip, sys.stdin):
@@ -56,20 +56,28 @@ def ratios() -> dict[str, float]:
     options: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     command, stock_env = [sys.executable, __file__, "serve"], {**os.environ, "PYTHONPATH": str(stock_path())}
 
-    def step(process: Any, kind: str) -> float:
-        print(kind, file=process.stdin, flush=True)
-        return float(process.stdout.readline())
+    def once(*sides: tuple[Any, str]) -> float:
+        """Both run at the same time, so that a busy machine slows them alike."""
+        for process, kind in sides:
+            print(kind, file=process.stdin, flush=True)
+        base, other = (float(process.stdout.readline()) for process, _ in sides)
+        return other / base
 
     def ratio(base: Any, other: Any) -> float:
-        turns = ([base, other][::order] for order in (1, -1) * (ROUNDS // 2))
-        return median(times[other] / times[base] for times in ({side: step(*side) for side in t} for t in turns))
+        once(base, other)  # warms both up
+        return median(once(base, other) for _ in range(ROUNDS))
 
-    with subprocess.Popen(command, env=stock_env, **options) as stock, subprocess.Popen(command, **options) as fork:
+    with (
+        subprocess.Popen(command, env=stock_env, **options) as stock,
+        subprocess.Popen(command, **options) as fork,
+        subprocess.Popen(command, **options) as twin,
+    ):
         return {
+            "The noise, the fork against itself": ratio((twin, "plain"), (fork, "plain")),
             "DataLoader, fork / stock": ratio((stock, "plain"), (fork, "plain")),
             "StatefulDataLoader, fork / stock": ratio((stock, "stateful"), (fork, "stateful")),
-            "ExactResume, with / without": ratio((fork, "plain"), (fork, "exact")),
-            "The same beside OnExceptionCheckpoint": ratio((fork, "exception"), (fork, "exact exception")),
+            "ExactResume, with / without": ratio((twin, "plain"), (fork, "exact")),
+            "The same beside OnExceptionCheckpoint": ratio((twin, "exception"), (fork, "exact exception")),
         }
 
 
