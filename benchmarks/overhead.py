@@ -18,7 +18,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from lightning.pytorch import Trainer, callbacks
 from lightning.pytorch.demos.boring_classes import BoringModel
 
-STEPS, ROUNDS, PROCESSES = 500, 2, 20
+STEPS, ROUNDS, PROCESSES = 500, 2, 8
 
 
 class Timed(BoringModel):
@@ -82,7 +82,7 @@ def ratios() -> dict[str, float]:
 
 
 def compare() -> None:
-    """Two processes with the same code differ by a few percent, so each ratio is taken from many pairs."""
+    """Two processes with the same code differ by a few percent, so each ratio is taken from several pairs."""
     pairs = [ratios() for _ in range(PROCESSES)]
     for name in pairs[0]:
         low, middle, high = quantiles(pair[name] for pair in pairs)
