@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -14,3 +15,8 @@ def _isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(environment)
+
+
+def pytest_collection_finish():
+    """Keeps the imported modules out of garbage collections, of which every search runs several."""
+    gc.freeze()
