@@ -7,14 +7,22 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Which parameters a finetuning callback has made trainable, for a resumed run."""
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from lightning.pytorch.utilities._records import _dump_record, _load_record
+
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
-_KEY, _VERSION = "finetuning", 1
+_KEY = "finetuning"
+
+
+@dataclass
+class _FinetuningRecord:
+    requires_grad: dict[str, bool]
 
 
 class _Trainable:
@@ -46,10 +54,12 @@ class _Trainable:
     def save(self, trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
         expected, parameters = self._expected(trainer), trainer.lightning_module.named_parameters()
         if changed := {name: p.requires_grad for name, p in parameters if p.requires_grad != expected[name]}:
-            checkpoint[_KEY] = {"version": _VERSION, "requires_grad": changed}
+            checkpoint[_KEY] = _dump_record(_FinetuningRecord(changed))
 
     def load(self, checkpoint: dict[str, Any]) -> None:
-        self._saved = checkpoint.get(_KEY, {}).get("requires_grad", {})
+        self._saved = (
+            _load_record(_FinetuningRecord, checkpoint[_KEY], _KEY).requires_grad if _KEY in checkpoint else {}
+        )
 
     def restore(self, trainer: "pl.Trainer") -> None:
         """Called once the optimizers have their groups back."""

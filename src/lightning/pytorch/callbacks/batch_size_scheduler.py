@@ -15,7 +15,7 @@ from typing_extensions import override
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks.callback import Callback
-from lightning.pytorch.loops._data.batch_size import _BatchSizeSetting
+from lightning.pytorch.utilities._batch_size import _BatchSizeSetting
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 
@@ -60,6 +60,7 @@ class BatchSizeScheduler(Callback):
 
     @override
     def setup(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", stage: str) -> None:
+        trainer.fit_loop._position.records_order |= stage == "fit"
         if stage == "fit" and _BatchSizeSetting(trainer, self.batch_arg_name).exists:  # the model's `setup` is to come
             self._follow(trainer, trainer.global_step)
 
@@ -75,7 +76,7 @@ class BatchSizeScheduler(Callback):
         self._follow(trainer, trainer.global_step)
         places = trainer.fit_loop._position.places() if trainer.fit_loop._position.was_reloaded else []
         size = self._size_at(trainer.global_step)
-        if size is not None and any(place.get("cut", (size,))[0] != size for place in places):
+        if size is not None and any(getattr(place, "cut", (size,))[0] != size for place in places):
             # the resumed epoch has the checkpoint's batch size, which may predate this step's entry
             trainer.fit_loop._reloader.request(train=True, val=False)
 

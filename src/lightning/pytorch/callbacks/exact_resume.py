@@ -14,8 +14,10 @@ from typing_extensions import override
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks.callback import Callback
-from lightning.pytorch.loops._data.record import _read_record
+from lightning.pytorch.loops._data.indexed import _IndexedPosition
+from lightning.pytorch.loops._data.record import _fit_loop_state, _read_record
 from lightning.pytorch.loops.exact import _ExactRun
+from lightning.pytorch.utilities._arguments import _flag
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
@@ -30,19 +32,36 @@ class ExactResume(Callback):
 
     Checkpoints then also hold, for each rank: the random state of Python, NumPy, torch and the accelerator, the place
     in every training dataloader, logged values and metrics, and the gradients of an open accumulation window. Pass it
-    to both runs. It makes ``ModelCheckpoint`` save after the model's own hook for the end of a batch or validation run.
+    to both runs. Where a resumed run is known to differ, one warning says why.
+
+    Args:
+        seed_samples: Seeds Python's, NumPy's and torch's CPU generators for each training sample of a map-style
+            dataset, from the run's seed, the epoch and the sample's place in the order. Random augmentation is then
+            exact in dataloader workers too.
+
+    Raises:
+        ValueError:
+            If ``seed_samples`` is not a bool.
 
     Example::
 
-        trainer = Trainer(callbacks=[ExactResume(), ModelCheckpoint(every_n_train_steps=500, save_last=True)])
+        checkpoints = ModelCheckpoint("checkpoints", every_n_train_steps=500, save_last=True)
+        trainer = Trainer(callbacks=[ExactResume(), checkpoints])
         trainer.fit(model, ckpt_path="last")
 
     """
 
+    seed_samples = False  # for a subclass whose constructor does not call this one
+    _keeps_csv_rows = True
+
+    def __init__(self, seed_samples: bool = False) -> None:
+        self.seed_samples = _flag("seed_samples", seed_samples)
+
     @override
     def setup(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", stage: str) -> None:
         if stage == "fit":
-            trainer.fit_loop._position.exact = _ExactRun(trainer.fit_loop)
+            trainer.fit_loop._position.exact = _ExactRun(trainer.fit_loop, self.seed_samples)
+            trainer.fit_loop._position.records_order = True
             # the Trainer skips a hook that is `None`. Calling these in vain would cost several percent of a small step
             vars(self).update({hook: None for hook in _BATCH_HOOKS if not is_overridden(hook, self, Callback)})
 
@@ -50,17 +69,26 @@ class ExactResume(Callback):
     def on_load_checkpoint(
         self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", checkpoint: dict[str, Any]
     ) -> None:
-        record = _read_record(checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})) or {"ranks": {}}
-        run = next((own.get("run") for own in record["ranks"].values()), None)
-        if run is not None and trainer.state.fn == "fit":
-            # the Trainer seeds its distributed samplers from this
-            os.environ["PL_GLOBAL_SEED"] = run["seed"] or "0"
+        record = _read_record(_fit_loop_state(checkpoint)) if trainer.state.fn == "fit" else None
+        run = None if record is None else next(iter(record.ranks.values())).run
+        if run is not None:
+            os.environ["PL_GLOBAL_SEED"] = run.seed or "0"  # the Trainer seeds its distributed samplers from this
+            trainer.fit_loop._position.exact.keep_checkpoint(checkpoint)
+
+    @override
+    def on_fit_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
+        trainer.fit_loop._position.exact.on_fit_start()
 
     @override
     def on_train_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
-        if any(getattr(part.loader, "num_workers", 0) for part in trainer.fit_loop._position.parts):
-            rank_zero_warn(
-                "`ExactResume` gives the same samples, but random numbers that are drawn inside dataloader workers, as"
-                " for augmentation, will differ after a resume. To keep them, seed a generator in `__getitem__` from"
-                " the epoch and the index, augment in `on_after_batch_transfer`, or use `num_workers=0`."
-            )
+        parts = [part for part in trainer.fit_loop._position.parts if getattr(part.loader, "num_workers", 0)]
+        if any(not isinstance(part, _IndexedPosition) for part in parts):
+            remedy = "seed a generator in the stream from its own position, or use `num_workers=0`"
+        elif parts and not self.seed_samples:
+            remedy = "pass `ExactResume(seed_samples=True)`, or seed a generator in `__getitem__`"
+        else:
+            return
+        rank_zero_warn(
+            "`ExactResume` gives the same samples, but random numbers that are drawn inside dataloader workers, as for"
+            f" augmentation, will differ after a restart. To keep them, {remedy}."
+        )

@@ -8,198 +8,341 @@
 """What ``ExactResume`` adds to a checkpoint on each rank, and when a resumed run gets it back."""
 
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Optional
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import lightning.pytorch as pl
-from lightning.pytorch.loops._data.checkpoint import _batches_read_ahead, _Moment, _present_moment
+from lightning.pytorch.loops._data.checkpoint import _Moment, _present_moment, _SavedPosition
 from lightning.pytorch.loops._data.epoch import _saves_on_exception
-from lightning.pytorch.loops._data.record import _is_plain_data
-from lightning.pytorch.loops._data.saved_position import _SavedPosition
+from lightning.pytorch.loops._data.indexed import _IndexedPosition
+from lightning.pytorch.loops._data.record import _IndexedPlace, _Run
 from lightning.pytorch.loops.logged_state import _load_logged_state, _logged_state
 from lightning.pytorch.loops.resume import _as_of_epoch
-from lightning.pytorch.utilities._snapshot.data import _generators_of
-from lightning.pytorch.utilities._snapshot.generators import (
-    _generator_state,
-    _plain_state,
-    _RandomState,
-    _set_generator_state,
-)
-from lightning.pytorch.utilities._snapshot.snapshot import _swapped
+from lightning.pytorch.utilities._csv_rows import _count_csv_rows, _drop_later_csv_rows
+from lightning.pytorch.utilities._plain_data import _is_plain_data
+from lightning.pytorch.utilities._sample_seeds import _SeededSource
+from lightning.pytorch.utilities._snapshot import module_state
+from lightning.pytorch.utilities._snapshot.data import _generators_of, _keep_data
+from lightning.pytorch.utilities._snapshot.generators import _generator_states, _RandomState, _set_generator_states
+from lightning.pytorch.utilities._snapshot.model import _keep_forward_state, _keep_weights
+from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot, _swapped
+from lightning.pytorch.utilities._snapshot.tensor_store import _OffloadingStore
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.fit_loop import _FitLoop
 
 _END_HOOKS = ("on_train_batch_end", "on_validation_end")  # in which `ModelCheckpoint` saves before the model's turn
-_SAVER_ATTRIBUTES = ("_last_global_step_saved", "_defer_save_until_validation")
+_START_HOOKS = ("on_sanity_check_start", "on_sanity_check_end", "on_train_start", "on_train_epoch_start")
+
+
+@dataclass
+class _Start:
+    """The run as a batch or a validation run began.
+
+    One that an exception cuts short is run again, so this is what gets saved.
+
+    """
+
+    moment: _Moment
+    run: _Run
+    global_step: int
+    gradient_versions: list[tuple[int, int]]
 
 
 class _ExactRun:
-    """A batch or validation run that an exception cuts short is run again, so it is its start that gets saved."""
-
-    def __init__(self, loop: "_FitLoop") -> None:
-        self._loop, self._trainer = loop, loop.trainer
+    def __init__(self, loop: "_FitLoop", seeds_samples: bool) -> None:
+        self._loop = loop
+        self._trainer = loop.trainer
         self._keeps_starts = _saves_on_exception(loop.trainer)
-        self._start: Optional[tuple[_Moment, dict[str, Any]]] = None
-        self._saved: Optional[dict[str, Any]] = None
-        self._last: Optional[dict[str, Any]] = None  # as `fit` left it
+        self._initial: Optional[module_state._InitialModel] = None
+        self._start: Optional[_Start] = None
+        self._saved: Optional[_Run] = None  # until the resumed run has got it back
+        self._last: Optional[_Run] = None  # as `fit` left it
         self._was_pending = False
-        self._generators: tuple[int, list[Any]] = -1, []  # the epoch in which they were looked for, and those found
-        self._gradients_at_start: list[tuple[int, int]] = []
+        self._generators: list[Any] = []
+        self._generators_epoch: Optional[int] = None
+        self._step_hooks: list[Any] = []
+        self.checkpoint: dict[str, Any] = {}  # the loaded one, for `protecting_saved_state`
+        self.sample_seed = int(os.environ.get("PL_GLOBAL_SEED") or torch.initial_seed()) if seeds_samples else None
         self.model_hooks = {name for name in _END_HOOKS if is_overridden(name, loop.trainer.lightning_module)}
+
+    def on_fit_start(self) -> None:
+        self._initial = module_state._InitialModel(self._trainer.lightning_module)
+        if not self._trainer.lightning_module.automatic_optimization:
+            optimizers = (each for each in self._trainer.optimizers if hasattr(each, "_optimizer_step_post_hooks"))
+            self._step_hooks = [o.register_step_post_hook(module_state._mark_gradients_as_spent) for o in optimizers]
+
+    def teardown(self) -> None:
+        if self._loop._data_fetcher is not None:
+            self._last = self.state()
+        self.checkpoint = {}
+        while self._step_hooks:
+            self._step_hooks.pop().remove()
+
+    def seed_samples(self, part: _IndexedPosition, source: Any, place: _IndexedPlace, is_batched: bool) -> Any:
+        """Returns ``source`` with a seed for each sample, or ``None`` without ``seed_samples``."""
+        if self.sample_seed is None:
+            return None
+        loader = self._loop._position.parts.index(part)
+        key = (self.sample_seed, self._trainer.current_epoch, self._trainer.global_rank, loader, place.cycle)
+        return _SeededSource(source, part.loader, key, place.consumed, is_batched)
 
     def note_start(self) -> None:
         """Called before a batch is fetched, and before a validation run."""
-        if self._keeps_starts:
-            self._gradients_at_start = self._gradient_versions()
-            held = _batches_read_ahead(self._loop)
-            buffers = {name: buffer.clone() for name, buffer in self._trainer.lightning_module.named_buffers()}
-            self._start = (
-                _present_moment(self._loop, held if _is_plain_data(held) else []),
-                {**self._present_state(self._own_generators(of_this_epoch=True)), "buffers": buffers},
-            )
-
-    def _gradient_versions(self) -> list[tuple[int, int]]:
-        """Each write to a tensor raises its version."""
-        gradients = (parameter.grad for parameter in self._trainer.lightning_module.parameters())
-        return [(id(gradient), gradient._version) for gradient in gradients if gradient is not None]
+        if not self._keeps_starts:
+            return
+        model = self._trainer.lightning_module
+        held = self._loop._position.read_ahead()
+        if self._generators_epoch != self._trainer.current_epoch:  # looking through a large model takes milliseconds
+            self._find_generators()
+        run = self._present_state(modes={})
+        run.buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+        run.in_validation = self._trainer.validating
+        moment = _present_moment(self._loop, held if _is_plain_data(held) else [])
+        self._start = _Start(moment, run, self._trainer.global_step, module_state._gradient_versions(model))
 
     def note_end(self) -> None:
         self._start = None
 
-    def teardown(self) -> None:
-        self._last = self.state_dict() if self._loop._data_fetcher is not None else self._last
-
     def earlier_moment(self) -> Optional[_Moment]:
-        return self._start[0] if self._start is not None else None
+        return self._start and self._start.moment
 
-    def _own_generators(self, of_this_epoch: bool = False) -> list[Any]:
-        """Looking through a large model takes milliseconds, so for each batch the epoch's list has to do."""
-        if of_this_epoch and self._generators[0] == self._trainer.current_epoch:
-            return self._generators[1]
-        model, datamodule = self._trainer.lightning_module, self._trainer.datamodule
-        held = (*vars(model).values(), *getattr(datamodule, "__dict__", {}).values())
-        found = _generators_of(*(value for value in held if not isinstance(value, (DataLoader, CombinedLoader))))
-        self._generators = self._trainer.current_epoch, found
-        return found
+    def _find_generators(self) -> list[Any]:
+        """Returns those of the model and the datamodule."""
+        held = (
+            *vars(self._trainer.lightning_module).values(),
+            *getattr(self._trainer.datamodule, "__dict__", {}).values(),
+        )
+        self._generators = _generators_of(
+            *(item for item in held if not isinstance(item, (DataLoader, CombinedLoader)))
+        )
+        self._generators_epoch = self._trainer.current_epoch
+        return self._generators
 
     def _savers(self) -> list[Any]:
         return [callback for callback in self._trainer.callbacks if isinstance(callback, pl.callbacks.ModelCheckpoint)]
 
-    def _present_state(self, generators: list[Any]) -> dict[str, Any]:
-        return {
-            "random": _RandomState(self._trainer.strategy.root_device).state_dict(),
-            "generators": [_plain_state(_generator_state(generator)) for generator in generators],
-            "logged": _logged_state(self._trainer),
-        }
+    def _present_state(self, modes: dict[Any, bool]) -> _Run:
+        """Returns the part of the state that a batch changes."""
+        trainer = self._trainer
+        initial = self._initial or module_state._InitialModel(trainer.lightning_module)
+        return _Run(
+            random=_RandomState(trainer.strategy.root_device).state_dict(),
+            generators=_generator_states(self._generators),
+            logged=_logged_state(trainer),
+            seed=os.environ.get("PL_GLOBAL_SEED"),
+            gradients={},
+            should_stop=False,
+            hook=None,
+            savers=[],
+            training=initial.changed_training(modes),
+            requires_grad=initial.changed_requires_grad(),
+            dataset_lengths=self._loop._position.dataset_lengths,
+            sample_seed=self.sample_seed,
+            part_sizes={} if trainer._micro_batches is None else trainer._micro_batches.policy_states(),
+        )
 
-    def state_dict(self) -> dict[str, Any]:
-        trainer, loop = self._trainer, self._loop.epoch_loop
+    def state(self) -> _Run:
+        trainer = self._trainer
+        loop = self._loop.epoch_loop
+        model = trainer.lightning_module
         if self._loop._data_fetcher is None and self._last is not None:
             return self._last
-        progress = loop.batch_progress.current
-        is_in_batch = progress.ready > progress.processed
-        if self._start is None and (
-            is_in_batch or (trainer.validating and not loop.val_loop.batch_progress.is_last_batch)
-        ):
-            _warn_inexact("it was saved inside a batch. Save on exceptions with `OnExceptionCheckpoint`")
-        is_open = (progress.processed - loop._window_start) % trainer.accumulate_grad_batches != 0
-        is_open = (
-            is_open and (is_in_batch or not loop._num_ready_batches_reached())
-        ) or not trainer.lightning_module.automatic_optimization
-        if is_open and is_in_batch and self._start and self._gradients_at_start != self._gradient_versions():
-            _warn_inexact("its gradients hold a part of the batch that was cut short. An earlier checkpoint is exact")
-        parameters = trainer.lightning_module.named_parameters() if is_open else ()
+        self._find_generators()
+        modes = loop.val_loop._module_mode.mode if trainer.validating or trainer.sanity_checking else {}
+        run = self._start.run if self._start else self._present_state(modes)
+        initial = self._initial or module_state._InitialModel(model)
         stoppers = (callback for callback in trainer.callbacks if isinstance(callback, pl.callbacks.EarlyStopping))
-        return {
-            **(self._present_state(self._own_generators()) if self._start is None else self._start[1]),
-            "seed": os.environ.get("PL_GLOBAL_SEED"),
-            "gradients": {name: _local(p.grad).to("cpu", copy=True) for name, p in parameters if p.grad is not None},
-            "should_stop": trainer.should_stop and any(stopper.stopping_reason.value for stopper in stoppers),
-            "hook": None if trainer.interrupted else trainer.lightning_module._current_fx_name,
-            "savers": [
+        return replace(
+            run,
+            gradients=module_state._unspent_gradients(model) if loop._window.is_open else {},
+            buffers=initial.buffers_to_save(run.buffers if self._start else None),
+            should_stop=trainer.should_stop and any(stopper.stopping_reason.value for stopper in stoppers),
+            hook=None if trainer.interrupted else model._current_fx_name,
+            savers=[
                 (max(saver._last_global_step_saved, saver._step_being_saved), saver._defer_save_until_validation)
                 for saver in self._savers()
             ],
-        }
+            csv_rows=_count_csv_rows(trainer),
+            inexact=[reason] if (reason := self._why_inexact()) else [],
+        )
+
+    def _why_inexact(self) -> Optional[str]:
+        """Returns the reason, if a checkpoint from this moment cannot resume exactly."""
+        trainer = self._trainer
+        loop = self._loop.epoch_loop
+        model = trainer.lightning_module
+        progress = loop.batch_progress.current
+        is_in_batch = progress.ready > progress.processed and self._loop._position.fetcher is not None
+        if self._start is None:
+            if is_in_batch or (trainer.validating and model._current_fx_name != "on_validation_end"):
+                return "it was saved inside a batch or a validation run (on exceptions, use `OnExceptionCheckpoint`)"
+            if model._current_fx_name in _START_HOOKS:
+                return "it was saved just before an epoch's first batch (save at the end of the epoch before)"
+        elif is_in_batch and self._start.global_step != trainer.global_step:
+            return "the batch that was cut short had already made an optimizer step (an earlier checkpoint is exact)"
+        elif loop._window.is_open and self._start.gradient_versions != module_state._gradient_versions(model):
+            return "its gradients hold a part of the batch that was cut short (an earlier checkpoint is exact)"
+        return None
 
     def before_loaders(self, position: _SavedPosition) -> None:
-        self._saved = position.own.get("run")
-        if self._saved is None:
-            rank_zero_warn(
-                "The checkpoint was saved without `ExactResume`, so random numbers, logged metrics and the place in a"
-                " plain dataloader start anew. Checkpoints from here on resume exactly."
+        inexact = self._loop._position.inexact
+        saved = position.own.run
+        _drop_later_csv_rows(self._trainer, saved and saved.csv_rows)
+        if saved is None:
+            inexact.append(
+                "the checkpoint was saved without `ExactResume`, so random numbers, logged metrics and the place in a"
+                " plain dataloader start anew (checkpoints from here on resume exactly)"
             )
-        elif not position.is_own:
-            rank_zero_warn(
-                "The checkpoint does not hold this run's ranks, because there were others or it was saved on an"
-                " exception. Random numbers, logged metrics and accumulated gradients start anew."
+            return
+        if self.sample_seed is not None and saved.sample_seed is not None:
+            self.sample_seed = saved.sample_seed
+        elif self.sample_seed != saved.sample_seed:
+            inexact.append("only one of the two runs has `seed_samples=True`")
+        if not position.is_own:
+            inexact.append(
+                "the checkpoint does not hold this run's ranks, because there were others or it was saved on an"
+                " exception, so random numbers, logged metrics and accumulated gradients start anew"
             )
-            self._saved = None
-        else:
-            self._was_pending = position.record["reload_is_pending"]
-            self._restore_random_state()
+            return
+        self._saved = saved
+        self._was_pending = position.record.reload_is_pending
+        self._restore_random_state()
 
     def after_loaders(self, have_drawn: bool) -> None:
         """``have_drawn`` says that the uninterrupted run built its loaders at this point too."""
-        if self._saved is not None:
-            self._loop._position.reload_is_pending |= self._was_pending and not have_drawn
-            if have_drawn:
-                present = self._present_state(self._own_generators())
-                self._saved = {**self._saved, **{key: present[key] for key in ("random", "generators")}}
-            self._restore_random_state(with_generators=False)
+        if self._saved is None:
+            return
+        self._loop._position.reload_is_pending |= self._was_pending and not have_drawn
+        if have_drawn:
+            self._saved.random = _RandomState(self._trainer.strategy.root_device).state_dict()
+            self._saved.generators = _generator_states(self._find_generators())
+            self._saved.dataset_lengths = None
+        self._restore_random_state(with_generators=False)
 
     def _restore_random_state(self, with_generators: bool = True) -> None:
         assert self._saved is not None
-        _RandomState(self._trainer.strategy.root_device).load_state_dict(self._saved["random"])
-        generators = self._own_generators() if with_generators else []
-        for generator, state in zip(generators, self._saved["generators"]):
-            _set_generator_state(generator, state)
+        _RandomState(self._trainer.strategy.root_device).load_state_dict(self._saved.random)
+        if with_generators:
+            _set_generator_states(self._find_generators(), self._saved.generators)
+
+    @property
+    def repeats_epoch_start(self) -> bool:
+        """Whether the checkpoint holds enough to call ``on_train_epoch_start`` again without harm."""
+        return self._saved is not None and self._saved.training is not None
+
+    @contextmanager
+    def protecting_saved_state(self, callbacks: list[Any]) -> Iterator[None]:
+        """Puts back all that the checkpoint restored, so that a hook which changes it does not do so twice."""
+        trainer = self._trainer
+        model = trainer.lightning_module
+        strategy = trainer.strategy
+        with ExitStack() as stack:
+            store = stack.enter_context(closing(_OffloadingStore(strategy.root_device, trainer.default_root_dir)))
+            snapshot = _Snapshot(store)
+            schedulers = [config.scheduler for config in strategy.lr_scheduler_configs]
+            _keep_weights(snapshot, model, (*strategy.optimizers, *schedulers))
+            _keep_forward_state(snapshot, model)
+            for module in model.modules():
+                snapshot.keep_attribute(module, "training")
+            for name in ("_optimizers", "_lightning_optimizers", "lr_scheduler_configs"):
+                snapshot.keep_attribute(strategy, name)
+            snapshot.keep_attribute(trainer, "should_stop")
+            snapshot.keep(_generators_of(*(part.loader for part in self._loop._position.parts)))
+            samplers = [part.sampler for part in self._loop._position.indexed]
+            _keep_data(snapshot, *samplers, are_iterated=True, with_datasets=False)
+            owners = [owner for owner in (*callbacks, trainer.datamodule) if owner is not None]
+            states = [deepcopy(owner.state_dict()) for owner in owners]
+            yield
+            for owner, state in zip(owners, states):
+                if state:
+                    owner.load_state_dict(state)
+            for owner in (model, *callbacks) if self.checkpoint else ():
+                owner.on_load_checkpoint(*(() if owner is model else (trainer, model)), self.checkpoint)
+            snapshot.restore()
+        self._restore_random_state()
+
+    def keep_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Copies the keys that hooks have added, since the model may take them over and then change them."""
+        self.checkpoint = dict(checkpoint)
+        for key in checkpoint.keys() - {"state_dict", "optimizer_states", "loops", "hyper_parameters"}:
+            with suppress(Exception):
+                self.checkpoint[key] = deepcopy(checkpoint[key])
+
+    def check(self, was_cut_short: bool) -> None:
+        """Notes each way in which the resumed run is known to differ from the one that was saved."""
+        trainer = self._trainer
+        position = self._loop._position
+        if (saved := self._saved) is None:
+            return
+        position.inexact += saved.inexact
+        if saved.dataset_lengths not in (None, position.dataset_lengths):
+            position.inexact.append(
+                f"the datasets' lengths were {saved.dataset_lengths}, and are {position.dataset_lengths}"
+            )
+        if was_cut_short and any(result.options.get("on_epoch") for result in saved.logged.results.values()):
+            position.inexact.append("this epoch had been ended early, so the means that it logs start anew")
+        if trainer._val_check_time_interval is not None:
+            position.inexact.append("the clock of `val_check_interval` starts again")
+        elif trainer.reload_dataloaders_every_n_epochs > 1 and trainer._val_check_step_interval is not None:
+            position.inexact.append("validation dataloaders may be reloaded in other epochs")
+        ddp = trainer.model
+        if isinstance(ddp, DistributedDataParallel) and trainer.world_size > 2 and not ddp.find_unused_parameters:
+            position.inexact.append(
+                "DDP's first step sums the ranks' gradients in another order, which may change their last bits"
+            )
 
     def _restore(self) -> Optional[str]:
         """Returns the hook that saved the checkpoint."""
-        trainer, saved = self._trainer, self._saved
-        if saved is None:
+        trainer = self._trainer
+        model = trainer.lightning_module
+        self.checkpoint = {}
+        if (saved := self._saved) is None:
             return None
         self._restore_random_state(with_generators=False)
-        _load_logged_state(trainer, saved["logged"])
-        model, self._saved = trainer.lightning_module, None
-        for name, gradient in saved["gradients"].items():
-            parameter = model.get_parameter(name)
-            parameter.grad = gradient.to(parameter.device) if gradient.is_sparse else torch.zeros_like(parameter)
-            _local(parameter.grad).copy_(gradient)
-        for name, value in saved.get("buffers", {}).items():
-            model.get_buffer(name).copy_(value)
-        for saver, values in (
-            zip(self._savers(), saved["savers"]) if len(self._savers()) == len(saved["savers"]) else ()
-        ):
-            vars(saver).update(zip(_SAVER_ATTRIBUTES, values))
-        trainer.should_stop |= saved["should_stop"]
-        return saved["hook"]
+        self._saved = None
+        _load_logged_state(trainer, saved.logged)
+        module_state._load_flags(model, saved.training or {}, saved.requires_grad)
+        module_state._load_gradients(model, saved.gradients)
+        module_state._load_buffers(model, saved.buffers, trainer.strategy.root_device)
+        if trainer._micro_batches is not None:
+            trainer._micro_batches.load_policy_states(saved.part_sizes)
+        if len(self._savers()) == len(saved.savers):
+            for saver, (step, is_deferred) in zip(self._savers(), saved.savers):
+                saver._last_global_step_saved = step
+                saver._defer_save_until_validation = is_deferred
+        trainer.should_stop |= saved.should_stop
+        return saved.hook
 
     def _call_later_savers(self, hook: str, *args: Any) -> None:
-        """Those that were listed after the one that saved.
+        """Lets the callbacks save that were listed after the one that did.
 
-        The others know that they have.
+        The others know that they have. A subclass's own ``on_train_batch_end`` may read the batch, which is gone.
 
         """
         model = self._trainer.lightning_module
         with _swapped(model, _current_fx_name=hook):
             for saver in self._savers():
-                getattr(saver, hook)(self._trainer, model, *args)
+                if hook != "on_train_batch_end":
+                    getattr(saver, hook)(self._trainer, model)
+                elif not is_overridden(hook, saver, pl.callbacks.ModelCheckpoint) or saver._every_n_train_steps:
+                    pl.callbacks.ModelCheckpoint.on_train_batch_end(saver, self._trainer, model, *args)
 
     def resume_in_mid_epoch(self) -> None:
-        connector, loop = self._trainer._logger_connector, self._loop.epoch_loop
-        if self._saved is None:
-            return
-        hook = self._restore()
-        if loop.batch_progress.current.ready:
+        connector = self._trainer._logger_connector
+        loop = self._loop.epoch_loop
+        if self._saved is not None and loop.batch_progress.current.ready:
             connector._first_loop_iter = False  # or the first value logged would reset the epoch's
+        hook = self._restore()
         if hook == "on_train_batch_end":
             self._call_later_savers(hook, None, None, loop.batch_idx)
             connector.on_batch_end()
@@ -210,18 +353,10 @@ class _ExactRun:
     def resume_between_epochs(self) -> None:
         if self._restore() != "on_train_epoch_end":
             return
-        loop, connector = self._loop.epoch_loop, self._trainer._logger_connector
+        loop = self._loop.epoch_loop
         with _as_of_epoch(self._loop, self._trainer.current_epoch - 1):
             self._call_later_savers("on_train_epoch_end")
             loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
             loop._batches_that_stepped -= 1  # an epoch's values are logged at its last step
-            connector.update_train_epoch_metrics()
+            self._trainer._logger_connector.update_train_epoch_metrics()
             loop._batches_that_stepped += 1
-
-
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
-def _warn_inexact(reason: str) -> None:
-    rank_zero_warn(f"This checkpoint will not resume exactly, because {reason}.")

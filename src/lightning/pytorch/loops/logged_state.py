@@ -13,6 +13,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning.pytorch.loops._data.record import _LoggedResult, _LoggedState
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
 from lightning.pytorch.utilities._snapshot.model import _modules
 
@@ -48,45 +49,49 @@ def _metric_state(metric: Metric) -> dict[str, Any]:
     return {name: list(value) if isinstance(value, list) else _copied(value) for name, value in values}
 
 
-def _logged_state(trainer: "pl.Trainer") -> dict[str, Any]:
-    connector, loop, metrics = trainer._logger_connector, trainer.fit_loop.epoch_loop, _metrics(trainer)
+def _logged_state(trainer: "pl.Trainer") -> _LoggedState:
+    loop = trainer.fit_loop.epoch_loop
+    metrics = _metrics(trainer)
+    indices = {id(metric): index for index, metric in enumerate(metrics)}
     results = {}
     for key, result in loop._results.items():
-        if (
-            result.is_tensor
-            or (place := next((i for i, m in enumerate(metrics) if m is vars(result).get("value")), None)) is not None
-        ):
-            results[key] = {
-                "options": {
-                    **{name: getattr(result.meta, name) for name in _OPTIONS},
-                    "reduce_fx": result.meta.reduce_fx.__name__,
-                },
-                "sync": (result.meta.sync.should, result.meta.sync.rank_zero_only),
-                "metric": None if result.is_tensor else place,
-                "state": {**_metric_state(result), "has_reset": result.has_reset},
-            }
-    return {
-        "results": results,
-        "metrics": list(map(_metric_state, metrics)),
-        "latest": {name: _copied(dict(getattr(connector, name))) for name in _LATEST_VALUES},
-        "validation_steps": dict(loop.val_loop._seen_batches_per_dataloader),
-    }
+        meta = result.meta
+        metric = None if result.is_tensor else indices.get(id(getattr(result, "value", None)))
+        if result.is_tensor or metric is not None:
+            options = {**{name: getattr(meta, name) for name in _OPTIONS}, "reduce_fx": meta.reduce_fx.__name__}
+            state = {**_metric_state(result), "has_reset": result.has_reset}
+            results[key] = _LoggedResult(options, (meta.sync.should, meta.sync.rank_zero_only), metric, state)
+    return _LoggedState(
+        results=results,
+        metrics=list(map(_metric_state, metrics)),
+        latest={name: _copied(dict(getattr(trainer._logger_connector, name))) for name in _LATEST_VALUES},
+        validation_steps=dict(loop.val_loop._seen_batches_per_dataloader),
+    )
 
 
-def _load_logged_state(trainer: "pl.Trainer", state: dict[str, Any]) -> None:
-    connector, loop, metrics = trainer._logger_connector, trainer.fit_loop.epoch_loop, _metrics(trainer)
-    state = apply_to_collection(state, Tensor, lambda tensor: tensor.to(trainer.strategy.root_device, copy=True))
-    if len(metrics) != len(state["metrics"]):  # the model has changed
-        state = {**state, "metrics": [], "results": {k: v for k, v in state["results"].items() if v["metric"] is None}}
-    for metric, values in zip(metrics, state["metrics"]):
-        vars(metric).update(values, _computed=None)
-    for key, saved in state["results"].items():
-        meta, (should_sync, rank_zero_only) = _Metadata(**saved["options"]), saved["sync"]
+def _load_logged_state(trainer: "pl.Trainer", state: _LoggedState) -> None:
+    def on_device(value: Any) -> Any:
+        return apply_to_collection(value, Tensor, lambda tensor: tensor.to(trainer.strategy.root_device, copy=True))
+
+    loop = trainer.fit_loop.epoch_loop
+    metrics = _metrics(trainer)
+    has_same_metrics = len(metrics) == len(state.metrics)
+    if not has_same_metrics:
+        trainer.fit_loop._position.inexact.append("the model has other torchmetrics, so they start anew")
+    for metric, values in zip(metrics, state.metrics) if has_same_metrics else ():
+        vars(metric).update(on_device(values), _computed=None)
+    for key, saved in state.results.items():
+        if saved.metric is not None and not has_same_metrics:
+            continue
+        should_sync, rank_zero_only = saved.sync
         should_sync = should_sync and trainer._accelerator_connector.is_distributed
+        meta = _Metadata(**saved.options)
         meta.sync = _Sync(_should=should_sync, fn=trainer.strategy.reduce, rank_zero_only=rank_zero_only)
-        result = loop._results[key] = _ResultMetric(meta, is_tensor=saved["metric"] is None)
+        result = loop._results[key] = _ResultMetric(meta, is_tensor=saved.metric is None)
         result.to(trainer.strategy.root_device)
-        vars(result).update(saved["state"], **({} if result.is_tensor else {"value": metrics[saved["metric"]]}))
-    for name, values in state["latest"].items():
-        getattr(connector, name).update(values)
-    loop.val_loop._seen_batches_per_dataloader.update(state["validation_steps"])
+        vars(result).update(
+            on_device(saved.state), **({} if saved.metric is None else {"value": metrics[saved.metric]})
+        )
+    for name, values in state.latest.items():
+        getattr(trainer._logger_connector, name).update(on_device(values))
+    loop.val_loop._seen_batches_per_dataloader.update(state.validation_steps)

@@ -13,16 +13,17 @@ are read.
 """
 
 import math
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
 import lightning.pytorch as pl
-from lightning.pytorch.loops._data.saved_position import _SavedPosition
+from lightning.pytorch.loops._data.checkpoint import _SavedPosition
 from lightning.pytorch.loops.loop import _Loop
-from lightning.pytorch.utilities.exceptions import _TunerExitException
-from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.fetchers import _DataFetcher
@@ -35,17 +36,25 @@ _AFTER_BATCHES = (
     "on_validation_end",
     "on_train_epoch_end",
 )
+_MISSING_DATA_ERRORS = (AssertionError, AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError)
+# how torch words its `RuntimeError` for a reduction, `stack` or `cat` over nothing
+_MISSING_DATA_WORDS = re.compile(
+    r"empty|numel\(\) == 0|no elements|zero-size|non-zero size|size 0|\(0\)", re.IGNORECASE
+)
 
 
 class _Resume:
     """Lives from the start of a resumed ``fit`` to the end of its first epoch."""
 
     def __init__(self, loop: "_FitLoop") -> None:
-        self._loop, self._epoch_loop = loop, loop.epoch_loop
+        self._loop = loop
+        self._epoch_loop = loop.epoch_loop
+        self._exact = loop._position.exact
         self._epochs: Any = loop.epoch_progress.current
         self._batches: Any = loop.epoch_loop.batch_progress
         self._stepped = loop.epoch_loop._batches_that_stepped
-        epochs, batches = self._epochs, self._batches.current
+        epochs = self._epochs
+        batches = self._batches.current
 
         self._batch_in_flight = batches.ready > batches.processed
         self._at_batch_end = batches.started == batches.processed > batches.completed
@@ -53,17 +62,19 @@ class _Resume:
         # `started` lags in a run that older releases resumed on an epoch's last batch, so the batch is asked as well
         epoch_is_open = epochs.started > epochs.processed or self._at_batch_end or self._step_is_uncounted
         self._in_epoch = epoch_is_open and not at_epoch_start and epochs.processed == epochs.completed
-        # `max_steps` or `should_stop` ended the epoch early. A longer run would have gone on with it
-        self._cut_short = not (self._in_epoch or at_epoch_start or self._batches.is_last_batch) and batches.ready > 0
         self.position = _SavedPosition(loop, loop._saved_position, loop._combined_loader_states_to_load)
-        if loop._position.exact is not None and self.position.own.get("run", {}).get("should_stop"):
-            self._cut_short = False  # the run has ended there
+        self._run = self.position.own.run if self._exact is not None else None
+        # after an epoch, a batch is in flight if `training_step(dataloader_iter)` found the data at its end
+        has_ended = self._batches.is_last_batch or self._batch_in_flight or (self._run and self._run.should_stop)
+        # `max_steps` or `should_stop` ended the epoch early. A longer run would have gone on with it
+        self._cut_short = not (self._in_epoch or at_epoch_start or has_ended) and batches.ready > 0
         self._batch_is_open = self._in_epoch and not self._batch_in_flight and batches.ready > 0
         self.mid_epoch = self._in_epoch or (self._cut_short and epochs.processed > 0)
         # the end of a cut epoch has been announced, and programs count on a start after it
         was_announced = epochs.processed == epochs.completed or loop.max_steps == -1
-        self.announces_epoch = self.mid_epoch and self._cut_short and was_announced
+        self._announces_epoch = self.mid_epoch and self._cut_short and was_announced
         self._batches_before = self._batches.total.processed
+        self._was_last_batch = self._batches.is_last_batch and not self._batch_in_flight
 
     @property
     def _step_is_uncounted(self) -> bool:
@@ -78,6 +89,8 @@ class _Resume:
         if not self._batch_is_open or self._loop._data_fetcher is None or not loop._should_check_val_epoch():
             return False
         progress = loop.val_loop.batch_progress
+        if self._run is not None and self._run.in_validation:
+            return True
         if not self._at_batch_end and progress.current.ready > 0:
             return not (progress.is_last_batch and progress.current.ready == progress.current.completed)
         return loop._should_check_val_fx(self._loop._data_fetcher)
@@ -85,22 +98,24 @@ class _Resume:
     def prepare(self) -> None:
         """Sets the counters to the resume point, and gives the loop the loaders that it had there."""
         loop = self._loop
+        batches = self._batches
+        loop._position.inexact = []
         if 0 <= loop.max_steps <= self._epoch_loop.global_step and not self._batch_is_open:
             loop.setup_data()
             return
-        loop._combined_loader_states_to_load, loop._saved_position = [], None
+        loop._combined_loader_states_to_load = []
+        loop._saved_position = None
         epoch = self._epochs.processed - (self.mid_epoch and self._cut_short)
-        every, exact = loop.trainer.reload_dataloaders_every_n_epochs, loop._position.exact
+        every = loop.trainer.reload_dataloaders_every_n_epochs
         reloads_now = bool(every) and epoch > 0 and epoch % every == 0 and not self.mid_epoch
-        if exact is not None:
-            exact.before_loaders(self.position)
+        loop._position.records_order |= self.position.own.samplers is not None
+        if self._exact is not None:
+            self._exact.before_loaders(self.position)
         self._build_loaders(epoch)
-        batches = self._batches
-        has_rest = batches.current.processed > 0 and (self._batch_in_flight or not batches.is_last_batch)
-        if loop._data_fetcher is not None and self.mid_epoch and (has_rest or self.position.has_places):
-            self.position.find_rest(epoch, has_rest or self._batch_in_flight)
+        self._seek(epoch)
         if self.mid_epoch and self._cut_short and batches.current.ready >= loop.max_batches:
-            self.mid_epoch, self.announces_epoch, epoch = False, False, epoch + 1
+            self.mid_epoch = self._announces_epoch = False
+            epoch += 1
             loop._position.start_afresh()
         self._set_epoch(epoch)
         if self.mid_epoch:
@@ -112,26 +127,88 @@ class _Resume:
         if loop._data_fetcher is None:
             return
         if reloads_now:
+            if not loop._data_source.is_module():  # the same samplers go on
+                self.position.load_sampler_states()
             # this epoch replaces the saved loaders. A reload calls `iter()` once more, which moves a seeded sampler on
             iter(loop._data_fetcher)
         else:
             self._load_states()
-        if exact is not None:
-            exact.after_loaders(have_drawn=reloads_now)
+        if self._exact is not None:
+            self._exact.after_loaders(have_drawn=reloads_now)
+
+    def _seek(self, epoch: int) -> None:
+        if self._loop._data_fetcher is None:
+            return
+        if (window := self.position.own.window) is not None:
+            self._epoch_loop._window.load(window, keeps_size=self.position.record.pending_accumulation is not None)
+            self._loop._position.pending_accumulation = self.position.record.pending_accumulation
+        has_rest = self._batches.current.processed > 0 and not self._was_last_batch
+        if self.mid_epoch and (has_rest or self.position.has_places):
+            self.position.seek(epoch, has_rest or self._batch_in_flight)
 
     def before_epoch(self) -> None:
-        if self._loop._position.exact is not None and not self.mid_epoch:
-            self._loop._position.exact.resume_between_epochs()
+        if self._exact is not None and not self.mid_epoch:
+            self._exact.check(was_cut_short=False)
+            self._exact.resume_between_epochs()
             if self._loop.trainer.should_stop and self._loop._can_stop_early:
                 raise StopIteration
 
+    def repeat_epoch_start(self) -> None:
+        """Calls ``on_train_epoch_start`` again, where stock does or ``ExactResume`` needs to."""
+        trainer = self._loop.trainer
+        position = self._loop._position
+        is_protected = self.mid_epoch and self._exact is not None and self._exact.repeats_epoch_start
+        callbacks = [callback for callback in trainer.callbacks if _sets_up_epochs(callback)]
+        if not is_protected or not (callbacks or is_overridden("on_train_epoch_start", trainer.lightning_module)):
+            if self._announces_epoch:
+                self._call_epoch_start(trainer.callbacks)
+            return
+        was_pending = position.reload_is_pending
+        was_reloaded = position.was_reloaded
+        position.reload_is_pending = False
+        with self._exact.protecting_saved_state(callbacks), _as_of_epoch_start(self._loop):
+            self._call_epoch_start(trainer.callbacks if self._announces_epoch else callbacks)
+        has_asked_for_reload = position.reload_is_pending
+        if has_asked_for_reload:  # which in the first run came before the epoch's first batch
+            self._loop._reloader.rebuild()
+        position.reload_is_pending = was_pending
+        position.was_reloaded = was_reloaded
+        if has_asked_for_reload or self.position.reasons:  # the hook may also have given the dataset its length
+            self._seek(trainer.current_epoch)
+            self._close_batch()
+            self._load_states()
+
+    def _call_epoch_start(self, callbacks: list[Any]) -> None:
+        trainer = self._loop.trainer
+        listed = trainer.callbacks
+        trainer.callbacks = callbacks
+        try:
+            call._call_callback_hooks(trainer, "on_train_epoch_start")
+        finally:
+            trainer.callbacks = listed
+        call._call_lightning_module_hook(trainer, "on_train_epoch_start")
+
     def start_epoch(self, fetcher: "_DataFetcher") -> None:
         """Creates the iterator, after ``set_epoch`` and ``on_train_epoch_start`` as in any other epoch."""
+        inexact = self._loop._position.inexact
         self._epoch_loop._batches_that_stepped = self._stepped
+        window = self.position.own.window
+        if self.mid_epoch and window is not None and not self._epoch_loop._window.realign(window):
+            inexact.append("the open accumulation window does not divide into batches of the new size")
+        if self._exact is not None and self.mid_epoch:
+            self._exact.check(self._cut_short)
         if not self._batches.is_last_batch:
             self.position.start(fetcher)
         if self.mid_epoch and (bar := self._loop.trainer.progress_bar_callback) is not None:
             bar._resume_train_progress(self._batches.current.ready)
+
+    def _warn_if_inexact(self) -> None:
+        trainer = self._loop.trainer
+        reasons = dict.fromkeys((*self._loop._position.inexact, *self.position.reasons))
+        # the ranks' streams and samplers differ, so each speaks for itself where rank 0 has nothing to say
+        is_first = not trainer.strategy.broadcast(bool(reasons)) or trainer.is_global_zero
+        if reasons and is_first:
+            warnings.warn(f"The resumed run is not exact: {'; '.join(reasons)}.", stacklevel=1)
 
     def forgiving(self, hook: Callable, name: str) -> Callable:
         """Lets a hook fail that expects the epoch's batches, while none of them has run in this process."""
@@ -148,9 +225,9 @@ class _Resume:
         def forgiven(*args: Any, **kwargs: Any) -> None:
             try:
                 hook(*args, **kwargs)
-            except _TunerExitException:
-                raise
             except Exception as error:
+                if not _may_be_missing_data(error):
+                    raise
                 warnings.warn(
                     f"`{type(owner).__name__}.{name}` raised {error!r}, and training goes on. The batches of epoch"
                     f" {self._loop.trainer.current_epoch} ran before the checkpoint was saved, so what the hook"
@@ -175,8 +252,9 @@ class _Resume:
         self._batch_is_open = False
         loop.restarting = False
         loop.on_iteration_done()
-        if self._loop._position.exact is not None and self.mid_epoch:
-            self._loop._position.exact.resume_in_mid_epoch()
+        if self._exact is not None and self.mid_epoch:
+            self._exact.resume_in_mid_epoch()
+        self._warn_if_inexact()
         if unfinished:
             loop._validate_next = validate
             loop.on_advance_end(fetcher)
@@ -194,12 +272,13 @@ class _Resume:
             change = batches.current.processed - getattr(batches.current, name)
             for tracker in (batches.current, batches.total):
                 setattr(tracker, name, getattr(tracker, name) + change)
-        was_last = batches.is_last_batch and not self._batch_in_flight
-        batches.is_last_batch = was_last or batches.current.ready >= self._loop.max_batches
+        batches.is_last_batch = self._was_last_batch or batches.current.ready >= self._loop.max_batches
 
     def _build_loaders(self, epoch: int) -> None:
         """Calls the dataloader hooks as of the epochs in which the uninterrupted run last did."""
-        loop, trainer, val_loop = self._loop, self._loop.trainer, self._epoch_loop.val_loop
+        loop = self._loop
+        trainer = loop.trainer
+        val_loop = self._epoch_loop.val_loop
         every = trainer.reload_dataloaders_every_n_epochs
         if not every:
             loop.setup_data()
@@ -216,32 +295,66 @@ class _Resume:
                 trainer.training = True
 
     def _load_states(self) -> None:
-        loop, batches = self._loop, self._batches
+        loop = self._loop
+        batches = self._batches
         if self.mid_epoch and not batches.is_last_batch and (batches.current.ready > 0 or self.position.has_places):
             self.position.load_in_mid_epoch()
             return
         try:
             self.position.load_between_epochs(batches.is_last_batch if self.mid_epoch else batches.total.ready > 0)
         except Exception as error:
-            rank_zero_warn(
-                f"The dataloader state in the checkpoint could not be loaded ({error!r}). The next epoch starts from a"
-                " new dataloader. To keep the order of samples, define the dataloaders as they were when it was saved."
+            loop._position.inexact.append(
+                f"the dataloader state in the checkpoint could not be loaded ({error!r}), so the next epoch starts from"
+                " a new dataloader (to keep the order of samples, define the dataloaders as they were)"
             )
             loop._combined_loader = None
             self._build_loaders(loop.trainer.current_epoch)
 
 
+def _sets_up_epochs(callback: Any) -> bool:
+    """Returns whether it is a user's callback with ``on_train_epoch_start``.
+
+    Lightning's own callbacks, and those built on them, resume by themselves.
+
+    """
+    bases = (kind for kind in type(callback).__mro__ if kind not in (pl.Callback, pl.callbacks.LambdaCallback))
+    is_built_in = any(kind.__module__.startswith(pl.callbacks.__name__) for kind in bases)
+    return not is_built_in and is_overridden("on_train_epoch_start", callback, pl.Callback)
+
+
+def _may_be_missing_data(error: BaseException) -> bool:
+    """Returns whether a hook may have raised ``error`` because the epoch's batches have left it nothing."""
+    cause = error.__cause__ or error.__context__
+    if isinstance(cause, (OSError, MemoryError)) or isinstance(error, OSError):
+        return False
+    is_torchs = type(error) is RuntimeError and _MISSING_DATA_WORDS.search(str(error)) is not None
+    return is_torchs or isinstance(error, _MISSING_DATA_ERRORS)
+
+
 def _last_val_reload(epoch: int, reload_every: int, validate_every: int) -> Optional[int]:
     """The latest epoch up to ``epoch`` that both validates and finds its validation loaders out of date."""
-    first, period = validate_every - 1, math.ceil(reload_every / validate_every) * validate_every
+    first = validate_every - 1
+    period = math.ceil(reload_every / validate_every) * validate_every
     return None if epoch < first else epoch - (epoch - first) % period
 
 
 @contextmanager
 def _as_of_epoch(loop: "_FitLoop", epoch: int) -> Iterator[None]:
     progress = loop.epoch_progress.current
-    actual, progress.completed = progress.completed, epoch
+    actual = progress.completed
+    progress.completed = epoch
     try:
         yield
     finally:
         progress.completed = actual
+
+
+@contextmanager
+def _as_of_epoch_start(loop: "_FitLoop") -> Iterator[None]:
+    """Sets ``global_step`` back to the first step of the epoch."""
+    steps = loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step
+    steps.total.completed -= steps.current.completed
+    try:
+        yield
+    finally:
+        steps.total.completed += steps.current.completed

@@ -7,15 +7,18 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Validation every so many optimizer steps, and what other code needs to know of the schedule."""
 
+from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Optional
 
+from lightning.pytorch.utilities._records import _dump_record, _load_record
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
     from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
+_KEY = "validation_schedule"
 _DURATION_KEYS = ("weeks", "days", "hours", "minutes", "seconds", "milliseconds", "microseconds")
 
 
@@ -78,6 +81,11 @@ def _awaits_first_validation(loop: "_TrainingEpochLoop") -> bool:
     return loop.trainer.enable_validation and not once_an_epoch and not loop.val_loop._has_run
 
 
+@dataclass
+class _ScheduleRecord:
+    step_before_batch: Optional[int]
+
+
 def _schedule_state(loop: "_TrainingEpochLoop") -> dict[str, Any]:
     """What a checkpoint needs to tell if a check is due.
 
@@ -87,4 +95,8 @@ def _schedule_state(loop: "_TrainingEpochLoop") -> dict[str, Any]:
     trainer = loop.trainer
     if trainer._val_check_step_interval is None or getattr(trainer.lightning_module, "automatic_optimization", True):
         return {}
-    return {"validation_schedule": {"version": 1, "step_before_batch": loop._step_before_batch}}
+    return {_KEY: _dump_record(_ScheduleRecord(loop._step_before_batch))}
+
+
+def _saved_step_before_batch(loop_state: dict[str, Any]) -> Optional[int]:
+    return _load_record(_ScheduleRecord, loop_state[_KEY], _KEY).step_before_batch if _KEY in loop_state else None

@@ -27,12 +27,7 @@ def _ddp_put_back(trainer: "pl.Trainer") -> Iterator[None]:
     if not isinstance(ddp, DistributedDataParallel):
         yield
         return
-    batches = trainer.fit_loop.epoch_loop.batch_progress
-    is_over = batches.is_last_batch and batches.current.ready == batches.current.processed
-    is_in_window = (
-        batches.current.processed - trainer.fit_loop.epoch_loop._window_start
-    ) % trainer.accumulate_grad_batches != 0 and not is_over
-    window_is_open = is_in_window or not trainer.lightning_module.automatic_optimization
+    window_is_open = trainer.fit_loop.epoch_loop._window.is_open
     syncs_buffers = ddp.require_forward_param_sync  # False after a batch whose gradients were not reduced
     # with `find_unused_parameters`, any backward pass marks parameters as used, also one that bypasses the wrapper
     keeps_marks = ddp.find_unused_parameters and not ddp.static_graph and hasattr(ddp.reducer, "_reset_state")

@@ -11,13 +11,17 @@ Each function does nothing, or returns ``None``, for a loader that lacks them.
 
 """
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
+from itertools import chain
 from typing import Any, Optional
 
 import torch
 from torch.utils.data import DataLoader
+
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 
 _SAMPLER_STATES = ("_index_sampler_state", "_sampler_iter_state")
 
@@ -68,21 +72,37 @@ def _draw_worker_seed(generator: Optional[torch.Generator]) -> int:
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
 
 
-def _undrawn_batches(iterator: Any) -> Optional[list[Any]]:
-    """The batches of indices that ``iterator`` has not loaded or given to a worker.
+def _index_source(loader: DataLoader) -> Any:
+    """Returns the sampler from which the loader's iterator takes one item for each batch."""
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
-    It will still yield them.
 
-    """
-    if not hasattr(iterator, "_sampler_iter"):
-        return None
-    batches = list(iterator._sampler_iter)
-    iterator._sampler_iter = iter(batches)
-    return batches
+def _inner_sampler(sampler: Any) -> Any:
+    """Returns the user's sampler, if the Trainer has wrapped it for several ranks."""
+    return sampler.dataset._sampler if type(sampler) is DistributedSamplerWrapper else sampler
+
+
+def _batches_in_flight(iterator: Any) -> int:
+    """Returns how many batches workers were asked for that ``iterator`` has not yielded."""
+    return getattr(iterator, "_send_idx", 0) - getattr(iterator, "_rcvd_idx", 0)
+
+
+def _undrawn_indices(iterator: Any, is_batched: bool) -> Optional[Iterator[Any]]:
+    """Returns the iterator over the indices that a loader's ``iterator`` has not loaded or given to a worker."""
+    source = getattr(iterator, "_sampler_iter", None)
+    if source is None or not is_batched:
+        return source
+    # the batch sampler's own iterator also has the indices that `drop_last` would leave out
+    held = inspect.getgeneratorlocals(source) if inspect.isgenerator(source) else getattr(source, "__dict__", {})
+    return held["sampler_iter"] if "sampler_iter" in held else chain.from_iterable(source)
+
+
+def _set_undrawn(iterator: Any, source: Iterable[Any]) -> None:
+    iterator._sampler_iter = iter(source)
 
 
 @contextmanager
-def _indices_from(loader: DataLoader, source: Any, generator: torch.Generator) -> Iterator[None]:
+def _indices_from(loader: DataLoader, source: Any, generator: Optional[torch.Generator]) -> Iterator[None]:
     """An iterator that is made or reset in this context takes one pass from ``source``, and seeds from
     ``generator``."""
     attributes = vars(loader)
@@ -102,6 +122,26 @@ def _indices_from(loader: DataLoader, source: Any, generator: torch.Generator) -
         yield
     finally:
         point_at(before)
+
+
+def _holds_loaded_order(loader: DataLoader) -> bool:
+    """Returns whether a torchdata loader is going to continue an order from a state that was loaded into it."""
+    return (_main_state(vars(loader).get("next_iter_state")) or {}).get("_sampler_iter_yielded", 0) > 0
+
+
+def _end_restored_pass(loader: Any) -> None:
+    """Makes a loader forget a loaded state that it would otherwise apply to later passes as well."""
+    if getattr(loader, "restore", None) is True:  # litdata forgets it only in a pass that runs into `StopIteration`
+        loader.restore = False
+    dataset = getattr(loader, "__dict__", {}).get("dataset")
+    if getattr(dataset, "__dict__", {}).get("_starting_state_dict"):  # Hugging Face's `datasets` never does
+        dataset._starting_state_dict = None
+
+
+def _workers_keep_loaded_state(loader: Any) -> bool:
+    """Returns whether `_end_restored_pass` cannot reach the datasets that got the state."""
+    dataset = getattr(loader, "__dict__", {}).get("dataset")
+    return "_starting_state_dict" in getattr(dataset, "__dict__", {}) and loader.persistent_workers
 
 
 def _main_state(state: Any) -> Optional[dict[str, Any]]:

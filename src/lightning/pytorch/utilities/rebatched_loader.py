@@ -21,12 +21,21 @@ from torch.utils.data import default_collate
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.utilities._arguments import _flag
 from lightning.pytorch.utilities._batch import _Layout
+from lightning.pytorch.utilities._records import _dump_record, _load_record, _require_counts
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
-_STATE_KEY, _STATE_VERSION = "rebatched_loader", 1
+_STATE_KEY = "rebatched_loader"
+
+
+@dataclass
+class _RebatchedRecord:
+    skip: int  # samples of the wrapped loader's next batch that were already yielded
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "skip")
 
 
 @dataclass
@@ -155,14 +164,17 @@ class _StatefulRebatchedLoader(RebatchedLoader):
         held = self._held
         inner, skip = (held[0].state_before, held[0].start) if held else (self.loader.state_dict(), self._skip)
         # the inner state stays at the top level, so that the loader can also take it without this wrapper
-        return {**(inner or {}), _STATE_KEY: {"version": _STATE_VERSION, "skip": skip}}
+        return {**(inner or {}), _STATE_KEY: _dump_record(_RebatchedRecord(skip))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        own = state.get(_STATE_KEY, {"version": _STATE_VERSION, "skip": 0})  # absent if saved without this wrapper
-        if own["version"] > _STATE_VERSION:
-            raise ValueError(f"This `RebatchedLoader` state has format {own['version']}. Upgrade Lightning to load it.")
+        # the key is absent if the state was saved without this wrapper
+        own = (
+            _load_record(_RebatchedRecord, state[_STATE_KEY], _STATE_KEY)
+            if _STATE_KEY in state
+            else _RebatchedRecord(0)
+        )
         self.loader.load_state_dict({key: value for key, value in state.items() if key != _STATE_KEY})
-        self._held, self._skip = deque(), own["skip"]
+        self._held, self._skip = deque(), own.skip
 
 
 def _take(held: deque[_Held], size: int, layout: _Layout) -> Any:

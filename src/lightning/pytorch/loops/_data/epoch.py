@@ -9,53 +9,79 @@
 
 import math
 from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Optional
 
 from torch.utils.data import DataLoader
 
 import lightning.pytorch as pl
-from lightning.fabric.utilities.data import has_iterable_dataset
+from lightning.fabric.utilities.data import has_iterable_dataset, sized_len
 from lightning.fabric.utilities.types import _Stateful
-from lightning.pytorch.loops._data.counted import _CountedPosition
 from lightning.pytorch.loops._data.indexed import _IndexedPosition
 from lightning.pytorch.loops._data.length import _end_early, _ran_dry, _set_length
-from lightning.pytorch.loops._data.loader_state import _StateLog
-from lightning.pytorch.loops._data.position import _Count, _Place, _Position
-from lightning.pytorch.loops._data.stateful import _StatefulPosition
+from lightning.pytorch.loops._data.position import _CountedPosition, _Position, _StatefulPosition
+from lightning.pytorch.loops._data.record import _Count, _Place
 from lightning.pytorch.loops.fetchers import _DataFetcher, _DataLoaderIterDataFetcher
+from lightning.pytorch.loops.validation_schedule import _is_due_after
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities._loader_internals import _end_restored_pass, _kept_iterator, _stop_workers
+from lightning.pytorch.utilities._snapshot.samplers import _SamplerStates
+from lightning.pytorch.utilities.combined_loader import CombinedLoader
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.fit_loop import _FitLoop
+
+_KEPT_STATES = 2  # one batch is prefetched, and one is in `training_step`
 
 
 class _EpochPosition:
     """In a run without a reload or a resume, it is called when an epoch begins and ends, and never for a batch."""
 
     def __init__(self, loop: "_FitLoop") -> None:
-        self._loop = loop
+        self.loop = loop
         self.parts: list[_Position] = []
         self.states = _StateLog(loop)
+        self.samplers = _SamplerStates()
         self.fetcher: Optional[_DataFetcher] = None  # set while an epoch runs
         self.full_length: Optional[_Count] = None  # set while this epoch has another
-        self.is_deferring = False
+        self.is_deferring = False  # the loaders are being set up, and are not to be started yet
+        self.records_order = False  # of users' samplers, which only a run that may reload or resume pays for
+        self.keeps_saved_size = False  # the resumed epoch has the checkpoint's batch size, and not its loaders'
+        self.dataset_lengths: list[Optional[int]] = []  # as the loaders were built
+        self.inexact: list[str] = []  # the reasons why the resumed run differs from the one that was saved
         self.exact: Any = None  # set by `ExactResume`
         self.ahead = 0  # batches that are held outside the loaders, and count as consumed by them
         self.was_reloaded = False  # in this epoch, or is about to be
         self.reload_is_pending = False
+        self.pending_accumulation: Optional[int] = None  # a new `accumulate_grad_batches` that comes with the reload
         self.cycled: list[bool] = []  # the parts of `max_size_cycle` that are only being repeated
 
     def consumed(self) -> int:
+        """Returns the number of this epoch's batches that have reached ``training_step``."""
         if isinstance(self.fetcher, _DataLoaderIterDataFetcher):  # a step takes any number of batches
             return self.fetcher.fetched
-        return self._loop.epoch_loop.batch_progress.current.processed + self.ahead
+        return self.loop.epoch_loop.batch_progress.current.processed + self.ahead
+
+    def read_ahead(self) -> list[Any]:
+        """Returns the batches that the loop has fetched and not trained on."""
+        return [batch for batch, *_ in getattr(self.loop._data_fetcher, "batches", ())]
+
+    @property
+    def indexed(self) -> list[_IndexedPosition]:
+        return [part for part in self.parts if isinstance(part, _IndexedPosition)]
+
+    @property
+    def stateful(self) -> list[_Position]:
+        return [part for part in self.parts if isinstance(part.loader, _Stateful)]
 
     def unwrap(self, wrapper: Iterator[Any], iterator: Iterator[Any]) -> None:
+        """Has the fetcher call ``iterator`` directly from now on."""
         running = self._running("iterators")
         running[:] = [iterator if found is wrapper else found for found in running]
 
     def _running(self, name: str) -> list[Any]:
-        return getattr(getattr(self._loop._combined_loader, "_iterator", None), name, [])
+        return getattr(getattr(self.loop._combined_loader, "_iterator", None), name, [])
 
     def before_setup_iter(self) -> None:
         """Takes on the loaders that ``setup_data`` has built.
@@ -63,13 +89,19 @@ class _EpochPosition:
         A resume starts them later, once it has placed them.
 
         """
-        loop, trainer = self._loop, self._loop.trainer
+        loop = self.loop
+        trainer = loop.trainer
         loader = loop._combined_loader
         assert loader is not None
         self.parts = [self._position_in(part) for part in loader.flattened]
-        loader._stand_ins, self.full_length = self.parts, None
-        self.states, takes_every_state = _StateLog(loop), self.states.takes_every_state
-        if any(isinstance(part.loader, _Stateful) for part in self.parts):
+        loader._stand_ins = self.parts
+        self.full_length = None
+        if self.records_order:
+            self.samplers.track([part.sampler for part in self.indexed])
+            self.dataset_lengths = [sized_len(getattr(part.loader, "dataset", None)) for part in self.parts]
+        takes_every_state = self.states.takes_every_state
+        self.states = _StateLog(loop)
+        if self.stateful:
             loader._state_log = self.states
             has_stream = any(isinstance(part, _StatefulPosition) for part in self.parts)
             self.states.takes_every_state = takes_every_state or (has_stream and _saves_on_exception(trainer))
@@ -80,46 +112,44 @@ class _EpochPosition:
         self.states.is_paused = self.is_deferring
 
     def after_setup_iter(self) -> None:
-        if self.is_deferring and self._loop._data_fetcher is not None:
-            self._loop._data_fetcher.reset()  # it has found the loaders empty
+        if self.is_deferring and self.loop._data_fetcher is not None:
+            self.loop._data_fetcher.reset()  # it has found the loaders empty
         self.is_deferring = self.states.is_paused = False
 
     def _position_in(self, loader: Any) -> _Position:
         if isinstance(loader, DataLoader) and not has_iterable_dataset(loader) and "batch_sampler" in vars(loader):
             return _IndexedPosition(loader, self)
-        if not isinstance(loader, _Stateful):
-            return _CountedPosition(loader, self)
-        position = _StatefulPosition(loader, self)
-        position.fraction = self.fraction
-        return position
+        return (_StatefulPosition if isinstance(loader, _Stateful) else _CountedPosition)(loader, self)
 
     @property
     def fraction(self) -> float:
-        limit = self._loop.trainer.limit_train_batches
+        """How much of each loader an epoch uses."""
+        limit = self.loop.trainer.limit_train_batches
         return limit if isinstance(limit, float) else 1.0
 
     def places(self) -> list[_Place]:
-        assert self._loop._combined_loader is not None
+        assert self.loop._combined_loader is not None
         cycled = self._running("_consumed") or [False] * len(self.parts)
-        for part, batches in zip(self.parts, self._loop._combined_loader.limits or []):
+        for part, batches in zip(self.parts, self.loop._combined_loader.limits or []):
             if self.fraction < 1 and isinstance(part, _IndexedPosition) and self.full_length is None:
                 part.limit_to(batches)
-        return [{**part.place(), "is_cycled": is_cycled} for part, is_cycled in zip(self.parts, cycled)]
+        return [replace(part.place(), is_cycled=is_cycled) for part, is_cycled in zip(self.parts, cycled)]
 
-    def go_on_from(self, places: list[_Place]) -> tuple[_Count, list[str]]:
+    def seek(self, places: list[_Place]) -> tuple[_Count, list[str]]:
         """Places the loaders.
 
         Returns the batches that the epoch has left, and why any loader starts again.
 
         """
-        loader = self._loop._combined_loader
+        loader = self.loop._combined_loader
         assert loader is not None
-        lefts, reasons = list(loader.limits or []), []
+        lefts = list(loader.limits or [])
+        reasons = []
         if len(places) != len(self.parts):
             return self.combine(lefts), ["the number of dataloaders has changed"]
-        self.cycled = [place.get("is_cycled", False) for place in places]
+        self.cycled = [place.is_cycled for place in places]
         for index, (part, place) in enumerate(zip(self.parts, places)):
-            if reason := part.go_on_from(place):
+            if reason := part.seek(place):
                 reasons.append(f"dataloader {index}: {reason}" if len(places) > 1 else reason)
             else:
                 lefts[index] = part.batches_left()
@@ -128,53 +158,63 @@ class _EpochPosition:
         return self.combine(lefts), reasons
 
     def combine(self, lefts: list[_Count]) -> _Count:
-        loader, limit = self._loop._combined_loader, self._loop.trainer.limit_train_batches
+        """Returns the batches that the epoch has left, from those that each loader has."""
+        loader = self.loop._combined_loader
+        limit = self.loop.trainer.limit_train_batches
         assert loader is not None
         batches = min(lefts) if loader._mode == "min_size" else max(lefts)
         return max(min(batches, limit - self.consumed()), 0) if isinstance(limit, int) else batches
 
     def set_length(self, batches: _Count) -> None:
         """Gives this epoch another length than its loaders have."""
-        self.full_length = self.full_length or self._loop.max_batches
-        _set_length(self._loop, batches)
+        self.full_length = self.full_length or self.loop.max_batches
+        _set_length(self.loop, batches)
 
     def start_afresh(self) -> None:
         """Goes back to whole passes."""
-        self.was_reloaded, self.cycled = False, []
-        self._loop.epoch_loop._window_start = 0
+        self.was_reloaded = False
+        self.cycled = []
+        self.loop.epoch_loop._window.start = 0
         for part in self.parts:
             part.end_epoch()
         if self.full_length is not None:
-            _set_length(self._loop, self.full_length)
+            _set_length(self.loop, self.full_length)
             self.full_length = None
 
     def begin(self, fetcher: _DataFetcher) -> None:
         """Called when ``fetcher`` has been started, and has been told how many batches the epoch has had."""
-        self.fetcher, consumed = fetcher, self._loop.batch_idx + 1
+        self.fetcher = fetcher
+        consumed = self.loop.batch_idx + 1
         for part in self.parts:
             part.anchor = fetcher.fetched if isinstance(fetcher, _DataLoaderIterDataFetcher) else consumed + self.ahead
             if consumed and isinstance(part, _IndexedPosition) and part.has_restarted:
-                part.limit_to(self._loop.max_batches)
+                part.limit_to(self.loop.max_batches)
         self.ahead = 0
         if len(flags := self._running("_consumed")) == len(self.cycled):
             flags[:] = [new or old for new, old in zip(flags, self.cycled)]
-        if self.full_length is not None and self._loop.max_batches != math.inf:
-            fetcher.length = int(self._loop.max_batches)
+        if self.full_length is not None and self.loop.max_batches != math.inf:
+            fetcher.length = int(self.loop.max_batches)
             fetcher.done = fetcher.fetched >= fetcher.length
 
     def end(self) -> None:
         """Also finishes an epoch whose length was an upper bound, as that of a stream with several workers is."""
-        loop, fetcher = self._loop.epoch_loop, self.fetcher
+        loop = self.loop.epoch_loop
+        fetcher = self.fetcher
         if fetcher is not None and self.full_length is not None and _ran_dry(loop, fetcher):
-            _end_early(loop, fetcher, self._loop.max_batches)
+            _end_early(loop, fetcher, self.loop.max_batches)
         self.fetcher = None
 
+    def end_restored_passes(self) -> None:
+        for part in self.stateful:
+            _end_restored_pass(part.loader)
+
     def teardown(self) -> None:
-        loader, self.fetcher = self._loop._combined_loader, None
+        loader = self.loop._combined_loader
+        self.fetcher = None
         if self.exact is not None:
             self.exact.teardown()
-        if loader is not None and self._running("iterators") and not self._loop.trainer.interrupted:
-            self.states.before_teardown(loader)
+        if loader is not None and self._running("iterators") and not self.loop.trainer.interrupted:
+            self.states.before_teardown()
         self.states.takes_every_state = False
 
 
@@ -183,3 +223,64 @@ def _saves_on_exception(trainer: "pl.Trainer") -> bool:
         isinstance(callback, pl.callbacks.OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False)
         for callback in trainer.callbacks
     )
+
+
+class _StateLog:
+    """The loaders' states, by the number of batches that the epoch had fetched.
+
+    A loader without ``len()`` is read one batch ahead, so its state has to be taken before it is known to be needed. It
+    is taken only where that can be foreseen, since a state can cost more than a step.
+
+    """
+
+    def __init__(self, loop: "_FitLoop") -> None:
+        self._loop = loop
+        self._states: dict[int, list[Any]] = {}
+        self._ended: dict[int, Any] = {}
+        self.fetched = 0
+        self.takes_every_state = self.is_paused = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_ended": {}}
+
+    def restart(self) -> None:
+        self._states.clear()
+        self.fetched = self._loop.epoch_loop.batch_progress.current.ready
+
+    def before_fetch(self, loader: CombinedLoader, is_prefetching: bool) -> None:
+        self._states.pop(self.fetched - _KEPT_STATES, None)
+        if not self.is_paused and (self.takes_every_state or (is_prefetching and self._will_be_needed())):
+            self._states[self.fetched] = deepcopy(loader._state_dicts())
+        self.fetched += 1
+
+    def _will_be_needed(self) -> bool:
+        """Whether a callback is going to ask for the position after the batch that is being handed out."""
+        trainer = self._loop.trainer
+        loop = self._loop.epoch_loop
+        ready = loop.batch_progress.current.ready
+        if self.fetched == ready or loop._window.held_after(self.fetched):
+            return False
+        step = loop.global_step + math.ceil((self.fetched - ready) / loop._window.size)
+        for callback in trainer.callbacks:
+            if step in getattr(callback, "_steps_that_reload", ()):
+                return True
+            if isinstance(callback, pl.callbacks.Checkpoint):
+                every = getattr(callback, "_every_n_train_steps", 0)
+                if step == loop.max_steps or (step % every == 0 if every else _is_due_after(loop, self.fetched, step)):
+                    return True
+        return False
+
+    def is_known_at(self, batches: int) -> bool:
+        fetcher = self._loop._data_fetcher
+        return batches in self._states or not getattr(fetcher, "batches", None)
+
+    def states_at(self, batches: int) -> list[Any]:
+        """The states from which the loaders go on after ``batches``, or else their present ones."""
+        parts = [part.loader for part in self._loop._position.stateful]
+        return self._states.get(batches) or [self._ended.get(id(part), part).state_dict() for part in parts]
+
+    def before_teardown(self) -> None:
+        """Holds on to torchdata's iterators, which alone know the position, for a checkpoint saved after ``fit``."""
+        kept = {id(part.loader): _kept_iterator(part.loader) for part in self._loop._position.stateful}
+        self._ended = {key: iterator for key, iterator in kept.items() if hasattr(iterator, "state_dict")}
+        _stop_workers(*self._ended.values())

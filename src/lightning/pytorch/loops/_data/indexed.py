@@ -7,63 +7,61 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """The position in a ``DataLoader`` whose sampler gives indices: an order, and how much of it was consumed."""
 
-import inspect
 import math
 import weakref
+from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
-from itertools import chain, islice
-from numbers import Integral
-from typing import Any, Callable, Optional
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Optional
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sampler
+from torch.utils.data import BatchSampler, DataLoader
 from typing_extensions import override
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.loops._data import order as orders
-from lightning.pytorch.loops._data.order import _MOST_LISTED_INDICES, _Draw, _Order
-from lightning.pytorch.loops._data.position import _Count, _Epoch, _Place, _Position, _WatchedStart
-from lightning.pytorch.loops._data.reshard import _recipe
+from lightning.pytorch.loops._data.order import _MOST_LISTED_INDICES, _Order, _SamplerProxy
+from lightning.pytorch.loops._data.position import _Position, _WatchedIterator
+from lightning.pytorch.loops._data.record import _Count, _IndexedPlace, _Origin, _PassStart, _Place
 from lightning.pytorch.utilities import _loader_internals as internals
+from lightning.pytorch.utilities._plain_data import _decode, _encode, _fingerprint, _NotPlain
+from lightning.pytorch.utilities._snapshot.data import _keep_data
+from lightning.pytorch.utilities._snapshot.generators import _RandomState
+from lightning.pytorch.utilities._snapshot.samplers import _SamplerState
+from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
-_HEAD_INDICES = 8  # that a checkpoint holds, to tell whether the resumed sampler gives the same order
+if TYPE_CHECKING:
+    from lightning.pytorch.loops._data.epoch import _EpochPosition
 
-
-class _Rest(Sampler):
-    """What is left of a pass."""
-
-    def __init__(self, indices: Callable[[], Iterator[Any]], length: _Count) -> None:
-        self._indices, self._length = indices, length
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from self._indices()
-
-    def __len__(self) -> int:
-        return self._length  # type: ignore[return-value]
-
-
-def _has_plain_batches(loader: DataLoader) -> bool:
-    return type(loader.batch_sampler) is BatchSampler or internals._is_torchdata(loader.batch_sampler, "BatchSampler")
+_CHECKED_INDICES = 8  # by which a resumed run tells whether its sampler has given the same order
 
 
 class _IndexedPosition(_Position):
     """With a custom batch sampler or no batching, each item that the loader asks for counts as one sample."""
 
-    def __init__(self, loader: DataLoader, epoch: _Epoch) -> None:
+    def __init__(self, loader: DataLoader, epoch: "_EpochPosition") -> None:
         super().__init__(loader, epoch)
-        self._is_batched = _has_plain_batches(loader)
-        self._next: Optional[_Place] = None  # where the next pass begins
-        self._loaded: Optional[_Place] = None  # where torchdata is going to begin it
-        self._forget_pass()
+        batches = loader.batch_sampler
+        self._is_batched = type(batches) is BatchSampler or internals._is_torchdata(batches, "BatchSampler")
+        self._next: Optional[_IndexedPlace] = None  # where the next pass begins
+        self._loaded: Optional[_IndexedPlace] = None  # where torchdata is going to begin it
+        self._pass = self._new_pass()  # where this one began
+        self._has_begun = False
+        self._iterator: Optional[weakref.ref] = None  # the loader's
+        self._drawing: Iterator[Any] = iter(())  # that of a sampler of torch's
+        self.is_detached = False  # the loader does not read from its own sampler, so its own state falls short
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_draw": None, "_order": None, "_iterator": None, "_next": None}
+        live = {"_next": None, "_loaded": None, "_iterator": None, "_drawing": iter(())}
+        return {**vars(self), **live, "_pass": replace(self._pass, order=None)}
 
     @property
     def sampler(self) -> Any:
-        return self.loader.batch_sampler.sampler if self._is_batched else orders._index_source(self.loader)
+        return self.loader.batch_sampler.sampler if self._is_batched else internals._index_source(self.loader)
 
     @property
     def cut(self) -> tuple[int, bool]:
@@ -71,238 +69,300 @@ class _IndexedPosition(_Position):
         batches = self.loader.batch_sampler
         return (batches.batch_size, batches.drop_last) if self._is_batched else (1, False)
 
-    def _forget_pass(self) -> None:
-        self._draw: Optional[_Draw] = None
-        self._order: Optional[_Order] = None
-        self._iterator: Optional[weakref.ref] = None
-        self._has_begun = self.is_detached = False  # detached: the pass does not run on the loader's own sampler
-        self._is_own_order = True
-        self._start, self._cut = 0, self.cut
-        self.end: _Count = math.inf
-
-    @override
-    def _begin_pass(self) -> Iterator[Any]:
-        place, loaded, self._next, self._loaded = self._next, self._loaded, None, None
-        self._forget_pass()
-        self._has_begun = True
-        iterator = self._begin_whole_pass() if place is None or place["order"] is None else self._begin_rest(place)
-        if place is None and loaded is not None:
-            self._start, self._order, self.end = loaded["consumed"], loaded["order"], loaded["end"]
-        with suppress(TypeError):  # an iterator of a subclass's own may allow no weak reference
-            self._iterator = weakref.ref(getattr(iterator, "iterator", iterator))
-        return iterator
-
-    def _begin_whole_pass(self) -> Iterator[Any]:
-        loader, sampler = self.loader, self.sampler
-        if orders._is_unshuffled(sampler):
-            internals._renew_early_order(loader)
-            return iter(loader)
-        is_lazy = inspect.isgeneratorfunction(type(loader).__iter__)
-        # workers are given indices at once, and torchdata's batch sampler asks for its sampler's iterator at once
-        draws_in_iter = not any(map(_starts_lazily, (orders._index_source(loader), sampler)))
-        follows_seed = not (loader.persistent_workers and internals._kept_iterator(loader) is not None)
-        if not is_lazy and (loader.num_workers or draws_in_iter):
-            self._draw = _Draw(loader, sampler, follows_seed and loader.num_workers > 0)
-            return iter(loader)
-
-        def first_next(iterator: Iterator[Any]) -> Any:
-            self._cut = self.cut
-            self._draw = _Draw(loader, sampler, follows_seed and is_lazy and (loader.num_workers or not draws_in_iter))
-            return next(iterator)
-
-        return _WatchedStart(iter(loader), self._epoch, first_next)
-
-    def _begin_rest(self, place: _Place) -> Iterator[Any]:
-        loader, sampler, order, start = self.loader, self.sampler, place["order"], place["consumed"]
-        self._order, self._start, self.end, self._cut = order, start, place["end"], place["cut"]
-        self.is_detached, self._is_own_order = True, place["is_own_order"]
-        left = self.end - start
-
-        def indices() -> Iterator[Any]:
-            if self._is_own_order and order.origin is not None:
-                rest = orders._go_on_drawing(order.origin, sampler, start)
-            else:
-                rest = order.indices_from(start)
-            return rest if self.end == place["length"] or left == math.inf else islice(rest, max(int(left), 0))
-
-        source: Any = _Rest(indices, left)
-        if self._is_batched:
-            source = type(loader.batch_sampler)(source, *self._cut)
-        # going on draws nothing from the run's generators, so later epochs keep their order
-        seeds = torch.Generator()
-        seeds.set_state((loader.generator or torch.default_generator).get_state())
-        seeds.manual_seed((internals._draw_worker_seed(seeds) + start) % 2**63)
-
-        def first_next(iterator: Iterator[Any]) -> Any:
-            with internals._indices_from(loader, source, seeds):
-                return next(iterator)
-
-        if inspect.isgeneratorfunction(type(loader).__iter__):
-            return _WatchedStart(iter(loader), self._epoch, first_next)
-        with internals._indices_from(loader, source, seeds):
-            return iter(loader)
-
     @property
     def has_restarted(self) -> bool:
         """Whether the pass began at its first sample."""
-        return not (self.is_detached or self._start)
+        return not self._pass.consumed
 
     @property
     def _consumed(self) -> int:
-        return self._start + self._batches_in_pass * self._cut[0]
+        return self._pass.consumed + self._batches_in_pass * self._pass.cut[0]
 
-    def _find_order(self) -> Optional[_Order]:
+    def _new_pass(self, cycle: int = 0) -> _IndexedPlace:
+        return _IndexedPlace(consumed=0, end=math.inf, length=None, cut=self.cut, is_own_order=True, cycle=cycle)
+
+    @override
+    def _begin_pass(self) -> Iterator[Any]:
+        is_repeated = self._has_begun and self._epoch.fetcher is not None
+        self._pass = self._next or self._loaded or self._new_pass(self._pass.cycle + 1 if is_repeated else 0)
+        self.is_detached = self._next is not None and self._next.order is not None
+        self._next = self._loaded = None
+        self._has_begun = True
+        self._drawing = iter(())
         sampler = self.sampler
-        if self._order is None and self._draw is not None:
-            self._order = self._draw.order()
-        elif self._order is None and self._has_begun and orders._is_unshuffled(sampler):
-            self._order = orders._order_from(orders._present_origin(sampler) or {}, self.loader, sampler)
-        return self._order
+        if self.is_detached:
+            left = None if self._pass.end == math.inf else int(self._pass.end) - self._pass.consumed
+            return self._start_loader(_SamplerProxy(sampler, lambda: self._read_rest(sampler), left))
+        if orders._is_unshuffled(sampler):
+            origin = orders._present_origin(sampler)
+            self._pass.order = _Order(orders._replay(origin, sampler), origin=origin)
+            return self._start_loader(sampler)
+        is_recorded = self._epoch.records_order or (self._is_batched and orders._is_replayable(sampler))
+        if is_recorded and not internals._holds_loaded_order(self.loader):
+            return self._start_loader(_SamplerProxy(sampler, lambda: self._record(sampler)))
+        return self._start_loader(sampler)
 
-    def _check_order(self) -> None:
-        """Compares the replayed order with what the running iterator has left.
+    def _record(self, sampler: Any) -> Iterator[Any]:
+        """Starts the sampler's pass, and notes what it takes to know its order later."""
+        origin = orders._present_origin(sampler) if orders._is_replayable(sampler) else None
+        if orders._is_drawn_at_once(sampler):  # it cannot be replayed once its weights have been changed
+            indices = list(sampler)
+            self._pass.order = _Order(indices, origin=origin)
+            return iter(indices)
+        if origin is not None:
+            self._pass.order = _Order(orders._replay(origin, sampler), origin=origin)
+            self._drawing = iter(sampler)
+            return self._drawing
+        start = _PassStart(_RandomState().state_dict(), self._epoch.samplers.save(sampler))
+        self._pass.order = _Order(sampler)
+        self._pass.order.pass_start = start
+        self.is_detached = True
+        return self._pass.order.read(0)
 
-        If they differ, that is the order.
-
-        """
-        order, length = self._find_order(), sized_len(self.sampler)
-        if order is None or order.is_checked or self.is_detached or length is None or length > _MOST_LISTED_INDICES:
-            return
-        if orders._is_unshuffled(self.sampler):
-            return
-        listed = self._draw.listed() if self._draw and not self._start else list(order.indices_from(0))
-        batches = internals._undrawn_batches(self._iterator and self._iterator())
-        self.is_detached, self._is_own_order = True, False
-        undrawn = list(chain.from_iterable(batches or ())) if self._is_batched else batches or []
-        stop = len(listed) - ((len(listed) - self._start) % self._cut[0] if self._cut[1] else 0)
-        if undrawn:
-            is_right = orders._are_equal(listed[stop - len(undrawn) : stop], undrawn)
+    def _read_rest(self, sampler: Any) -> Iterator[Any]:
+        place = self._pass
+        if place.is_own_order and place.order.origin is not None:
+            self._drawing = rest = orders._draw_from(place.order.origin, sampler, place.consumed)
         else:
-            is_right = self._draw is None or orders._are_equal(listed, self._draw.listed())
-        if is_right:
-            self._order = _Order.listing(listed, origin=order.origin)
-        else:
-            self._order, self.end = _Order.listing(undrawn, known_from=stop - len(undrawn)), min(self.end, stop)
+            rest = place.order.read(place.consumed)
+        return rest if place.end in (place.length, math.inf) else islice(rest, max(int(place.end) - place.consumed, 0))
+
+    def _start_loader(self, sampler: Any) -> Iterator[Any]:
+        """Returns an iterator of the loader that takes its indices from ``sampler``."""
+        loader = self.loader
+        place = self._pass
+        is_redirected = sampler is not self.sampler
+        source = loader.batch_sampler if self._is_batched else sampler
+        generator = loader.generator
+        if self.is_detached:
+            source = type(source)(sampler, *place.cut) if self._is_batched else sampler
+            # going on draws nothing from the run's generators, so later epochs keep their order
+            generator = torch.Generator().set_state((generator or torch.default_generator).get_state())
+            generator.manual_seed((internals._draw_worker_seed(generator) + place.consumed) % 2**63)
+        seeded = self._epoch.exact and self._epoch.exact.seed_samples(self, source, place, self._is_batched)
+        if seeded is not None:
+            generator = torch.Generator()  # or persistent workers, which draw no new seed, would get other orders
+        batches = source
+
+        def redirected() -> ExitStack:
+            stack = ExitStack()
+            if self._is_batched and batches.sampler is not sampler:
+                stack.callback(setattr, batches, "sampler", batches.sampler)
+                batches.sampler = sampler
+            if seeded is not None or batches is not internals._index_source(loader):
+                stack.enter_context(internals._indices_from(loader, batches if seeded is None else seeded, generator))
+            return stack
+
+        fetch = next if seeded is None else seeded.fetch
+
+        def fetch_first(iterator: Iterator[Any]) -> Any:
+            """A loader without workers, and a subclass's generator, turn to their sampler only now."""
+            watched.fetch = fetch
+            if seeded is None:
+                self._epoch.unwrap(watched, iterator)
+            if place.order is None:
+                place.cut = self.cut
+            with redirected():
+                return fetch(iterator)
+
+        with redirected():
+            internals._renew_early_order(loader)
+            iterator = iter(loader)
+        with suppress(TypeError):  # an iterator of a subclass's own may allow no weak reference
+            self._iterator = weakref.ref(iterator)
+        watched = _WatchedIterator(iterator, fetch_first)
+        return watched if is_redirected or seeded is not None else iterator
+
+    def make_kept_iterator(self) -> None:
+        """Has the loader make the iterator that it keeps from one pass to the next, without running the sampler."""
+        empty: Any = _SamplerProxy(self.sampler, lambda: iter(()), rest=0)
+        source = type(self.loader.batch_sampler)(empty, *self.cut) if self._is_batched else empty
+        with internals._indices_from(self.loader, source, self.loader.generator):
+            iter(self.loader)
+
+    def _take_live_order(self) -> None:
+        """Makes the indices that the running iterator has not drawn the order, where none was recorded."""
+        iterator = self._iterator and self._iterator()
+        if self._pass.order is not None or (undrawn := internals._undrawn_indices(iterator, self._is_batched)) is None:
+            return
+        ahead = internals._batches_in_flight(iterator) + len(self._epoch.read_ahead()) - self._epoch.ahead
+        order = self._pass.order = _Order(undrawn, start=self._consumed + ahead * self._pass.cut[0])
+        rest = order.read(order.start)
+        internals._set_undrawn(iterator, BatchSampler(rest, *self._pass.cut) if self._is_batched else rest)
+        self.is_detached = True
 
     @override
     def prepare_to_leave(self) -> bool:
         if self._obstacle(for_another_loader=True) is None:
-            if self.is_detached and self._is_own_order and self.end <= _MOST_LISTED_INDICES:
-                # a resumed sampler finishes its draws, as `_check_order` has that of an uninterrupted run do
-                internals._undrawn_batches(self._iterator and self._iterator())
-            self._check_order()
-        return self._order is None or self._order.known_from <= self._consumed
+            self._take_live_order()
+        return self._pass.order is None or self._pass.order.start <= self._consumed
+
+    def _reach(self) -> _Count:
+        """Returns the position up to which the loader asks its sampler for indices in this epoch."""
+        prefetched = self.loader.num_workers * (self.loader.prefetch_factor or 0)
+        return self._pass.consumed + (self._epoch.loop.max_batches - self.anchor + prefetched) * self._pass.cut[0]
+
+    def finish_drawing(self) -> None:
+        """A ``RandomSampler`` that runs to its end draws once more, which the orders of later epochs depend on."""
+        if orders._own_generator(self.sampler) is not None and self._reach() > len(self.sampler):
+            deque(self._drawing, maxlen=0)
 
     @override
     def place(self) -> _Place:
         if self._next is not None:
-            return self._next
+            return replace(self._next)
         length = sized_len(self.sampler)
-        end = min(self.end, math.inf if length is None else length)
-        order = None if self._obstacle(for_another_loader=False) else self._find_order()
-        return {
-            "order": order if order is not None and order.known_from <= self._consumed else None,
-            "length": length,
-            "end": end,
-            "consumed": min(self._consumed, end),
-            "cut": self._cut,
-            "is_own_order": self._is_own_order,
-            "is_drawn": order is not None or not self._has_begun,
-            "samples": sized_len(self.loader.dataset),
-            "obstacle": self._obstacle(for_another_loader=True),
-        }
+        end = min(self._pass.end, math.inf if length is None else length)
+        return _IndexedPlace(
+            consumed=int(min(self._consumed, end)),
+            end=end,
+            length=length,
+            cut=self._pass.cut,
+            is_own_order=self._pass.is_own_order,
+            is_drawn=self._pass.order is not None or self._consumed > 0 or not self._has_begun,
+            samples=sized_len(self.loader.dataset),
+            cycle=self._pass.cycle,
+            order=None if self._obstacle(for_another_loader=False) else self._pass.order,
+            obstacle=self._obstacle(for_another_loader=True),
+        )
 
     @override
-    def to_plain_data(self, place: _Place) -> _Place:
-        if (
-            self._next is None
-            and place["order"] is not None
-            and place["order"] is self._order
-            and self._order.origin is None
-        ):
-            self._check_order()
-            is_known = self._order.known_from <= place["consumed"]
-            place = {**place, "order": self._order if is_known else None, "is_own_order": False}
-        plain = {key: value for key, value in place.items() if key not in ("order", "obstacle")}
-        plain["sampler"] = _recipe(self.sampler)
-        order, left = place["order"], place["end"] - place["consumed"]
-        if order is not None and order.origin is not None:
-            if order.head is None:
-                # at its end a `RandomSampler` draws again, which would change the order of later epochs
-                order.head = list(islice(order.indices_from(0), min(_HEAD_INDICES, place["length"] or _HEAD_INDICES)))
-            if all(isinstance(index, Integral) for index in order.head):
-                return {**plain, "origin": order.origin, "head": list(map(int, order.head))}
-        if order is not None and left <= _MOST_LISTED_INDICES:
-            rest = list(islice(order.indices_from(place["consumed"]), max(int(left), 0)))
-            if all(isinstance(index, Integral) for index in rest):
-                return {**plain, "indices": torch.tensor(rest, dtype=torch.int64)}
-            if all(isinstance(batch, list) and all(isinstance(i, Integral) for i in batch) for batch in rest):
-                return {**plain, "indices": [list(map(int, batch)) for batch in rest]}
-        return plain
+    def place_to_save(self, place: _IndexedPlace) -> _Place:
+        place = replace(place, sampler=orders._sampler_kind(self.sampler))
+        if place.order is None and place.consumed and not self._obstacle(for_another_loader=False):
+            self._take_live_order()
+            place.order = self._pass.order
+        order = place.order
+        if order is not None and order.origin is not None and self._replays_alike(order):
+            head = islice(orders._replay(order.origin, self.sampler), _CHECKED_INDICES)
+            with suppress(TypeError, ValueError):
+                place = replace(place, head=list(map(int, head)), origin=order.origin)
+        if order is not None and place.origin is None and order.start <= place.consumed:
+            if place.end - place.consumed <= _MOST_LISTED_INDICES:
+                with suppress(_NotPlain):
+                    _encode(order.take(place.consumed - 1, place.consumed))  # before any more are drawn in vain
+                    place.indices = _encode(self._draw_rest(place))
+            if place.indices is None and order.pass_start is not None:
+                place.pass_start = order.pass_start
+                place.tail = _tail(order, place.consumed)
+        place.checksum = place.compute_checksum()
+        return place
+
+    def _replays_alike(self, order: _Order) -> bool:
+        if not orders._fits(order.origin, self.sampler):
+            return False
+        if not orders._is_drawn_at_once(self.sampler):
+            return True
+        return _fingerprint(list(orders._replay(order.origin, self.sampler))) == _fingerprint(order.take(0, order.stop))
+
+    def _draw_rest(self, place: _IndexedPlace) -> list[Any]:
+        """Draws no further than the loader is going to, so that the sampler ends the epoch in the same state."""
+        order = place.order
+        reach = int(min(self._reach(), place.end + 1))
+        before = _RandomState()
+        order.take(reach, reach)
+        if _fingerprint(before.states) != _fingerprint(_RandomState().states):
+            rank_zero_warn(
+                f"`{type(self.sampler).__name__}` draws from a global generator as it goes. Saving a checkpoint has it"
+                " draw the rest of its epoch early, so the run is not exact: its random numbers depend on when it"
+                " saves. Give the sampler a generator of its own."
+            )
+        if 0 < place.end - reach < place.cut[0]:  # what `drop_last` leaves out, which a smaller batch size would use
+            untouched = _Snapshot()
+            untouched.keep_random_state()
+            _keep_data(untouched, self.sampler, are_iterated=True, with_datasets=False)
+            order.take(reach, reach := int(place.end))
+            untouched.restore()
+        return order.take(place.consumed, int(min(reach, place.end)))
+
+    def sampler_states(self, place: _IndexedPlace) -> list[_SamplerState]:
+        """Returns what the samplers need to give the passes after ``place``."""
+        order = self._pass.order
+        if order is not None and order is not place.order and order.pass_start is not None:
+            return order.pass_start.samplers  # an exception came in the first batch of a new pass
+        return self._epoch.samplers.save(self.sampler)
 
     @override
-    def go_on_from(self, place: _Place) -> Optional[str]:
-        is_live = "order" in place  # and not from a checkpoint
-        if reason := place.get("obstacle") or self._obstacle(for_another_loader=is_live):
-            return reason
-        if "consumed" not in place:
+    def seek(self, place: _Place) -> Optional[str]:
+        if not isinstance(place, _IndexedPlace):
             return "its place was not saved in a form that fits it"
-        if not (is_live or place.get("is_drawn", True) or place["consumed"]):
-            self._next = {**place, "cut": self.cut, "order": None}  # its first batch is going to draw the order
+        is_saved = place.obstacle is None and place.order is None
+        if reason := place.obstacle or self._obstacle(for_another_loader=not is_saved):
+            return reason
+        if not place.is_drawn:  # its first batch is going to draw the order
+            self._next = replace(place, cut=self.cut, order=None)
             return None
         samples = sized_len(self.loader.dataset)
-        if (place["length"], place.get("samples", samples)) != (sized_len(self.sampler), samples):
+        if place.length != sized_len(self.sampler) or place.samples not in (None, samples):
             return "its length has changed"
-        order = place["order"] if is_live else self._saved_order(place)
-        if order is None:
+        order = self._saved_order(place) if is_saved else place.order
+        if order is None or order.start > place.consumed:
             return "its order could not be replayed"
-        keeps_cut = not is_live and place.get("keeps_size", False)
-        self._next = {**place, "order": order, "cut": tuple(place["cut"]) if keeps_cut else self.cut}
-        self._next["is_own_order"] = place["is_own_order"] and not is_live
+        is_own_order = place.is_own_order and is_saved
+        cut = place.cut if is_saved and self._epoch.keeps_saved_size else self.cut
+        self._next = replace(
+            self._new_pass(place.cycle),
+            **{name: getattr(place, name) for name in ("consumed", "end", "length", "samples")},
+            cut=cut,
+            is_own_order=is_own_order,
+            order=order,
+        )
         return None
 
-    def _saved_order(self, place: _Place) -> Optional[_Order]:
-        if "indices" in place:
-            indices = place["indices"]
-            return _Order.listing(indices if isinstance(indices, list) else indices.tolist(), place["consumed"])
-        order = orders._order_from(place["origin"], self.loader, self.sampler) if "origin" in place else None
-        if order is not None and place["head"]:
-            order.head = list(islice(order.indices_from(0), len(place["head"])))
-            return order if order.head == place["head"] else None
-        return order
+    def _saved_order(self, place: _IndexedPlace) -> Optional[_Order]:
+        if (listed := _listed_indices(place)) is not None:
+            return _Order(_warn_past_end(listed, place), place.consumed)
+        if place.origin is not None and orders._fits(place.origin, self.sampler):
+            order = _Order(orders._replay(place.origin, self.sampler), origin=place.origin)
+            return order if order.take(0, len(place.head or ())) == (place.head or []) else None
+        if place.pass_start is None:
+            return None
+        # an endless sampler cannot be listed, so this process runs it from the start of its pass
+        present = _RandomState()
+        self._epoch.samplers.load(self.sampler, place.pass_start.samplers)
+        _RandomState().load_state_dict(place.pass_start.random)
+        order = _Order(self.sampler)
+        order.pass_start = place.pass_start
+        next(order.read(max(place.consumed - 1, 0)), None)
+        present.restore()
+        return order if _tail(order, place.consumed) == place.tail else None
 
-    def note_loaded_state(self, state: Any, fraction: float) -> Optional[int]:
+    def note_loaded_state(self, state: Any) -> Optional[int]:
         """Follows a torchdata loader that goes on by itself.
 
         Returns the batches left, if their size has changed.
 
         """
-        progress, length = internals._sampler_progress(state), sized_len(self.sampler)
+        progress = internals._sampler_progress(state)
         if progress is None or not self._is_batched:
             return None
-        (batches, samples, shuffle), (size, drop_last) = progress, self.cut
-        origin = None if shuffle is None else {"own_generator": True, "state": shuffle}
-        order = origin and orders._order_from(origin, self.loader, self.sampler)
-        self._loaded = {"consumed": samples, "order": order, "end": math.inf}
+        batches, samples, shuffle = progress
+        size, drop_last = self.cut
+        length = sized_len(self.sampler)
+        self._loaded = replace(self._new_pass(), consumed=samples)
+        if shuffle is not None and orders._fits(origin := _Origin(True, shuffle), self.sampler):
+            self._loaded.order = _Order(orders._replay(origin, self.sampler), origin=origin)
         if length is None or samples == min(batches * size, length):
             return None
-        self._loaded["end"] = end = length if fraction == 1 else int(len(self.loader) * fraction) * size
-        return int(_batches_in(end - samples, size, drop_last))
+        fraction = self._epoch.fraction
+        self._loaded.end = length if fraction == 1 else int(len(self.loader) * fraction) * size
+        return int(_batches_in(self._loaded.end - samples, size, drop_last))
 
     @override
     def batches_left(self) -> _Count:
         assert self._next is not None
-        return _batches_in(self._next["end"] - self._next["consumed"], *self._next["cut"])
+        return _batches_in(self._next.end - self._next.consumed, *self._next.cut)
 
-    def take_over_generator(self, old: _Position) -> None:
+    def take_over_generator(self, old: Optional[_Position]) -> None:
         """After a reload, later epochs get the orders that they would have had."""
-        own, theirs = orders._generator(self.sampler), orders._generator(getattr(old, "sampler", None))
-        if isinstance(own, torch.Generator) and isinstance(theirs, torch.Generator):
+        own = orders._own_generator(self.sampler)
+        theirs = orders._own_generator(getattr(old, "sampler", None))
+        if own is not None and theirs is not None:
             own.set_state(theirs.get_state())
 
     def limit_to(self, batches: _Count) -> None:
         """Notes that the epoch ends after ``batches``, so that a new batch size gets the same samples."""
-        self.end = min(self.end, self._start + (batches - self.anchor) * self._cut[0])
+        self._pass.end = min(self._pass.end, self._pass.consumed + (batches - self.anchor) * self._pass.cut[0])
 
     @override
     def end_epoch(self) -> None:
@@ -321,8 +381,23 @@ class _IndexedPosition(_Position):
         return None
 
 
-def _starts_lazily(sampler: Any) -> bool:
-    return inspect.isgeneratorfunction(getattr(type(sampler), "__iter__", None)) or isinstance(sampler, RandomSampler)
+def _listed_indices(place: _IndexedPlace) -> Optional[list[Any]]:
+    if isinstance(place.indices, dict):
+        return _decode(place.indices)
+    return place.indices.tolist() if isinstance(place.indices, torch.Tensor) else place.indices
+
+
+def _warn_past_end(listed: list[Any], place: _IndexedPlace) -> Iterator[Any]:
+    yield from listed
+    if place.consumed + len(listed) < place.end:
+        rank_zero_warn(
+            "The resumed run is not exact: this epoch ends early, because the checkpoint lists only the samples that"
+            " `limit_train_batches` allowed at the earlier batch size."
+        )
+
+
+def _tail(order: _Order, consumed: int) -> int:
+    return _fingerprint(order.take(consumed - _CHECKED_INDICES, consumed))
 
 
 def _batches_in(samples: _Count, size: int, drop_last: bool) -> _Count:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Union
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
 from lightning.pytorch.loops.validation_schedule import _counts_across_epochs, _crossed
 
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
 
 def _set_length(loop: "_FitLoop", batches: Union[int, float]) -> None:
     """Sets the number of batches, and with it the validation intervals that depend on it."""
-    trainer, loop.max_batches = loop.trainer, batches
+    trainer = loop.trainer
+    loop.max_batches = batches
     if trainer.val_check_batch is None or batches == math.inf or _counts_across_epochs(trainer):
         return
     interval = trainer.val_check_interval
@@ -35,6 +37,20 @@ def _ran_dry(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> bool:
     """Whether the data ended after a batch that was not known to be the last."""
     progress = loop.batch_progress
     return fetcher.done and 0 < progress.current.ready == progress.current.completed and not progress.is_last_batch
+
+
+def _finish_short_epoch(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> None:
+    """Finishes an epoch whose stream has ended before its ``len()``, and says so."""
+    if not _ran_dry(loop, fetcher):
+        return
+    batches, declared = loop.batch_progress.current.ready, loop.trainer.num_training_batches
+    if not loop._has_run_dry and all(sized_len(part) is not None for part in fetcher.combined_loader.flattened):
+        loop._warning_cache.warn(
+            f"The training dataloader ended after {batches} batches, but its `len()` promised {declared}. The epoch"
+            " ends here, with its optimizer step and validation. Correct `__len__`, or remove it."
+        )
+    loop._has_run_dry = True
+    _end_early(loop, fetcher, declared)
 
 
 def _end_early(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher", expected: Union[int, float]) -> None:

@@ -5,21 +5,23 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Finds the order of a sampler's pass after the fact, by drawing it again from the random state that gave it.
+"""Records the order of a sampler's pass.
 
-Nothing is recorded while a pass runs. One snapshot is taken just before the sampler draws.
+A user's sampler runs once for each pass, and its indices are kept. Only torch's own samplers are ever run again,
+because their order is a function of one generator's state.
 
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from itertools import chain, islice
+import inspect
+from collections import deque
+from collections.abc import Iterable, Iterator
+from copy import copy
+from itertools import chain, cycle, islice, zip_longest
 from typing import Any, Callable, Optional
 
 import torch
+from torch import Tensor
 from torch.utils.data import (
-    DataLoader,
     DistributedSampler,
     RandomSampler,
     SequentialSampler,
@@ -29,149 +31,189 @@ from torch.utils.data import (
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
-from lightning.pytorch.utilities._loader_internals import _draw_worker_seed, _is_torchdata
-from lightning.pytorch.utilities._snapshot.data import _keep_data
+from lightning.fabric.utilities.types import _Stateful
+from lightning.pytorch.loops._data.record import _IndexedPlace, _Origin, _PassStart, _SamplerKind, _Shards
+from lightning.pytorch.utilities._loader_internals import _inner_sampler, _is_torchdata
 from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
 
 _UNSHUFFLED = (SequentialSampler, DistributedSampler, range)  # by any random state, that is
-_SHUFFLED = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
-_MOST_LISTED_INDICES = 50_000_000  # 400 MB in a checkpoint. Beyond that a sampler is taken for an endless one
-_Origin = dict[str, Any]  # the state of the one generator from which a sampler of torch's drew
+_DRAWN_AT_ONCE = (SubsetRandomSampler, WeightedRandomSampler)
+_MOST_LISTED_INDICES = 50_000_000  # 400 MB in a checkpoint. A longer sampler is treated as an endless one
+_KEPT_INDICES = 1_000_000  # behind the one being read. It is more than workers ever read ahead
 
 
-@dataclass
 class _Order:
-    """The indices of one pass."""
+    """The indices of one pass from position ``start`` on, drawn when they are first needed and then kept."""
 
-    indices_from: Callable[[int], Iterator[Any]]
-    origin: Optional[_Origin] = None
-    known_from: int = 0
-    is_checked: bool = False  # against the running iterator
-    head: Optional[list[Any]] = None  # its first indices, once they were needed
+    def __init__(self, indices: Iterable[Any], start: int = 0, origin: Optional[_Origin] = None) -> None:
+        self.start = start
+        self.origin = origin
+        self.pass_start: Optional[_PassStart] = None
+        self._drawn: list[Any] = list(indices) if isinstance(indices, list) else []
+        self._undrawn = iter(()) if isinstance(indices, list) else iter(indices)
 
-    @classmethod
-    def listing(cls, indices: list[Any], known_from: int = 0, origin: Optional[_Origin] = None) -> "_Order":
-        return cls(lambda start: islice(indices, start - known_from, None), origin, known_from, is_checked=True)
+    @property
+    def stop(self) -> int:
+        """The position of the first index that has not been drawn."""
+        return self.start + len(self._drawn)
+
+    def take(self, start: int, stop: int) -> list[Any]:
+        self._drawn += map(_own_copy, islice(self._undrawn, max(stop - self.stop, 0)))
+        return self._drawn[max(start - self.start, 0) : max(stop - self.start, 0)]
+
+    def read(self, position: int) -> Iterator[Any]:
+        while True:
+            if position - self.start > 2 * _KEPT_INDICES:
+                self._forget_before(position - _KEPT_INDICES)
+            if position >= self.stop and not self.take(position, position + 1):
+                return
+            yield self._drawn[position - self.start]
+            position += 1
+
+    def _forget_before(self, position: int) -> None:
+        deque(islice(self._undrawn, max(position - self.stop, 0)), maxlen=0)
+        del self._drawn[: position - self.start]
+        self.start = position
 
 
-def _index_source(loader: DataLoader) -> Any:
-    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+def _own_copy(index: Any) -> Any:
+    """A batch sampler may refill the list or array that it has yielded."""
+    if type(index) is int or isinstance(index, Iterator):
+        return index
+    return index.clone() if isinstance(index, Tensor) else copy(index)
 
 
-def _inner(sampler: Any) -> Any:
-    return sampler.dataset._sampler if type(sampler) is DistributedSamplerWrapper else sampler
+class _SamplerProxy:
+    """Stands in for a sampler while a loader starts a pass, and yields from ``begin()`` in its place."""
+
+    def __init__(self, sampler: Any, begin: Callable[[], Iterator[Any]], rest: Optional[int] = None) -> None:
+        self._sampler = sampler
+        self._begin = begin
+        self._rest = rest  # the length, if this is the rest of a pass
+        if isinstance(sampler, _Stateful) and rest is None:  # torchdata looks for these without `__getattr__`
+            self.state_dict = sampler.state_dict
+            self.load_state_dict = sampler.load_state_dict
+
+    def __iter__(self) -> Iterator[Any]:
+        # it has to draw its random numbers at the moment at which the sampler would
+        is_lazy = self._rest is not None or inspect.isgeneratorfunction(getattr(type(self._sampler), "__iter__", None))
+        return self._begin_lazily() if is_lazy else self._begin()
+
+    def _begin_lazily(self) -> Iterator[Any]:
+        yield from self._begin()
+
+    def __len__(self) -> int:
+        return len(self._sampler) if self._rest is None else self._rest
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("state_dict", "load_state_dict"):
+            raise AttributeError(name)
+        return getattr(object.__getattribute__(self, "_sampler"), name)
 
 
 def _is_unshuffled(sampler: Any) -> bool:
-    return type(_inner(sampler)) in _UNSHUFFLED
+    return type(_inner_sampler(sampler)) in _UNSHUFFLED
 
 
-def _is_torchs(sampler: Any) -> bool:
-    """Whether the order depends on nothing but one generator and the epoch."""
-    inner = _inner(sampler)
-    return type(inner) in (*_UNSHUFFLED, *_SHUFFLED) or _is_torchdata(inner, "RandomSampler")
+def _is_drawn_at_once(sampler: Any) -> bool:
+    return type(_inner_sampler(sampler)) in _DRAWN_AT_ONCE
 
 
-def _generator(sampler: Any) -> Optional[torch.Generator]:
-    return getattr(_inner(sampler), "generator", None)
+def _is_replayable(sampler: Any) -> bool:
+    """Returns whether it is a sampler of torch's whose order follows from one generator's state as the pass began."""
+    inner = _inner_sampler(sampler)
+    if type(inner) is RandomSampler or _is_torchdata(inner, "RandomSampler"):
+        # with these it draws as it goes, from a generator that others may use in between
+        return inner.generator is None or not (inner.replacement or len(inner) > len(inner.data_source))
+    return _is_unshuffled(sampler) or _is_drawn_at_once(sampler)
 
 
-def _present_origin(sampler: Any) -> Optional[_Origin]:
-    if not _is_torchs(sampler):
-        return None
-    inner, generator = _inner(sampler), _generator(sampler)
-    if (
-        generator is not None
-        and hasattr(inner, "data_source")
-        and (inner.replacement or len(inner) > len(inner.data_source))
-    ):
-        return None  # it draws as it goes, from a generator that others may use in between
-    return {"own_generator": generator is not None, "state": (generator or torch.default_generator).get_state()}
+def _own_generator(sampler: Any) -> Optional[torch.Generator]:
+    generator = getattr(_inner_sampler(sampler), "generator", None)
+    return generator if isinstance(generator, torch.Generator) else None
 
 
-def _skip(indices: Iterator[Any], start: int) -> Iterator[Any]:
-    """Has a sampler do its drawing now, which most put off until their first index."""
-    head = list(islice(indices, max(start - 1, 0), start + 1))
-    return chain(head[1:] if start else head, indices)
+def _present_origin(sampler: Any) -> _Origin:
+    generator = _own_generator(sampler)
+    return _Origin(generator is not None, (generator or torch.default_generator).get_state())
 
 
-def _snapshot_of(loader: DataLoader, sampler: Any) -> _Snapshot:
-    snapshot = _Snapshot()
-    snapshot.keep_random_state()
-    snapshot.keep([loader.generator, _generator(sampler)])
-    if not _is_torchs(sampler):
-        _keep_data(snapshot, sampler, are_iterated=True, with_datasets=False)
-    return snapshot
+def _fits(origin: _Origin, sampler: Any) -> bool:
+    return _is_replayable(sampler) and origin.own_generator == (_own_generator(sampler) is not None)
 
 
-@contextmanager
-def _undone(loader: DataLoader, sampler: Any) -> Iterator[None]:
-    present = _snapshot_of(loader, sampler)
-    try:
-        yield
-    finally:
-        present.restore()
+def _draw_from(origin: _Origin, sampler: Any, start: int) -> Iterator[Any]:
+    """Runs a sampler of torch's from ``origin``, and skips to ``start``.
 
-
-class _Draw:
-    """The moment before a sampler draws its order.
-
-    Args:
-        loader: The loader that is about to ask ``sampler`` for its first index.
-        sampler: Its sampler, or its batch sampler where that has no single indices.
-        follows_seed: Whether the loader makes a new iterator first, which draws a seed for the workers.
+    A generator of its own moves on as it did in the first run.
 
     """
-
-    def __init__(self, loader: DataLoader, sampler: Any, follows_seed: bool) -> None:
-        self._loader, self._sampler, self._follows_seed = loader, sampler, follows_seed
-        self._snapshot = _snapshot_of(loader, sampler)
-
-    @contextmanager
-    def _relived(self) -> Iterator[None]:
-        with _undone(self._loader, self._sampler):
-            self._snapshot.restore()
-            if self._follows_seed:
-                iter(_index_source(self._loader))  # dropped again, but torchdata's has drawn by then
-                _draw_worker_seed(self._loader.generator)
-            yield
-
-    def order(self) -> _Order:
-        def indices_from(start: int) -> Iterator[Any]:
-            with self._relived():
-                return _skip(iter(self._sampler), start)
-
-        with self._relived():
-            return _Order(indices_from, _present_origin(self._sampler))
-
-    def listed(self) -> list[Any]:
-        with self._relived():
-            return list(self._sampler)
-
-
-def _order_from(origin: _Origin, loader: DataLoader, sampler: Any) -> Optional[_Order]:
-    """The order that ``sampler`` draws from ``origin``, if it has that kind of generator."""
-    if not _is_torchs(sampler) or origin["own_generator"] != (_generator(sampler) is not None):
-        return None
-
-    def indices_from(start: int) -> Iterator[Any]:
-        with _undone(loader, sampler):
-            (_generator(sampler) or torch.default_generator).set_state(origin["state"].cpu())
-            if (sized_len(sampler) or 0) > _MOST_LISTED_INDICES or _generator(sampler) is None:
-                return _skip(iter(sampler), start)
-            return islice(list(sampler), start, None)  # going on later would draw from its generator again
-
-    return _Order(indices_from, origin)
-
-
-def _go_on_drawing(origin: _Origin, sampler: Any, start: int) -> Iterator[Any]:
-    """As `_order_from`, but the sampler's own generator moves on as it did in the pass that was interrupted."""
     with torch.random.fork_rng(devices=[]):
-        (_generator(sampler) or torch.default_generator).set_state(origin["state"].cpu())
-        return _skip(iter(sampler), start)
+        (_own_generator(sampler) or torch.default_generator).set_state(origin.state.cpu())
+        indices = iter(sampler)
+        first = list(islice(indices, max(start - 1, 0), start + 1))  # most draw only when an index is asked for
+    return chain(first[1:] if start else first, indices)
 
 
-def _are_equal(first: list[Any], second: list[Any]) -> bool:
-    with suppress(RuntimeError, ValueError):  # indices that are arrays
-        return first == second
-    return False
+def _replay(origin: _Origin, sampler: Any) -> Iterator[Any]:
+    """Yields the order that a sampler of torch's draws from ``origin``, and leaves the sampler as it is."""
+    before = _Snapshot()
+    before.keep(_own_generator(sampler))
+    is_wrapped = type(sampler) is DistributedSamplerWrapper
+    if is_wrapped:
+        before.keep_items(vars(sampler.dataset))
+    indices = _draw_from(origin, sampler, 0)
+    if is_wrapped or (origin.own_generator and (sized_len(sampler) or 0) <= _MOST_LISTED_INDICES):
+        indices = iter(list(indices))  # reading on later would use what is about to be put back
+    before.restore()
+    yield from indices
+
+
+def _sampler_kind(sampler: Any) -> _SamplerKind:
+    name = type(_inner_sampler(sampler)).__name__
+    if type(sampler) not in (DistributedSampler, DistributedSamplerWrapper):
+        return _SamplerKind(name, None)
+    shards = _Shards(bool(sampler.shuffle), int(sampler.seed), sampler.epoch, sampler.num_replicas)
+    return _SamplerKind(name, len(sampler.dataset), shards)
+
+
+def _unshared_order(place: _IndexedPlace, sampler: Any) -> Optional[list[int]]:
+    """Returns the order as it was before it was shared among ranks."""
+    if place.origin is None or place.sampler is None:
+        return None
+    inner = _inner_sampler(sampler)
+    length = place.sampler.length or place.length or 0
+    if place.sampler.kind in ("DistributedSampler", "SequentialSampler", "range"):
+        return list(range(length))
+    if type(inner).__name__ != place.sampler.kind:  # the Trainer has put a distributed sampler in its place
+        if place.sampler.kind != "RandomSampler" or length != place.samples:
+            return None
+        inner = RandomSampler(range(length), generator=torch.Generator() if place.origin.own_generator else None)
+    return list(_replay(place.origin, inner)) if _fits(place.origin, inner) else None
+
+
+def _unseen_indices(
+    places: list[_IndexedPlace], rests: list[Any], world_size: int, sampler: Any
+) -> Optional[list[int]]:
+    """Returns the indices that none of the saved ranks has consumed.
+
+    ``rests`` are the indices that each of ``places`` lists, or ``None``.
+
+    """
+    if len(places) == world_size and None not in rests:
+        return [index for index in chain.from_iterable(zip_longest(*rests)) if index is not None]
+    first = places[0]
+    if first.sampler is None or (order := _unshared_order(first, sampler)) is None:
+        return None
+    shards = first.sampler.shards
+    if shards is None or shards.count != world_size:
+        return order[first.consumed : int(first.end)] if world_size == 1 else None
+    shuffler: Any = DistributedSampler(order, 1, 0, shards.shuffle, shards.seed)  # type: ignore[arg-type]
+    shuffler.set_epoch(shards.epoch)
+    return [order[position] for position in shuffler][first.consumed * world_size : int(first.end) * world_size]
+
+
+def _own_share(unseen: list[int], rank: int, ranks: int) -> list[int]:
+    """Pads as a distributed sampler does, so that all ranks have the same number of batches."""
+    padded = unseen + list(islice(cycle(unseen), -len(unseen) % ranks))
+    return padded[rank::ranks]

@@ -5,45 +5,38 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The protocol by which a dataloader goes on from where another stood, for a reload and a resume alike."""
+"""The protocol by which a dataloader goes on from where another stood, and its implementations for streams."""
 
+import math
+from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any, Optional, Protocol, Union
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Callable, Optional
 
+from typing_extensions import override
+
+from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
+from lightning.pytorch.loops._data.record import _Count, _CountedPlace, _Place, _StatefulPlace, _UnknownPlace
+from lightning.pytorch.utilities._loader_internals import _counts_batches_only
+from lightning.pytorch.utilities._plain_data import _fingerprint
 from lightning.pytorch.utilities._snapshot.data import _generators_of
-from lightning.pytorch.utilities._snapshot.generators import _generator_state, _plain_state, _set_generator_state
+from lightning.pytorch.utilities._snapshot.generators import _generator_states, _RandomState, _set_generator_states
 
-_Count = Union[int, float]  # of batches or samples. It is infinite where there is no length
-_Place = dict[str, Any]
+if TYPE_CHECKING:
+    from lightning.pytorch.loops._data.epoch import _EpochPosition
 
-
-class _Epoch(Protocol):
-    exact: Any  # not `None` with `ExactResume`
-    is_deferring: bool  # the loaders are being set up, and are not to be started yet
-
-    def consumed(self) -> int:
-        """The number of this epoch's batches that have reached ``training_step``.
-
-        Loaders read ahead of it.
-
-        """
-
-    def unwrap(self, wrapper: Iterator[Any], iterator: Iterator[Any]) -> None:
-        """Has the fetcher call ``iterator`` directly from now on."""
+_NO_STATE = "it is a stream without `state_dict()`"
+_FINGERPRINT_ITEMS = 256  # of each tensor in a stream's batch
 
 
 class _Position(Iterable):
-    """Stands for one dataloader inside a ``CombinedLoader``, and hands out that loader's own iterator.
+    """Stands for one dataloader inside a ``CombinedLoader``, and knows how much of it training has consumed."""
 
-    The subclasses are the kinds of loader: indexed, stateful and counted.
-
-    """
-
-    obstacle = "it is a stream without `state_dict()`"
-
-    def __init__(self, loader: Any, epoch: _Epoch) -> None:
-        self.loader, self._epoch = loader, epoch
+    def __init__(self, loader: Any, epoch: "_EpochPosition") -> None:
+        self.loader = loader
         self.anchor = 0  # the batches that the epoch had consumed when this pass began
+        self._epoch = epoch
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -70,48 +63,207 @@ class _Position(Iterable):
         return True
 
     def place(self) -> _Place:
-        """Where training stands in this loader."""
-        return {}
+        """Returns where training stands in this loader."""
+        raise NotImplementedError
 
-    def generator_states(self) -> list[Any]:
-        """Of the random generators that the loader holds, on which its later passes depend."""
-        return [_plain_state(_generator_state(generator)) for generator in _generators_of(self.loader)]
-
-    def set_generators(self, states: list[Any]) -> None:
-        generators = _generators_of(self.loader)
-        for generator, state in zip(generators, states) if len(states) == len(generators) else ():
-            _set_generator_state(generator, state)
-
-    def to_plain_data(self, place: _Place) -> _Place:
-        """``place`` for a checkpoint."""
+    def place_to_save(self, place: Any) -> _Place:
+        """Returns ``place`` with all that another process needs to go on from it."""
         return place
 
-    def go_on_from(self, place: _Place) -> Optional[str]:
+    def seek(self, place: _Place) -> Optional[str]:
         """Makes the next pass yield the rest of the one that ``place`` is in.
 
         Returns the reason where it cannot.
 
         """
-        return self.obstacle
+        raise NotImplementedError
 
     def batches_left(self) -> _Count:
-        """The length of that next pass."""
+        """Returns the length of the pass that `seek` has prepared."""
         raise NotImplementedError
 
     def end_epoch(self) -> None:
         """Makes the next pass a whole one."""
 
+    def generator_states(self) -> list[Any]:
+        """Returns the states of the random generators that the loader and its dataset hold."""
+        return _generator_states(_generators_of(self.loader))
 
-class _WatchedStart(Iterator):
-    """Runs the first ``next()`` of an iterator through a function, and then steps aside."""
+    def set_generator_states(self, states: list[Any]) -> None:
+        _set_generator_states(_generators_of(self.loader), states)
 
-    def __init__(self, iterator: Iterator[Any], epoch: _Epoch, first_next: Any) -> None:
-        self.iterator, self._epoch, self._first_next = iterator, epoch, first_next
+
+class _WatchedIterator(Iterator):
+    """Fetches each of an iterator's batches through ``fetch``."""
+
+    def __init__(self, iterator: Iterator[Any], fetch: Callable[[Iterator[Any]], Any]) -> None:
+        self.iterator = iterator
+        self.fetch = fetch
 
     def __next__(self) -> Any:
-        fetch, self._first_next = self._first_next, next
-        self._epoch.unwrap(self, self.iterator)
-        return fetch(self.iterator)
+        return self.fetch(self.iterator)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return iter, ((),)  # a dataloader's iterator cannot be pickled either
+
+
+class _StatefulPosition(_Position):
+    """The position in a stream that has a ``state_dict()``."""
+
+    def __init__(self, loader: Any, epoch: "_EpochPosition") -> None:
+        super().__init__(loader, epoch)
+        self.size = _batch_size(loader)  # a loader that was passed to `fit` is given its new one before the reload
+        self._share = 0.0  # of the stream that had been consumed when this pass began
+        self._earlier_share_per_batch = 0.0
+
+    @property
+    def share_per_batch(self) -> float:
+        """How much of the stream one batch is, or 0 if the stream has no length."""
+        batches = sized_len(self.loader)
+        if not batches:
+            return 0.0
+        size = _batch_size(self.loader)
+        samples = sized_len(getattr(self.loader, "dataset", None))
+        return size / samples if size and samples and abs(samples / size - batches) < 1 else 1 / batches
+
+    @override
+    def place(self) -> _Place:
+        per_batch = self.share_per_batch * (self.size or 1) / (_batch_size(self.loader) or 1)
+        return _StatefulPlace(self._share + self._batches_in_pass * per_batch, per_batch, self.size)
+
+    @override
+    def seek(self, place: _Place) -> Optional[str]:
+        if not isinstance(place, _StatefulPlace):
+            return "the old one had no `state_dict()`"
+        if place.state is not None:
+            if place.size != _batch_size(self.loader) and _counts_batches_only(place.state):
+                return "its dataset has no `state_dict()`"
+            try:
+                self.loader.load_state_dict(place.state)
+            except Exception as error:
+                return f"it refused the state of the old one with {error!r}"
+        self._share = place.share
+        self._earlier_share_per_batch = place.share_per_batch or self.share_per_batch
+        self.anchor = self._epoch.consumed()
+        return None
+
+    @override
+    def batches_left(self) -> _Count:
+        """With several workers, this is an upper bound."""
+        if not (per_batch := self.share_per_batch):
+            return math.inf
+        share = self._epoch.fraction - self._share
+        # each worker ends on a short batch, which was or will be counted as a full one
+        share += max(getattr(self.loader, "num_workers", 0) - 1, 0) * (self._earlier_share_per_batch + per_batch)
+        batches = round(max(share, 0) / per_batch, 6)
+        return math.floor(batches) if getattr(self.loader, "drop_last", False) else math.ceil(batches)
+
+    @override
+    def end_epoch(self) -> None:
+        self._share = 0.0
+
+
+def _batch_size(loader: Any) -> Optional[int]:
+    size = getattr(loader, "batch_size", None)
+    return size if isinstance(size, int) else None
+
+
+class _CountedPosition(_Position):
+    """The position in a stream that has neither indices nor a state.
+
+    Only ``ExactResume`` can go on from it, by reading the stream again from the random state that began the pass. The
+    last consumed batch tells whether that has led to the same place.
+
+    """
+
+    def __init__(self, loader: Any, epoch: "_EpochPosition") -> None:
+        super().__init__(loader, epoch)
+        self._next: Optional[_CountedPlace] = None
+        self._origin: list[dict[str, Any]] = []
+        self._skipped = 0
+        self._fetched = 0
+        self._latest: deque[tuple[int, _RandomState, int]] = deque(maxlen=3)  # the loop reads ahead by up to two
+
+    def _random_states(self) -> dict[str, Any]:
+        return {"global": _RandomState().state_dict(), "own": self.generator_states()}
+
+    def _set_random_states(self, states: dict[str, Any]) -> None:
+        _RandomState().load_state_dict(states["global"])
+        self.set_generator_states(states["own"])
+
+    @override
+    def _begin_pass(self) -> Iterator[Any]:
+        place = self._next
+        self._next = None
+        self._skipped = self._fetched = 0
+        self._latest.clear()
+        if place is not None:
+            return _WatchedIterator(self._read_forward(place), self._fetch)
+        if self._epoch.exact is None:
+            return iter(self.loader)
+        self._origin = [self._random_states()]
+        return _WatchedIterator(iter(self.loader), self._fetch)
+
+    def _fetch(self, iterator: Iterator[Any]) -> Any:
+        if len(self._origin) == 1:
+            self._origin.append(self._random_states())
+        before = _RandomState()
+        batch = next(iterator)
+        self._fetched += 1
+        self._latest.append((self._fetched, before, _fingerprint(batch, _FINGERPRINT_ITEMS)))
+        return batch
+
+    def _read_forward(self, place: _CountedPlace) -> Iterator[Any]:
+        present = _RandomState()
+        self._origin = list(place.origin)
+        self._set_random_states(place.origin[0])
+        iterator = iter(self.loader)
+        self._set_random_states(place.origin[-1])
+        if place.batches:
+            self._skipped = place.batches
+            self._fetched = place.batches - 1
+            skipped = islice(iterator, self._fetched)
+            is_hidden = not self._epoch.loop.trainer.is_global_zero
+            deque(Tqdm(skipped, "Reading up to the checkpoint", self._fetched, leave=False, disable=is_hidden), 0)
+            if place.last_random is not None:  # steps drew numbers in between, and random augmentation follows those
+                _RandomState().load_state_dict(place.last_random)
+            next(_WatchedIterator(iterator, self._fetch), None)
+            if not self._latest or place.last_batch not in (None, self._latest[-1][2]):
+                self._epoch.inexact.append(
+                    "reading the stream again led to another batch than the checkpoint's, so samples may be repeated"
+                    " or left out (seed the stream from the epoch, or give it `state_dict()`)"
+                )
+        present.restore()
+        return iterator
+
+    @override
+    def place(self) -> _Place:
+        if self._next is not None or not self._origin:
+            return self._next or _UnknownPlace()
+        return _CountedPlace(self._skipped + self._batches_in_pass, list(self._origin), _batch_size(self.loader))
+
+    @override
+    def place_to_save(self, place: Any) -> _Place:
+        for batches, random_state, fingerprint in self._latest:
+            if isinstance(place, _CountedPlace) and batches == place.batches:
+                place.last_random = random_state.state_dict()
+                place.last_batch = fingerprint
+        return place
+
+    @override
+    def seek(self, place: _Place) -> Optional[str]:
+        if not isinstance(place, _CountedPlace):
+            return _NO_STATE
+        if place.size != _batch_size(self.loader):
+            return "it is a stream that was read with another batch size"
+        self._next = place
+        return None
+
+    @override
+    def batches_left(self) -> _Count:
+        assert self._next is not None
+        return (sized_len(self.loader) or math.inf) - self._next.batches
+
+    @override
+    def end_epoch(self) -> None:
+        self._next = None

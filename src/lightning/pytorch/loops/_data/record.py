@@ -5,84 +5,260 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The checkpoint key ``position``.
+"""The checkpoint key ``position``: where each rank stood in its training data, and what ``ExactResume`` adds."""
 
-docs/maintaining.md gives its format.
-
-"""
-
-from typing import TYPE_CHECKING, Any, Optional
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Optional, Union
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
 
 from lightning.fabric.utilities.distributed import _distributed_is_initialized
-from lightning.pytorch.utilities._batch import _fields
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.loops.accumulation import _WindowState
+from lightning.pytorch.utilities._plain_data import _fingerprint
+from lightning.pytorch.utilities._records import _NOT_SAVED, _damaged, _load_record, _require_counts
+from lightning.pytorch.utilities._snapshot.samplers import _SamplerState
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
-_KEY, _VERSION = "position", 1
+_KEY = "position"
+_Count = Union[int, float]  # of batches or samples. It is infinite where there is no length
 
 
-def _make_record(trainer: "pl.Trainer", own: dict[str, Any], **shared: Any) -> dict[str, Any]:
-    return {
-        _KEY: {"version": _VERSION, "world_size": trainer.world_size, "ranks": {trainer.global_rank: own}, **shared}
-    }
+@dataclass
+class _Origin:
+    """The state of the one generator from which a sampler of torch's drew its order."""
+
+    own_generator: bool
+    state: Tensor
+
+
+@dataclass
+class _Shards:
+    """The arguments of a distributed sampler."""
+
+    shuffle: bool
+    seed: int
+    epoch: int
+    count: int
+
+
+@dataclass
+class _SamplerKind:
+    """What it takes to draw a sampler's order on another number of ranks."""
+
+    kind: str
+    length: Optional[int]  # before it is shared among ranks
+    shards: Optional[_Shards] = None
+
+
+@dataclass
+class _PassStart:
+    """The state in which a user's sampler began its pass."""
+
+    random: dict[str, Any]
+    samplers: list[_SamplerState]
+
+
+@dataclass
+class _IndexedPlace:
+    """A place in a sampler's order, which is saved as one of ``origin``, ``indices`` and ``pass_start``."""
+
+    consumed: int  # samples
+    end: _Count  # the sample at which the epoch ends
+    length: Optional[int]  # of the sampler
+    cut: tuple[int, bool]  # `batch_size` and `drop_last`
+    is_own_order: bool  # false if the order came from the sampler before a reload
+    is_drawn: bool = True  # false until the sampler has been asked for an index
+    samples: Optional[int] = None  # the dataset's length
+    sampler: Optional[_SamplerKind] = None
+    origin: Optional[_Origin] = None
+    head: Optional[list[int]] = None  # the first indices that `origin` has to give
+    indices: Union[Tensor, list, dict, None] = None  # those from `consumed` on
+    pass_start: Optional[_PassStart] = None
+    tail: Optional[int] = None  # the fingerprint of the last consumed indices, which `pass_start` has to give
+    checksum: Optional[int] = None
+    cycle: int = 0  # the passes that this epoch has had before this one
+    is_cycled: bool = False  # `max_size_cycle` is only repeating this loader
+    anchor: Optional[int] = None  # in 2.6.6+tuner.1, the earlier batch that this place describes
+    order: Any = field(default=None, metadata=_NOT_SAVED)  # the live order, for a reload
+    obstacle: Optional[str] = field(default=None, metadata=_NOT_SAVED)  # why no other loader can go on from here
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "consumed", "end", "length")
+        if self.cut[0] < 1:
+            raise ValueError(f"`cut` = {self.cut}")
+
+    def compute_checksum(self) -> int:
+        return _fingerprint([self.consumed, self.end, self.cut, self.origin, self.indices])
+
+
+@dataclass
+class _StatefulPlace:
+    """How much of a stream its state stands for.
+
+    The checkpoint holds that state where stock Lightning does.
+
+    """
+
+    share: float
+    share_per_batch: Optional[float] = None
+    size: Optional[int] = None  # the batch size
+    is_cycled: bool = False
+    anchor: Optional[int] = None
+    state: Any = field(default=None, metadata=_NOT_SAVED)  # for a reload
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "share", "share_per_batch")
+
+
+@dataclass
+class _CountedPlace:
+    """A place in a stream without a state."""
+
+    batches: int
+    origin: list[dict[str, Any]]  # the random states before `iter()`, and before the first batch
+    size: Optional[int]
+    last_random: Optional[dict[str, Any]] = None  # before the last consumed batch was read
+    last_batch: Optional[int] = None  # its fingerprint
+    is_cycled: bool = False
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "batches")
+
+
+@dataclass
+class _UnknownPlace:
+    is_cycled: bool = False
+
+
+_Place = Union[_UnknownPlace, _IndexedPlace, _StatefulPlace, _CountedPlace]
+
+
+@dataclass
+class _LoggedResult:
+    """What `self.log` has collected under one name."""
+
+    options: dict[str, Any]
+    sync: tuple[Any, Any]  # `sync_dist` and `rank_zero_only`
+    metric: Optional[int]  # which of the model's torchmetrics was logged, if any
+    state: dict[str, Any]
+
+
+@dataclass
+class _LoggedState:
+    results: dict[str, _LoggedResult]
+    metrics: list[dict[str, Any]]
+    latest: dict[str, dict[str, Any]]
+    validation_steps: dict[int, int]
+
+
+@dataclass
+class _Run:
+    """What ``ExactResume`` adds."""
+
+    random: dict[str, Any]
+    generators: list[Any]  # those that the model and the datamodule hold
+    logged: _LoggedState
+    seed: Optional[str]
+    gradients: dict[str, Tensor]
+    should_stop: bool
+    hook: Optional[str]  # from which the checkpoint was saved
+    savers: list[tuple[int, bool]]  # each `ModelCheckpoint`'s last saved step, and whether it has deferred a save
+    buffers: dict[str, Tensor] = field(default_factory=dict)
+    training: Optional[dict[str, bool]] = None  # of the modules whose mode has changed since `fit` began
+    requires_grad: dict[str, bool] = field(default_factory=dict)  # likewise
+    dataset_lengths: Optional[list[Optional[int]]] = None
+    sample_seed: Optional[int] = None
+    part_sizes: dict[str, Any] = field(default_factory=dict)  # of `micro_batch_size="auto"`
+    csv_rows: Optional[list[int]] = None
+    in_validation: bool = False  # an exception cut a validation run short
+    inexact: list[str] = field(default_factory=list)  # the reasons that were known when it was saved
+
+
+@dataclass
+class _RankPosition:
+    batches: Optional[_Count] = None  # the epoch's length
+    places: Optional[list[_Place]] = None
+    generators: Optional[list[list[Any]]] = None  # those that each loader holds
+    samplers: Optional[list[list[_SamplerState]]] = None
+    window: Optional[_WindowState] = None
+    places_for_other_ranks: Optional[list[_Place]] = None  # where `states` says all for the same number of ranks
+    states: Optional[list[Any]] = None  # of the stateful loaders
+    read_ahead: Optional[list[Any]] = None  # batches that were fetched and not trained on
+    run: Optional[_Run] = None
+
+    def __post_init__(self) -> None:
+        if (self.places is None) != (self.batches is None) or (self.run is not None and self.places is None):
+            raise ValueError("no `places`" if self.places is None else "no `batches`")
+
+
+@dataclass
+class _PositionRecord:
+    world_size: int
+    ranks: dict[int, _RankPosition]
+    reloaded: bool  # the epoch has had a reload, or awaits one
+    reload_is_pending: bool
+    pending_accumulation: Optional[int] = None
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "world_size", "pending_accumulation", least=1)
+        if not self.ranks:
+            raise ValueError("no `ranks`")
+
+
+def _fit_loop_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
 
 
 def _gather_ranks(trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
-    """Adds the other ranks' positions.
+    """Sends each rank's position to the rank that writes the file.
 
-    After an exception they may never come, so this rank's has to do.
+    After an exception the others may never get here, so this rank's has to do.
 
     """
-    record = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get(_KEY)
+    record = _fit_loop_state(checkpoint).get(_KEY)
     if record is None or trainer.world_size == 1 or trainer.interrupted or not _distributed_is_initialized():
         return
-    ranks: list[Any] = [None] * trainer.world_size
-    torch.distributed.all_gather_object(ranks, record["ranks"])
-    record["ranks"] = {rank: own for part in ranks for rank, own in part.items()}
+    # unpickling another rank's CUDA tensor would open a context on that rank's GPU
+    own = apply_to_collection(record["ranks"], Tensor, Tensor.cpu)
+    gathered: Any = [None] * trainer.world_size if trainer.is_global_zero else None
+    torch.distributed.gather_object(own, gathered, dst=0)
+    record["ranks"] = {rank: position for part in gathered or [own] for rank, position in part.items()}
 
 
-def _read_record(loop_state: dict[str, Any]) -> Optional[dict[str, Any]]:
-    for key in (_KEY, "reload"):
-        if key in loop_state and loop_state[key]["version"] > _VERSION:
-            raise MisconfigurationException(
-                f"The checkpoint describes the position in the data in format {loop_state[key]['version']}, and this"
-                f" release reads format {_VERSION}. Upgrade Lightning to resume from it."
-            )
-    return _from_reload_key(loop_state["reload"]) if "reload" in loop_state else loop_state.get(_KEY)
+def _read_record(loop_state: dict[str, Any]) -> Optional[_PositionRecord]:
+    if "reload" in loop_state:
+        return _load_record(_PositionRecord, _migrate_reload_key(loop_state["reload"]), "reload")
+    if _KEY not in loop_state:
+        return None
+    record = _load_record(_PositionRecord, loop_state[_KEY], _KEY)
+    for rank, position in record.ranks.items():
+        for index, place in enumerate(position.places or ()):
+            if isinstance(place, _IndexedPlace) and place.checksum not in (None, place.compute_checksum()):
+                raise _damaged(f"{_KEY}.ranks.{rank}.places.{index}", "does not match its checksum")
+    return record
 
 
-def _from_reload_key(old: dict[str, Any]) -> dict[str, Any]:
-    """Migrates the key of 2.6.6+tuner.1, which describes the batch of the reload and not that of the checkpoint."""
+@dataclass
+class _ReloadRecord:
+    """The key ``reload`` of 2.6.6+tuner.1, which describes the batch of the reload and not that of the checkpoint."""
+
+    batch: int
+    world_size: int
+    pending: bool
+    ranks: list[dict[str, Any]]
+
+
+def _migrate_reload_key(plain: dict[str, Any]) -> dict[str, Any]:
+    old = _load_record(_ReloadRecord, plain, "reload")
 
     def place(part: dict[str, Any]) -> dict[str, Any]:
-        if (order := part["order"]) is None:
-            return {"share": part["share"], "anchor": part["anchor"]}
-        return {**order, "cut": (order["size"], order["drop_last"]), "is_own_order": False, "anchor": old["batch"]}
+        if (order := part.get("order")) is None:
+            return {"share": part.get("share"), "anchor": part.get("anchor")}
+        return {**order, "cut": (order.get("size"), order.get("drop_last")), "is_own_order": False, "anchor": old.batch}
 
-    ranks = {
-        i: {"batches": own["batches"], "places": list(map(place, own["parts"]))} for i, own in enumerate(old["ranks"])
-    }
-    return {"world_size": old["world_size"], "ranks": ranks, "reloaded": True, "reload_is_pending": old["pending"]}
-
-
-def _moved_on(place: dict[str, Any], consumed: int, share_per_batch: float) -> dict[str, Any]:
-    """Brings a migrated place up to the batch of the checkpoint."""
-    if "anchor" not in place:
-        return place
-    batches = consumed - place["anchor"]
-    if "share" in place:
-        return {"share": place["share"] + batches * share_per_batch, "share_per_batch": share_per_batch}
-    samples = batches * place["size"]
-    rest = {"indices": place["indices"][samples:]} if "indices" in place else {}
-    return {**place, **rest, "consumed": place["consumed"] + samples}
-
-
-def _is_plain_data(value: Any) -> bool:
-    """Whether it loads with ``weights_only=True``."""
-    if type(value) in (dict, list, tuple):
-        return all(map(_is_plain_data, (*(value if isinstance(value, dict) else ()), *(_fields(value) or {}).values())))
-    return value is None or type(value) in (torch.Tensor, str, int, float, bool)
+    ranks = [{"batches": own.get("batches"), "places": list(map(place, own.get("parts", ())))} for own in old.ranks]
+    return {**plain, "ranks": dict(enumerate(ranks)), "reloaded": True, "reload_is_pending": old.pending}

@@ -7,18 +7,19 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Replaces the training dataloaders between two accumulation windows, for ``Trainer.reload_dataloaders``."""
 
+import math
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Optional
+from typing import TYPE_CHECKING, Optional, Union
 
 from lightning.fabric.utilities.data import _set_sampler_epoch
-from lightning.fabric.utilities.types import _Stateful
-from lightning.pytorch.loops._data.batch_size import _BatchSizeSetting, _given_loaders
+from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch.loops._data.indexed import _IndexedPosition
 from lightning.pytorch.loops._data.length import _end_early
-from lightning.pytorch.loops._data.stateful import _StatefulPosition
-from lightning.pytorch.loops._data.step_plan import _StepPlan
+from lightning.pytorch.loops._data.position import _StatefulPosition
+from lightning.pytorch.loops._data.record import _CountedPlace, _StatefulPlace, _UnknownPlace
 from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+from lightning.pytorch.utilities._batch_size import _BatchSizeSetting, _given_loaders
 from lightning.pytorch.utilities._loader_internals import _kept_iterator, _start_afresh, _stop_workers
 from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -38,7 +39,6 @@ class _Reloader:
         self._loop, self._position = loop, loop._position
         self.plan = _StepPlan(loop)
         self.size_may_change = False
-        self._accumulation: Optional[int] = None
         self._is_building = False  # `setup_data` is running for a reload
         self._before_first_iter: Optional[_Snapshot] = None
 
@@ -55,8 +55,8 @@ class _Reloader:
             )
         loop.epoch_loop.val_loop._reload_requested |= val
         if train and not self._is_building:
-            position.reload_is_pending = self.size_may_change = True
-            self._accumulation = accumulation or self._accumulation
+            position.reload_is_pending = position.records_order = self.size_may_change = True
+            position.pending_accumulation = accumulation or position.pending_accumulation
             if position.fetcher is None and not self._resumes_mid_epoch:
                 self._set_accumulation()
             position.was_reloaded |= position.fetcher is not None or self._resumes_mid_epoch
@@ -64,24 +64,25 @@ class _Reloader:
             position.states.takes_every_state |= loop.max_batches == float("inf")
 
     def _set_accumulation(self) -> None:
-        loop, trainer = self._loop.epoch_loop, self._loop.trainer
-        if self._accumulation is not None and self._accumulation != trainer.accumulate_grad_batches:
-            trainer.accumulate_grad_batches = self._accumulation
-            if self._position.fetcher is not None:
-                loop._window_start = loop.batch_progress.current.ready
-        self._accumulation = None
+        loop = self._loop.epoch_loop
+        position = self._position
+        if position.pending_accumulation not in (None, loop._window.size):
+            start = loop.batch_progress.current.ready if position.fetcher is not None else 0
+            loop._window.resize(position.pending_accumulation, start)
+        position.pending_accumulation = None
 
-    def follow_the_attribute(self) -> None:
+    def follow_the_attribute(self, train: bool, val: bool) -> None:
         """Loaders that were passed to ``fit`` have no hook that reads ``batch_size``, so they are given it here."""
-        trainer, model = self._loop.trainer, self._loop.trainer.lightning_module
-        loaders = _given_loaders(trainer) if trainer.state.fn == TrainerFn.FITTING else []
+        trainer = self._loop.trainer
+        model = trainer.lightning_module
+        loaders = _given_loaders(trainer, train, val)
         if (
             loaders
             and lightning_hasattr(model, "batch_size")
             and isinstance(size := lightning_getattr(model, "batch_size"), int)
         ):
-            _BatchSizeSetting(trainer, "batch_size").set(size)
-        elif loaders:
+            _BatchSizeSetting(trainer, "batch_size", train, val).set(size)
+        elif loaders and train:
             rank_zero_warn(
                 "`reload_dataloaders()` has no hook to call, because the dataloaders were passed to `trainer.fit()`. To"
                 " change their batch size, set `batch_size` on the model first, or use `BatchSizeScheduler`."
@@ -124,7 +125,7 @@ class _Reloader:
         if not self._position.reload_is_pending or self._resumes_mid_epoch or loop._combined_loader is None:
             return
         # the first epoch's iterator exists already. The new one draws the random numbers that the old one drew
-        self._rebuild(as_at_setup=loop.trainer.current_epoch == 0 and loop._resume is None)
+        self.rebuild(as_at_setup=loop.trainer.current_epoch == 0 and loop._resume is None)
         self._announce(consumed=0)
 
     def before_batch(self, old: _DataFetcher) -> _DataFetcher:
@@ -141,13 +142,18 @@ class _Reloader:
             return old
 
         # read before the dataloader hook runs, which may return and change the same objects
-        places, stateful = position.places(), [part for part in position.parts if isinstance(part.loader, _Stateful)]
-        if any(isinstance(part, _StatefulPosition) for part in stateful):
-            for part, state in zip(stateful, position.states.states_at(consumed)):
-                places[position.parts.index(part)]["state"] = state
+        places = position.places()
+        if any(isinstance(place, _StatefulPlace) for place in places):
+            for part, state in zip(position.stateful, position.states.states_at(consumed)):
+                if isinstance(place := places[position.parts.index(part)], _StatefulPlace):
+                    place.state = state
+        # a stream without a state starts again, since the hook may build another one
+        places = [_UnknownPlace() if isinstance(place, _CountedPlace) else place for place in places]
+        for part in position.indexed:
+            part.finish_drawing()
         expected, interval = loop.max_batches, trainer.val_check_batch
-        self._rebuild()
-        left, reasons = position.go_on_from(places)
+        self.rebuild()
+        left, reasons = position.seek(places)
         if reasons:
             rank_zero_warn(
                 f"The reloaded training dataloader starts from its first batch, at `batch_idx={consumed}`, so this"
@@ -191,7 +197,7 @@ class _Reloader:
             if loop._combined_loader is None:
                 loop._combined_loader = old  # an `on_exception` checkpoint still finds the run as it was
 
-    def _rebuild(self, as_at_setup: bool = False) -> None:
+    def rebuild(self, as_at_setup: bool = False) -> None:
         """Runs ``setup_data`` anew and ends the old workers.
 
         Draws no random numbers, and restarts no clock.
@@ -228,3 +234,56 @@ class _Reloader:
         self.plan.check(loop.max_batches - consumed, self._position.full_length or loop.max_batches)
         if (bar := loop.trainer.progress_bar_callback) is not None:
             bar._set_train_total(bar._train_total_after(consumed))
+
+
+class _StepPlan:
+    """Keeps a learning rate schedule that was planned from the number of steps in line with a new batch size."""
+
+    def __init__(self, loop: "_FitLoop") -> None:
+        self._loop = loop
+        self.steps: Optional[Union[int, float]] = None
+        self._can_plan_again = False
+
+    def note(self, steps: Union[int, float]) -> None:
+        """Remembers ``estimated_stepping_batches`` if it is being read to set up the run."""
+        if (hook := self._loop.trainer.lightning_module._current_fx_name) in ("setup", "configure_optimizers"):
+            self.steps, self._can_plan_again = steps, hook == "configure_optimizers"
+
+    def _plan_again(self) -> None:
+        """Calls ``configure_optimizers`` once more, unless a callback has added to the optimizers since."""
+        trainer, strategy = self._loop.trainer, self._loop.trainer.strategy
+        before, groups = _Snapshot(), [len(optimizer.param_groups) for optimizer in trainer.optimizers]
+        old = strategy.optimizers, strategy.lr_scheduler_configs, self.steps
+        before.keep_random_state()
+        strategy.setup_optimizers(trainer)
+        before.restore()
+        if groups == [len(optimizer.param_groups) for optimizer in trainer.optimizers]:
+            strategy.setup_precision_plugin()
+            _optimizers_to_device(strategy.optimizers, strategy.root_device)
+        else:
+            strategy.optimizers, strategy.lr_scheduler_configs, self.steps = old
+
+    def check(self, batches_left: Union[int, float], batches_per_epoch: Union[int, float]) -> None:
+        trainer = self._loop.trainer
+        if self.steps is None or not trainer.lr_scheduler_configs or math.inf in (batches_left, batches_per_epoch):
+            return
+        window, later_epochs = trainer.accumulate_grad_batches, (trainer.max_epochs or 1) - trainer.current_epoch - 1
+        steps = math.ceil(batches_left / window) + later_epochs * math.ceil(batches_per_epoch / window)
+        steps += self._loop.epoch_loop._batches_that_stepped
+        if trainer.max_steps != -1:
+            steps = min(steps, trainer.max_steps)
+        is_at_start = self._loop.epoch_loop.batch_progress.total.ready == 0 and self._loop._resume is None
+        if (
+            steps != self.steps
+            and is_at_start
+            and self._can_plan_again
+            and not trainer.strategy.handles_gradient_accumulation
+        ):
+            self._plan_again()
+        if steps != self.steps:
+            rank_zero_warn(
+                f"A learning rate scheduler was planned for `trainer.estimated_stepping_batches` = {self.steps} steps,"
+                f" but with the new batch size the run takes {steps}. Set the batch size before `fit`, for example with"
+                " `Tuner.scale_batch_size`, or fix the length of the run with `Trainer(max_steps=..., max_epochs=-1)`."
+            )
+            self.steps = None

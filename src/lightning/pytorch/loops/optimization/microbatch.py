@@ -13,6 +13,7 @@ The loops call it in three places: for a training batch, for an evaluation batch
 
 from collections import OrderedDict
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Optional
 
 import torch
@@ -21,16 +22,25 @@ from torch.optim import Optimizer
 from lightning.pytorch.loops.optimization._micro.attempts import _optimizer_step_explained, _Stage
 from lightning.pytorch.loops.optimization._micro.checks import _check_is_served, _parse_size
 from lightning.pytorch.loops.optimization._micro.parts import _join
-from lightning.pytorch.loops.optimization._micro.window import _Window
+from lightning.pytorch.loops.optimization._micro.window import _rescale_gradients, _Window
 from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._ddp_internals import _broadcast_buffers, _wrapper_bypassed
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities._records import _dump_record, _load_record
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
-_KEY, _VERSION = "micro_batch_size", 1
+_KEY = "micro_batch_size"
+
+
+@dataclass
+class _SizesRecord:
+    sizes: dict[str, int]  # by stage and dataloader
+
+    def __post_init__(self) -> None:
+        if min(self.sizes.values(), default=1) < 1:
+            raise ValueError(f"`sizes` = {self.sizes}")
 
 
 class _PartsClosure(Closure):
@@ -97,7 +107,7 @@ class _MicroBatches:
             if zero_grad is not None:
                 zero_grad()
             if zero_grad is not None or window is None:
-                window = _Window(self._trainer, stage, optimizer)
+                window = _Window(self._trainer, stage, optimizer, is_new=zero_grad is not None)
             closes = not self._trainer.fit_loop._should_accumulate()
             result = window.run(kwargs, closes)
             self._window = None if closes else window
@@ -107,8 +117,7 @@ class _MicroBatches:
 
     def close_window(self) -> None:
         """For an epoch whose data ends inside a window."""
-        if self._window is not None:
-            self._window.correct_the_guess()
+        _rescale_gradients(self._trainer)
         self._window = None
 
     def explaining_errors(self) -> AbstractContextManager:
@@ -139,15 +148,23 @@ class _MicroBatches:
         limits = {key: stage.policy.limit for key, stage in self._stages.items()}
         return {**self._saved, **{key: int(limit) for key, limit in limits.items() if limit != float("inf")}}
 
+    def policy_states(self) -> dict[str, Any]:
+        """Returns all that decides how ``"auto"`` splits the next batches on this rank."""
+        return {key: dict(vars(stage.policy)) for key, stage in self._stages.items() if self._fixed is None}
+
+    def load_policy_states(self, states: dict[str, Any]) -> None:
+        for key, state in states.items() if self._fixed is None else ():
+            self._stages[key] = _Stage(self._trainer, None, None if state["limit"] == float("inf") else state["limit"])
+            vars(self._stages[key].policy).update(state)
+            self._loaders.pop(key, None)
+
     def state_dict(self) -> dict[str, Any]:
         return {
-            _KEY: {"version": _VERSION, "sizes": self._split_sizes() if self._fixed is None else {"train": self._fixed}}
+            _KEY: _dump_record(_SizesRecord(self._split_sizes() if self._fixed is None else {"train": self._fixed}))
         }
 
     def load_state_dict(self, loop_state: dict[str, Any]) -> None:
-        saved = loop_state.get(_KEY, {"version": _VERSION, "sizes": {}})
-        if saved["version"] > _VERSION:
-            raise MisconfigurationException(
-                f"The checkpoint's `{_KEY}` has a newer format. Upgrade Lightning to load it."
-            )
-        self._saved, self._stages, self._loaders = saved["sizes"] if self._fixed is None else {}, {}, {}
+        sizes = _load_record(_SizesRecord, loop_state[_KEY], _KEY).sizes if _KEY in loop_state else {}
+        self._saved = sizes if self._fixed is None else {}
+        self._stages = {}
+        self._loaders = {}

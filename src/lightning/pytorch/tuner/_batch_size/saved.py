@@ -7,62 +7,81 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """The checkpoint key ``batch_size_finder``: a size that the resumed program would not come to by itself."""
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Optional
 
-from lightning.pytorch.loops._data.batch_size import _BatchSizeSetting
 from lightning.pytorch.tuner._trial.hyperparameters import _set_initial_hyperparameter
 from lightning.pytorch.tuner.report import BatchSizeReport
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities._batch_size import _BatchSizeSetting
+from lightning.pytorch.utilities._records import _dump_record, _load_record, _require_counts
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
-_KEY, _VERSION = "batch_size_finder", 1
+_KEY = "batch_size_finder"
+
+
+@dataclass
+class _Answer:
+    batch_size: int
+    accumulate_grad_batches: Optional[int]
+    window_start: int
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "batch_size", "accumulate_grad_batches", least=1)
+
+
+@dataclass
+class _FinderRecord:
+    answers: dict[str, _Answer]  # by `batch_arg_name`
+
+
+def _read_answers(checkpoint: dict[str, Any]) -> dict[str, _Answer]:
+    return _load_record(_FinderRecord, checkpoint[_KEY], _KEY).answers if _KEY in checkpoint else {}
 
 
 class _SavedAnswer:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._answer: Optional[dict[str, Any]] = None
+        self._is_needed = False
+        self._accumulation: Optional[int] = None
 
     def note(self, trainer: "pl.Trainer", report: BatchSizeReport) -> None:
         """Called before the answer is applied.
 
-        A search in ``on_fit_start`` runs again on resuming, so its plain answer is not saved.
+        Without ``ExactResume``, a search in ``on_fit_start`` runs again on resuming, so its plain answer is not saved.
 
         """
         if report.batch_size is None or trainer.state.fn != "fit":
             return
-        if report.accumulate_grad_batches is None and set(_BatchSizeSetting(trainer, self._name).values()) == {
-            report.batch_size
-        }:
+        is_plain = report.accumulate_grad_batches is None and trainer.fit_loop._position.exact is None
+        if is_plain and set(_BatchSizeSetting(trainer, self._name).values()) == {report.batch_size}:
             return  # it changes nothing
-        is_repeated = trainer.lightning_module._current_fx_name == "on_fit_start"
-        answer = {"accumulate_grad_batches": report.accumulate_grad_batches}
-        self._answer = None if is_repeated and report.accumulate_grad_batches is None else answer
+        self._is_needed = not is_plain or trainer.lightning_module._current_fx_name != "on_fit_start"
+        self._accumulation = report.accumulate_grad_batches
 
     def save(self, trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
-        if self._answer is None or trainer.state.fn != "fit":
+        if not self._is_needed or trainer.state.fn != "fit":
             return
         loop = trainer.fit_loop.epoch_loop
-        start = loop.batch_progress.current.ready if loop._accumulated_batches_reached() else loop._window_start
+        start = loop.batch_progress.current.ready if loop._accumulated_batches_reached() else loop._window.start
         size = int(_BatchSizeSetting(trainer, self._name).values()[-1])
-        answers = checkpoint.setdefault(_KEY, {"version": _VERSION, "answers": {}})["answers"]
-        answers[self._name] = {**self._answer, "batch_size": size, "window_start": start}
+        answers = {**_read_answers(checkpoint), self._name: _Answer(size, self._accumulation, start)}
+        checkpoint[_KEY] = _dump_record(_FinderRecord(answers))
 
     def load(self, trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint.get(_KEY, {"version": _VERSION, "answers": {}})
-        if saved["version"] > _VERSION:
-            raise MisconfigurationException(
-                f"The checkpoint's `{_KEY}` has a newer format. Upgrade Lightning to load it."
-            )
-        if trainer.state.fn == "fit" and (answer := saved["answers"].get(self._name)) is not None:
-            accumulation = answer["accumulate_grad_batches"]
-            self._answer = {"accumulate_grad_batches": accumulation}
-            _BatchSizeSetting(trainer, self._name).set(answer["batch_size"])
-            _set_initial_hyperparameter(
-                (trainer.lightning_module, trainer.datamodule), self._name, answer["batch_size"]
-            )
-            trainer.fit_loop._reloader.request(train=True, val=True, accumulation=accumulation)
-            if accumulation is not None:
-                trainer.fit_loop.epoch_loop._window_start = answer["window_start"]
+        if trainer.state.fn != "fit" or (answer := _read_answers(checkpoint).get(self._name)) is None:
+            return
+        self._is_needed = True
+        self._accumulation = answer.accumulate_grad_batches
+        _BatchSizeSetting(trainer, self._name).set(answer.batch_size)
+        _set_initial_hyperparameter((trainer.lightning_module, trainer.datamodule), self._name, answer.batch_size)
+        trainer.fit_loop._reloader.request(train=True, val=True, accumulation=self._accumulation)
+        if self._accumulation is not None:
+            trainer.fit_loop.epoch_loop._window.start = answer.window_start
+
+    def resumed_size(self, trainer: "pl.Trainer") -> Optional[int]:
+        """Returns the size with which ``ExactResume`` goes on, in place of another search at the start of the fit."""
+        exact = trainer.fit_loop._position.exact
+        answer = None if exact is None else _read_answers(exact.checkpoint).get(self._name)
+        return answer and answer.batch_size

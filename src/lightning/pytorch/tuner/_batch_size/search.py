@@ -10,7 +10,6 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Callable
 
-from lightning.pytorch.loops._data.batch_size import _BatchSizeSetting, _declared_size
 from lightning.pytorch.tuner._batch_size.apply import _use_new_size
 from lightning.pytorch.tuner._batch_size.evidence import _Answer, _Evidence, _Outcome, _Policy
 from lightning.pytorch.tuner._batch_size.findings import _explain_failure, _warn_about_data
@@ -23,6 +22,7 @@ from lightning.pytorch.tuner._trial.hyperparameters import _record_tuned
 from lightning.pytorch.tuner._trial.ranks import _Ranks
 from lightning.pytorch.tuner._trial.session import _check_may_search, _TrialSession
 from lightning.pytorch.tuner.report import PASSED, TOO_FEW_SAMPLES, BatchSizeReport, BatchSizeTrial
+from lightning.pytorch.utilities._batch_size import _BatchSizeSetting, _declared_size
 from lightning.pytorch.utilities._memory.heap import _keep_tensors_out_of_the_heap
 from lightning.pytorch.utilities._memory.onednn import _turn_onednn_off
 from lightning.pytorch.utilities.rank_zero import rank_zero_info

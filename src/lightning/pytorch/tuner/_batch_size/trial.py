@@ -13,7 +13,6 @@ from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
-from lightning.pytorch.loops._data.batch_size import _BatchSizeSetting, _declared_size
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.tuner._batch_size.evidence import _Memory, _Try
 from lightning.pytorch.tuner._batch_size.meter import _count_state, _Meter, _tries_algorithms
@@ -25,6 +24,7 @@ from lightning.pytorch.tuner._trial.ranks import _Failure, _Ranks
 from lightning.pytorch.tuner._trial.session import _Trial, _TrialSession
 from lightning.pytorch.tuner.report import OUT_OF_MEMORY, PASSED, TOO_FEW_SAMPLES
 from lightning.pytorch.utilities._batch import _leading_size
+from lightning.pytorch.utilities._batch_size import _BatchSizeSetting, _declared_size
 from lightning.pytorch.utilities._memory import gauge
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _may_be_out_of_memory
 from lightning.pytorch.utilities._memory.onednn import _onednn_is_stuck

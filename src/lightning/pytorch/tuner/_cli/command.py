@@ -86,7 +86,8 @@ class _TuneCommand:
 
     def run(self) -> None:
         options, parser, config, trainer = self._options, self._parser, self._config, self._cli.trainer
-        if config.get("ckpt_path") is not None or trainer.fast_dev_run:
+        # "last" lets one config both start a run and resume it, and stays in the tuned config
+        if config.get("ckpt_path") not in (None, "last") or trainer.fast_dev_run:
             raise MisconfigurationException("`tune` prepares a whole new run. Unset `ckpt_path` and `fast_dev_run`.")
         trainer.callbacks = [c for c in trainer.callbacks if not isinstance(c, pl.cli.SaveConfigCallback)]
         size_name = options.batch_arg_name

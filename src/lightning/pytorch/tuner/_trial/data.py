@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any, Callable, Optional
 from torch.utils.data import BatchSampler, DataLoader, default_collate
 
 from lightning.fabric.utilities.data import _set_sampler_epoch, has_iterable_dataset, sized_len
-from lightning.pytorch.loops._data.batch_size import _declared_size
 from lightning.pytorch.trainer.connectors.data_connector import (
     _check_dataloader_iterable,
     _DataLoaderSource,
@@ -25,6 +24,7 @@ from lightning.pytorch.trainer.connectors.data_connector import (
 )
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities._batch import _leading_size
+from lightning.pytorch.utilities._batch_size import _declared_size
 from lightning.pytorch.utilities._loader_internals import _kept_iterator, _start_afresh, _stop_workers
 from lightning.pytorch.utilities._pytree import tree_unflatten
 from lightning.pytorch.utilities._snapshot.data import _keep_data

@@ -113,7 +113,11 @@ class _RunState:
             if _loads_in_its_own_way(owner):
                 self._loads.append(partial(_load, owner.load_state_dict, self._freeze(owner.state_dict())))
         if is_overridden("on_load_checkpoint", model) or any(map(_loads_in_its_own_way, model.modules())):
-            with _swapped(trainer, callbacks=[]), _swapped(trainer.strategy, **_without_gathering(trainer)):
+            with (
+                _swapped(trainer, callbacks=[]),
+                _swapped(trainer.fit_loop._position, exact=None, was_reloaded=False),  # these would run the samplers on
+                _swapped(trainer.strategy, **_without_gathering(trainer)),
+            ):
                 checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
             self._loads.append(partial(_load, self._load_model, self._freeze(checkpoint)))
 

@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from typing import Any, Callable, Optional
 
 import lightning.pytorch as pl  # the launchers are imported before what is used of it here
-from lightning.pytorch.loops._data.batch_size import _flatten, _given_loaders, _is_resizable, _resize
 from lightning.pytorch.tuner._trial.hyperparameters import _set_initial_hyperparameter
+from lightning.pytorch.utilities._batch_size import _flatten, _given_loaders, _is_resizable, _resize
 from lightning.pytorch.utilities.exceptions import _TunerExitException
 from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr
 

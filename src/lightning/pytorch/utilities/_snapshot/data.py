@@ -17,11 +17,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Optional
 
+from torch import Tensor
 from torch.nn import Module
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 import lightning.pytorch as pl
 from lightning.fabric.utilities.distributed import _DatasetSamplerWrapper
+from lightning.pytorch.utilities._plain_data import _is_numpy
 from lightning.pytorch.utilities._snapshot.generators import _is_generator
 from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
 
@@ -40,7 +42,12 @@ def _keep_data(snapshot: _Snapshot, *roots: Any, are_iterated: bool = False, wit
 
     """
     for value in _Walk(with_datasets).over(roots, are_iterated):
-        (snapshot.keep if _is_generator(value) else snapshot.keep_items)(value)
+        if _is_numpy(value):
+            snapshot.on_restore(partial(value.__setitem__, ..., value.copy()))
+        elif _is_generator(value) or isinstance(value, Tensor):
+            snapshot.keep(value)
+        else:
+            snapshot.keep_items(value)
 
 
 def _generators_of(*roots: Any) -> list[Any]:
@@ -79,8 +86,17 @@ class _Walk:
             if is_moving and attributes is getattr(value, "__dict__", None):
                 yield attributes
             for name, item in list(attributes.items()) if depth <= _MOST_PLAIN_OBJECTS else ():
-                if name not in _NOT_SEARCHED and not name.startswith("__pl_"):
+                if is_moving and not isinstance(value, (Dataset, DataLoader)) and _may_be_an_order(name, item):
+                    yield item
+                elif name not in _NOT_SEARCHED and not name.startswith("__pl_"):
                     yield from self._visit(item, is_moving and name in _MOVING_ATTRIBUTES, is_moving, depth)
+
+
+def _may_be_an_order(name: str, value: Any) -> bool:
+    """Returns whether it is an array that a sampler may shuffle or update in place."""
+    if _is_numpy(value):
+        return value.ndim > 0 and value.flags.writeable and name != "data_source"
+    return isinstance(value, Tensor) and not value.requires_grad and name != "data_source"
 
 
 def _has_position(value: Any) -> bool:

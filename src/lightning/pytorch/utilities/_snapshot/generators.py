@@ -15,10 +15,10 @@ import torch
 
 
 def _is_generator(value: Any) -> bool:
-    return isinstance(value, torch.Generator) or type(value) is random.Random or _is_numpy(value)
+    return isinstance(value, torch.Generator) or type(value) is random.Random or _is_numpy_generator(value)
 
 
-def _is_numpy(value: Any) -> bool:
+def _is_numpy_generator(value: Any) -> bool:
     return type(value).__name__ in ("RandomState", "Generator") and type(value).__module__.startswith("numpy.random")
 
 
@@ -51,6 +51,17 @@ def _set_generator_state(generator: Any, state: Any) -> Any:
     else:
         generator.bit_generator.state = state
     return generator
+
+
+def _generator_states(generators: list[Any]) -> list[Any]:
+    return [_plain_state(_generator_state(generator)) for generator in generators]
+
+
+def _set_generator_states(generators: list[Any], states: list[Any]) -> None:
+    """Does nothing if their number has changed, since it is then unknown which state is whose."""
+    if len(states) == len(generators):
+        for generator, state in zip(generators, states):
+            _set_generator_state(generator, state)
 
 
 def _global_generators() -> dict[str, Any]:

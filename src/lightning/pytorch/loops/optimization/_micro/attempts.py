@@ -21,12 +21,12 @@ from torch.utils.data import default_collate
 
 import lightning.pytorch as pl
 from lightning.fabric.utilities.rank_zero import rank_prefixed_message
-from lightning.pytorch.loops._data.batch_size import _declared_size
 from lightning.pytorch.loops.optimization._micro.checks import _is_sharded
 from lightning.pytorch.loops.optimization._micro.held_logs import _HeldLogs
 from lightning.pytorch.loops.optimization._micro.part_size import _even_size, _PartSize
 from lightning.pytorch.loops.optimization._micro.parts import _own_copy, _Part, _Splitter
 from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities._batch_size import _declared_size
 from lightning.pytorch.utilities._memory import gauge
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory, _may_be_out_of_memory
 from lightning.pytorch.utilities._memory.heap import _keep_tensors_out_of_the_heap
@@ -52,6 +52,7 @@ class _Stage:
 
     def __init__(self, trainer: "pl.Trainer", fixed: Optional[int], saved: Optional[int] = None) -> None:
         self._trainer, self._fixed = trainer, fixed
+        self.retries = fixed is None
         self.policy = _PartSize(saved)
         self.in_use: Optional[int] = fixed or saved
 

@@ -23,6 +23,7 @@ from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._ddp_internals import _reduce_gradients, _wrapper_bypassed
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory, _may_be_out_of_memory
+from lightning.pytorch.utilities._snapshot.module_state import _load_gradients, _unspent_gradients
 from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
 from lightning.pytorch.utilities.memory import recursive_detach
 
@@ -52,22 +53,30 @@ class _Window:
 
     """
 
-    def __init__(self, trainer: "pl.Trainer", stage: _Stage, optimizer: Optimizer) -> None:
-        self._trainer, self._stage, self._optimizer = trainer, stage, optimizer
+    def __init__(self, trainer: "pl.Trainer", stage: _Stage, optimizer: Optimizer, is_new: bool) -> None:
+        self._trainer = trainer
+        self._stage = stage
+        self._optimizer = optimizer
+        self._window = trainer.fit_loop.epoch_loop._window
         self._done: list[_Batch] = []
         self._are_gradients_spoiled = False
-        # with weights, the window's total is known only at its end. Until then the losses are divided by a guess
-        self._total, self._guess = 0.0, 0.0
+        # gradients whose batches cannot run again: a checkpoint's, or those of an earlier call of LBFGS's closure
+        self._base = {} if is_new or not stage.retries else _unspent_gradients(trainer.lightning_module)
+        if is_new:
+            self._window.weight = self._window.scale = 0.0
+            self._window.weighed_batch = None
 
     def run(self, kwargs: OrderedDict, closes: bool) -> ClosureResult:
         trainer, stage = self._trainer, self._stage
         samples = stage.samples(kwargs["batch"])
-        if stage.has_weights:
-            self._add_weight(stage.parts(kwargs["batch"], samples, max(samples, 1)))
+        weight = self._weigh(stage.parts(kwargs["batch"], samples, max(samples, 1))) if stage.has_weights else 0.0
         batch = _Batch(kwargs, samples, stage.snapshot())
         with _wrapper_bypassed(trainer.strategy):
             parts, results, logs = stage.until_it_fits(samples, partial(self._attempt, batch), may_probe=not self._done)
         logs.release()
+        if self._window.weighed_batch != trainer.fit_loop.total_batch_idx:  # LBFGS runs a batch several times
+            self._window.weighed_batch = trainer.fit_loop.total_batch_idx
+            self._window.weight += weight
         if len(parts) > 1 and _has_training_batch_norm(trainer.lightning_module):
             trainer.fit_loop.epoch_loop._warning_cache.warn(
                 "BatchNorm takes its statistics over each micro-batch, so this step differs from the whole batch's."
@@ -76,7 +85,7 @@ class _Window:
         if batch.start is not None and not closes:
             self._done.append(batch)
         if closes:
-            self.correct_the_guess()
+            _rescale_gradients(trainer)
             _reduce_gradients(trainer.model)
         return self._joined(results, parts)
 
@@ -98,6 +107,7 @@ class _Window:
         while True:
             self._trainer.lightning_module.zero_grad()
             self._optimizer.zero_grad()
+            _load_gradients(self._trainer.lightning_module, self._base)
             try:
                 for earlier in self._done:
                     assert earlier.start is not None
@@ -115,8 +125,7 @@ class _Window:
 
     def _run_parts(self, batch: _Batch, size: int) -> tuple[list[_Part], list[ClosureResult], Any]:
         parts = self._stage.parts(batch.kwargs["batch"], batch.samples, size)
-        window = self._trainer.accumulate_grad_batches
-        total = self._guess / window if self._stage.has_weights else batch.samples
+        total = self._window.scale / self._window.size if self._stage.has_weights else batch.samples
         was_spoiled = self._are_gradients_spoiled
         results, logs = self._stage.run_parts(parts, partial(self._step, batch.kwargs, total, len(parts) > 1))
         self._are_gradients_spoiled = was_spoiled
@@ -136,18 +145,12 @@ class _Window:
             result.extra = recursive_detach(result.extra)
         return result
 
-    def _add_weight(self, parts: list[_Part]) -> None:
+    def _weigh(self, parts: list[_Part]) -> float:
         strategy = self._trainer.strategy
         own = torch.tensor(sum(part.weight for part in parts), device=strategy.root_device)
         weight = float(strategy.reduce(own, reduce_op="mean"))  # gradients are averaged over ranks too
-        self._total += weight
-        self._guess = self._guess or max(weight, 1.0) * self._trainer.accumulate_grad_batches
-
-    def correct_the_guess(self) -> None:
-        if self._total not in (0, self._guess):
-            for parameter in self._trainer.lightning_module.parameters():
-                if parameter.grad is not None:
-                    parameter.grad.mul_(self._guess / self._total)
+        self._window.scale = self._window.scale or max(weight, 1.0) * self._window.size
+        return weight
 
     @staticmethod
     def _joined(results: list[ClosureResult], parts: list[_Part]) -> ClosureResult:
@@ -156,6 +159,16 @@ class _Window:
             return ran[0][0] if ran else results[0]
         loss = _weighted_mean([result.loss for result, _ in ran], [part.weight for _, part in ran])
         return ClosureResult(loss, extra=_join([result.extra for result, _ in ran], [part for _, part in ran]))
+
+
+def _rescale_gradients(trainer: "pl.Trainer") -> None:
+    """Divides the gradients by the window's weight, in place of the estimate that its first batch gave."""
+    window = trainer.fit_loop.epoch_loop._window
+    if window.weight not in (0, window.scale):
+        for parameter in trainer.lightning_module.parameters():
+            if parameter.grad is not None:
+                parameter.grad.mul_(window.scale / window.weight)
+        window.scale = window.weight
 
 
 def _mute(loss: torch.Tensor) -> None:

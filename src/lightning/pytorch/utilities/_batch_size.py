@@ -36,19 +36,21 @@ def _flatten(loaders: Any) -> list[Any]:
     return loaders.flattened if isinstance(loaders, CombinedLoader) else _tree_flatten(loaders)[0]
 
 
-def _given_loaders(trainer: "pl.Trainer") -> list[Any]:
-    """The loaders that were passed to the Trainer's method.
+def _given_loaders(trainer: "pl.Trainer", train: bool = True, val: bool = True) -> list[Any]:
+    """Returns the loaders that were passed to the Trainer's method.
 
-    Validation loaders count only beside training loaders.
+    In ``fit``, validation loaders count only beside training loaders, and ``train`` and ``val`` choose among them.
 
     """
-    loops: list[Any] = [trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop]
-    loops = loops if trainer.state.fn == "fit" else [getattr(trainer, f"{TrainerFn(trainer.state.fn).value}_loop")]
-    sources = [loop._data_source for loop in loops]
-    if sources[0].is_module():
+    if trainer.state.fn != TrainerFn.FITTING:
+        source = getattr(trainer, f"{TrainerFn(trainer.state.fn).value}_loop")._data_source
+        return [] if source.is_module() else _flatten(source.instance)
+    source = trainer.fit_loop._data_source
+    val_source = trainer.fit_loop.epoch_loop.val_loop._data_source
+    if source.is_module():
         return []
-    others = [part for source in sources[1:] if not source.is_module() for part in _flatten(source.instance)]
-    return [*_flatten(sources[0].instance), *filter(_is_resizable, others)]
+    val_loaders = _flatten(val_source.instance) if val and not val_source.is_module() else []
+    return [*(_flatten(source.instance) if train else []), *filter(_is_resizable, val_loaders)]
 
 
 def _is_resizable(loader: Any) -> bool:
@@ -87,10 +89,10 @@ def _change_saved_argument(owner: Any, size: int) -> None:
 class _BatchSizeSetting:
     """Reads and sets the batch size wherever the run has it."""
 
-    def __init__(self, trainer: "pl.Trainer", name: str) -> None:
+    def __init__(self, trainer: "pl.Trainer", name: str, train: bool = True, val: bool = True) -> None:
         self._model, self._name = trainer.lightning_module, name
         self._holders = _lightning_get_all_attr_holders(self._model, name)
-        self._loaders = _given_loaders(trainer)
+        self._loaders = _given_loaders(trainer, train, val)
         for loader in self._loaders:
             if not _is_resizable(loader):
                 is_loader = isinstance(loader, DataLoader)
