@@ -3,8 +3,9 @@ VENV ?= .venv
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 BIN := $(VENV)/bin
+PACKAGING_TESTS := tools/tests/test_installs.py tools/tests/test_maintenance.py
 
-.PHONY: setup demo test lint series matrix benchmark gpu
+.PHONY: setup demo test test-packaging lint series matrix benchmark gpu
 
 $(VENV)/installed: requirements-dev.txt release.json
 	$(PYTHON) -m venv $(VENV)
@@ -20,7 +21,10 @@ demo: setup
 	$(BIN)/python examples/finetune.py
 
 test: setup
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(PACKAGING_TESTS))
+
+test-packaging: setup
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(PACKAGING_TESTS)
 
 # mypy reads our modules where they lie in the whole package
 lint: setup

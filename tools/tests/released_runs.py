@@ -1,5 +1,6 @@
-"""The runs whose checkpoints are in checkpoints/. Run as a script under 2.6.6+tuner.1, it writes them again."""
+"""The runs whose checkpoints are in checkpoints/. Run as a script under a release, it writes that release's again."""
 
+import random
 import shutil
 import tempfile
 from pathlib import Path
@@ -7,11 +8,10 @@ from pathlib import Path
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from lightning.pytorch import seed_everything
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch import __version__, callbacks, seed_everything
 from lightning.pytorch.utilities import RebatchedLoader
 from tests_pytorch.helpers.resizing import Resizing, SizedStatefulStream, StatefulStream
-from tests_pytorch.helpers.traced import TracedModel, quiet_trainer
+from tests_pytorch.helpers.traced import Stream, TracedModel, quiet_trainer
 
 FOLDER, STEP = Path(__file__).with_name("checkpoints"), 4
 
@@ -42,7 +42,55 @@ RUNS = {
 }
 
 
-class Saver(ModelCheckpoint):
+class Shuffling:
+    def __len__(self):
+        return 64
+
+    def __iter__(self):
+        return iter(random.sample(range(64), 64))
+
+
+class AfterOneStep(callbacks.BatchSizeFinder):
+    def on_fit_start(self, *_):
+        pass
+
+    def on_train_batch_end(self, trainer, model, *_):
+        if trainer.global_step == 1 and self.report is None:
+            events = list(model.events)
+            self.scale_batch_size(trainer, model)
+            model.events[:] = events
+
+
+class Thawing(callbacks.BaseFinetuning):
+    def freeze_before_training(self, model):
+        self.freeze(model.layer)
+
+    def finetune_function(self, model, epoch, optimizer):
+        self.make_trainable(model.layer)
+
+
+def exact(loader, **flags):
+    return lambda: (TracedModel(loader=lambda _: loader()), [callbacks.ExactResume()], flags)
+
+
+def stateful():
+    return TracedModel(loader=lambda m: StatefulDataLoader(range(64), m.batch_size))
+
+
+# each gives a model, callbacks and flags
+SECOND_RUNS = {
+    "position-shuffled": exact(lambda: DataLoader(range(64), 8, shuffle=True)),
+    "position-listed": exact(lambda: DataLoader(range(64), 8, sampler=Shuffling())),
+    "position-batches": exact(lambda: DataLoader(range(64), batch_sampler=[[i, i + 1] for i in range(0, 16, 2)])),
+    "position-stream": exact(lambda: DataLoader(Stream(64), 8)),
+    "position-stateful": exact(lambda: StatefulDataLoader(SizedStatefulStream(64), 8)),
+    "micro_batch_size": lambda: (stateful(), [], {"micro_batch_size": 4}),
+    "batch_size_finder": lambda: (stateful(), [AfterOneStep(max_val=4, effective_batch_size=8)], {}),
+    "finetuning": lambda: (stateful(), [Thawing()], {}),
+}
+
+
+class Saver(callbacks.ModelCheckpoint):
     def state_dict(self):
         return {}  # it would hold the paths of the machine that wrote the file
 
@@ -51,21 +99,24 @@ class Saver(ModelCheckpoint):
         super().on_train_batch_end(*args)
 
 
-def fit(name, ckpt_path=None, **flags):
+def fit(name, ckpt_path=None, savers=()):
     seed_everything(int(ckpt_path is not None), verbose=False)
-    model = RUNS[name](ckpt_path is not None)
-    quiet_trainer(max_epochs=1, val_check_interval={"steps": 3}, **flags).fit(
-        model, ckpt_path=ckpt_path, weights_only=True
+    model, listed, flags = (RUNS[name](ckpt_path is not None), [], {}) if name in RUNS else SECOND_RUNS[name]()
+    trainer = quiet_trainer(
+        max_epochs=1,
+        val_check_interval={"steps": 3},
+        callbacks=[*listed, *savers],
+        enable_checkpointing=bool(savers),
+        **flags,
     )
+    trainer.fit(model, ckpt_path=ckpt_path, weights_only=True)
     return model
 
 
+RELEASES = {"2.6.6+tuner.1": RUNS, "2.6.6+tuner.2": SECOND_RUNS}
+
 if __name__ == "__main__":
-    for name in RUNS:
+    for name in RELEASES[__version__]:
         with tempfile.TemporaryDirectory(dir=".") as folder:
-            fit(
-                name,
-                enable_checkpointing=True,
-                callbacks=Saver(folder, "{step}", every_n_train_steps=STEP, save_top_k=-1),
-            )
+            fit(name, savers=[Saver(folder, "{step}", every_n_train_steps=STEP, save_top_k=-1)])
             shutil.copy(Path(folder, f"step={STEP}.ckpt"), FOLDER / f"{name}.ckpt")

@@ -99,12 +99,15 @@ def test_stock_opens_the_forks_checkpoints(tmp_path, python, stock):
     assert on_stock(python, stock, OPEN) == {name: [3] for name in models}
 
 
-@pytest.mark.parametrize("name", released_runs.RUNS)
-def test_fork_resumes_the_checkpoints_of_its_first_release(name):
+@pytest.mark.parametrize(
+    ("release", "name"), [(r, name) for r, runs in released_runs.RELEASES.items() for name in runs]
+)
+@pytest.mark.filterwarnings("error:The resumed run is not exact")
+def test_fork_resumes_the_checkpoints_of_its_releases(release, name):
     path = released_runs.FOLDER / f"{name}.ckpt"
     checkpoint = torch.load(path, weights_only=True)
-    assert checkpoint["pytorch-lightning_version"] == "2.6.6+tuner.1"
-    assert f"'{name.split('-')[0]}': {{'version': 1" in str(checkpoint["loops"])
+    assert checkpoint["pytorch-lightning_version"] == release
+    assert f"'{name.split('-')[0]}': {{'version': 1" in str(checkpoint)
     whole, resumed = released_runs.fit(name), released_runs.fit(name, path)
     step = released_runs.STEP
     rest = [event for event in whole.events if event[3 if event[0] == "train" else 2] >= step]

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning.pytorch.callbacks import ExactResume, LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from tests_pytorch.helpers.capped import on_linux
-from tests_pytorch.helpers.exact_runs import Model, case, fit
+from tests_pytorch.helpers.exact_runs import case, fit
 from tests_pytorch.helpers.ranks import orders_on_ranks
 from tests_pytorch.helpers.traced import Stream, TracedModel, quiet_trainer
 
@@ -30,6 +30,9 @@ def plain_case(loader="shuffled", **flags):
         "workers": {},
         "ranks": 1,
         "schedule": None,
+        "finder": False,
+        "weights": False,
+        "seed_samples": False,
         "saving": {"every_n_train_steps": 1},
         "flags": flags,
     }
@@ -51,6 +54,7 @@ def fail_at(hook, batches, action):
         ("on_before_backward", 11),
         ("on_train_batch_start", 12),
         ("on_validation_batch_end", 10),
+        ("on_validation_epoch_end", 10),
     ],
 )
 def test_checkpoint_from_an_exception(tmp_path, loader, hook, batches):
@@ -79,9 +83,7 @@ def test_checkpoint_from_sigterm_in_an_open_window(tmp_path):
 @on_linux
 def test_process_that_is_killed(tmp_path):
     kill = fail_at("on_train_batch_start", 13, lambda: os.kill(os.getpid(), signal.SIGKILL))
-    process = multiprocessing.get_context("fork").Process(
-        target=fit, args=(plain_case(), tmp_path, 1, None, Model, [kill])
-    )
+    process = multiprocessing.get_context("fork").Process(target=fit, args=(plain_case(), tmp_path, 1, None, [kill]))
     process.start()
     process.join()
     assert process.exitcode == -signal.SIGKILL
@@ -90,9 +92,15 @@ def test_process_that_is_killed(tmp_path):
 
 
 def test_gradients_that_hold_half_a_batch_are_reported(tmp_path):
-    crash = [OnExceptionCheckpoint(tmp_path), fail_at("on_after_backward", 1, lambda: 1 / 0)]
-    with pytest.warns(UserWarning, match="not resume exactly.*a part of the batch"), pytest.raises(ZeroDivisionError):
-        fit(plain_case(), tmp_path, 1, callbacks=crash)
+    def interrupt():
+        raise InterruptedError
+
+    crash = [OnExceptionCheckpoint(tmp_path), fail_at("on_after_backward", 1, interrupt)]
+    (first,) = fit(plain_case(), tmp_path, 1, callbacks=crash)
+    (resumed,) = fit(plain_case(), tmp_path, 2, tmp_path / "on_exception.ckpt")
+    assert [["a part of the batch" in message for message in run["inexact"]] for run in (first, resumed)] == [
+        [True]
+    ] * 2
 
 
 def run(tmp_path, loader, *callbacks, ckpt_path=None, **flags):

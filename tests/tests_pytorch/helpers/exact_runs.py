@@ -7,7 +7,10 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Random runs in which everything depends on random numbers, metrics and the order of samples."""
 
+import itertools
 import random
+import re
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +28,15 @@ from torch.utils.data import (
 from torchmetrics import CatMetric, MeanMetric
 
 from lightning.pytorch import LightningModule, seed_everything
-from lightning.pytorch.callbacks import BatchSizeScheduler, EarlyStopping, ExactResume, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
+    BatchSizeScheduler,
+    EarlyStopping,
+    ExactResume,
+    LambdaCallback,
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+)
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.strategies import DDPStrategy
 from tests_pytorch.helpers.ranks import on_ranks
@@ -43,11 +54,13 @@ def noise():
 
 
 class Augmented(Dataset):
+    is_seeded = False
+
     def __len__(self):
         return SAMPLES
 
     def __getitem__(self, index):
-        return index + noise()
+        return float(index) + (torch.rand(1).item() + np.random.rand() if self.is_seeded else noise())
 
 
 class Shuffled(IterableDataset):
@@ -66,6 +79,54 @@ class OwnShuffle(Sampler):
         return iter(self.generator.permutation(SAMPLES).tolist())
 
 
+class ShufflesInPlace(OwnShuffle):
+    """Each order is made from the one before."""
+
+    def __init__(self):
+        super().__init__()
+        self.order = np.arange(SAMPLES)
+
+    def __iter__(self):
+        self.generator.shuffle(self.order)
+        return iter(self.order)
+
+
+class Rotating(Sampler):
+    """Counts its passes after their last index, which only some loaders get to."""
+
+    def __init__(self):
+        self.passes = 0
+        self.generator = random.Random(random.getrandbits(32))
+
+    def __len__(self):
+        return SAMPLES
+
+    def __iter__(self):
+        for index in range(SAMPLES):
+            yield (index + 5 * self.passes + self.generator.randrange(2)) % SAMPLES
+        self.passes += 1
+
+
+class Endless(Sampler):
+    def __init__(self):
+        self.generator = seeded()
+
+    def __iter__(self):
+        for _ in itertools.count():
+            yield from torch.randperm(SAMPLES, generator=self.generator).tolist()
+
+
+class TensorBatches:
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return -(-SAMPLES // self.size)
+
+    def __iter__(self):
+        return iter(torch.randperm(SAMPLES).split(self.size))
+
+
 def seeded():
     return torch.Generator().manual_seed(random.getrandbits(32))
 
@@ -79,6 +140,12 @@ LOADERS = {
         Augmented(), size, sampler=WeightedRandomSampler(range(1, 23), 20), **workers
     ),
     "custom": lambda size, **workers: DataLoader(Augmented(), size, sampler=OwnShuffle(), **workers),
+    "in place": lambda size, **workers: DataLoader(Augmented(), size, sampler=ShufflesInPlace(), **workers),
+    "rotating": lambda size, **workers: DataLoader(Augmented(), size, sampler=Rotating(), **workers),
+    "endless": lambda size, **workers: DataLoader(Augmented(), size, sampler=Endless(), **workers),
+    "stateful custom": lambda size, **workers: StatefulDataLoader(
+        Augmented(), batch_size=size, sampler=OwnShuffle(), **workers
+    ),
     "stateful": lambda size, **workers: StatefulDataLoader(Augmented(), batch_size=size, shuffle=True, **workers),
     "two": lambda size, **workers: [
         DataLoader(data, size, shuffle=True, **workers) for data in (Augmented(), range(8))
@@ -86,6 +153,7 @@ LOADERS = {
     "stateful stream": lambda size, **workers: StatefulDataLoader(StatefulStream(SAMPLES), batch_size=size, **workers),
     # these cannot go on from a reload
     "stream": lambda size, **workers: DataLoader(Shuffled(), size, **workers),
+    "tensors": lambda size, **workers: DataLoader(Augmented(), batch_sampler=TensorBatches(size), **workers),
     "batches": lambda size, **workers: DataLoader(
         Augmented(), batch_sampler=Batches(RandomSampler(range(SAMPLES)), size, False), **workers
     ),
@@ -99,18 +167,26 @@ class Batches(BatchSampler):
 def case(seed):
     pick = random.Random(seed).choice
     loader = pick(list(LOADERS))
-    workers = pick([{}] * 5 + [{"num_workers": 1}, {"num_workers": 2, "persistent_workers": loader != "stream"}])
+    can_reload = loader not in ("stream", "batches", "tensors")
+    ranks = 1 if loader in ("endless", "tensors") else pick([1] * 7 + [2])
+    micro = None if loader == "two" else pick([None, 2, "auto"])
     return {
         "loader": loader,
-        "workers": workers,
-        "ranks": pick([1] * 7 + [2]),
-        "schedule": None if loader in ("stream", "batches") else pick([None, None, {2: 2}, {1: 4, 4: 2}, {4: 5}]),
+        "workers": pick([{}] * 6 + [{"num_workers": 1}, {"num_workers": 2, "persistent_workers": loader != "stream"}]),
+        "ranks": ranks,
+        "schedule": pick([None, None, {2: 2}, {1: 4, 4: 2}, {4: 5}]) if can_reload else None,
+        "finder": can_reload and ranks == 1 and pick([False] * 5 + [True]),
+        "weights": micro is not None and pick([True, False]),
+        "seed_samples": pick([False, False, True]),
         "saving": pick([{"every_n_train_steps": 1}, {"every_n_train_steps": 2}, {}, {"save_on_train_epoch_end": True}]),
         "saves_first": pick([True, False]),
         "plateau": pick(["step", "epoch"]),
-        "resume_at": pick(range(100)) / 100,
+        # each is a checkpoint among those that were saved, or an exception in one of the next batches
+        "interrupts": [(pick(["checkpoint", "exception"][: 3 - ranks]), pick(range(100)) / 100) for _ in range(2)],
         "flags": {
             "accumulate_grad_batches": pick([1, 1, 2, 3]),
+            "micro_batch_size": micro,
+            **({"limit_train_batches": 7} if loader == "endless" else {}),
             **pick([{}, {"val_check_interval": 2}, {"val_check_interval": {"steps": 3}}]),
             **pick([{}, {}, {}, {"reload_dataloaders_every_n_epochs": 1}]),
         },
@@ -123,11 +199,22 @@ class Model(LightningModule):
         self.case, self.batch_size = case, 3
         self.net = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
         self.register_buffer("average", torch.zeros(()))
+        self.register_buffer("drift", torch.zeros(()), persistent=False)
         self.mean, self.all = MeanMetric(), CatMetric()
+        self.shift = None
+
+    def on_train_epoch_start(self):
+        self.shift = self.current_epoch / 10
+        self.average *= 0.5
+        self.net[1].train(self.current_epoch != 1)
 
     def training_step(self, batch, batch_idx):
         batch = (torch.cat(batch) if isinstance(batch, list) else batch).float().reshape(-1, 1)
-        loss = (self.net(batch / SAMPLES) - random.random() - np.random.rand()).square().mean()
+        self.drift += 0.01
+        output = self.net(batch / SAMPLES + self.shift + self.drift)
+        if self.case["flags"].get("micro_batch_size") == "auto" and batch.sum() > 30 and len(batch) > 1:
+            output.register_hook(run_out_of_memory)
+        loss = (output - random.random() - np.random.rand()).square().mean()
         self.log("loss", loss, on_step=True, on_epoch=True, sync_dist=True, batch_size=len(batch))
         self.log("worst", loss, on_step=False, on_epoch=True, reduce_fx="max", sync_dist=True)
         self.mean(loss.detach())
@@ -159,6 +246,15 @@ class Model(LightningModule):
         return DataLoader(torch.ones(4, 1), 1)
 
 
+class Weighted(Model):
+    def micro_batch_weight(self, batch):
+        return batch.sum() + 1
+
+
+def run_out_of_memory(_):
+    raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+
+
 class Logs(DummyLogger):
     def __init__(self):
         super().__init__()
@@ -174,46 +270,77 @@ class Saver(ModelCheckpoint):
         super()._save_checkpoint(trainer, filepath)
 
 
-def fit(case, folder, seed, ckpt_path=None, model_class=Model, callbacks=()):
+def fit(case, folder, seed, ckpt_path=None, callbacks=(), interrupt_after=None):
     """Returns how each rank's run ended."""
+
+    def interrupt(*_):
+        if next(batches) == interrupt_after:
+            raise InterruptedError
 
     def run(_):
         seed_everything(seed, verbose=False)
+        Augmented.is_seeded = case["seed_samples"]
         saver = Saver(
             Path(folder, "all"), "{epoch}-{step}", save_top_k=-1, enable_version_counter=False, **case["saving"]
         )
         best = ModelCheckpoint(
             Path(folder, "best"), "{step}", "val", enable_version_counter=False, save_on_train_epoch_end=False
         )
-        saver.saved, logger, model = [], Logs(), model_class(case)
-        schedule = [BatchSizeScheduler(case["schedule"])] if case["schedule"] else []
-        savers = [saver, best] if case["saves_first"] else [best, saver]
+        saver.saved = []
+        logger = Logs()
+        model = (Weighted if case["weights"] else Model)(case)
+        listed = [ExactResume(case["seed_samples"]), EarlyStopping("val", patience=4, strict=False), *callbacks]
+        listed += [BatchSizeScheduler(case["schedule"])] if case["schedule"] else []
+        listed += [BatchSizeFinder(max_val=4, steps_per_trial=1)] if case["finder"] else []
+        listed += [saver, best] if case["saves_first"] else [best, saver]
+        if interrupt_after is not None:
+            listed += [OnExceptionCheckpoint(folder), LambdaCallback(on_train_batch_start=interrupt)]
         trainer = quiet_trainer(
             max_epochs=3,
             devices=case["ranks"],
             strategy=DDPStrategy() if case["ranks"] > 1 else "auto",
-            callbacks=[ExactResume(), EarlyStopping("val", patience=4, strict=False), *schedule, *callbacks, *savers],
+            callbacks=listed,
             enable_checkpointing=True,
             logger=logger,
             log_every_n_steps=1,
             **case["flags"],
         )
-        trainer.fit(model, ckpt_path=ckpt_path, weights_only=True)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                trainer.fit(model, ckpt_path=ckpt_path, weights_only=True)
+            except InterruptedError:
+                saver.saved = [(Path(folder, "on_exception.ckpt"), len(logger.rows))]
+            finally:
+                Augmented.is_seeded = False
         weights = [value.tolist() for value in model.state_dict().values()]
         return {
             "end": (weights, trainer.global_step, Path(best.best_model_path).name),
             "logs": logger.rows,
             "saved": saver.saved,
+            "inexact": [str(w.message) for w in caught if re.search("not (resume )?exact", str(w.message))],
         }
 
+    batches = itertools.count()
     return on_ranks(case["ranks"], run) if case["ranks"] > 1 else [run(0)]
 
 
 def check(case, folder):
+    """Interrupts a run twice, and compares its end and all that it logged with the uninterrupted run's."""
     whole = fit(case, folder, seed=1)
-    index = int(case["resume_at"] * len(whole[0]["saved"]))
-    for rank, resumed in zip(whole, fit(case, folder, 2, whole[0]["saved"][index][0])):
-        assert resumed["end"] == rank["end"]
-        rest = rank["logs"][rank["saved"][index][1] :]
-        was_finished = index == len(rank["saved"]) - 1 and len(rest) == 1  # such a `fit` returns at once
-        assert resumed["logs"] == rest or (was_finished and not resumed["logs"])
+    logs = [[] for _ in whole]
+    path = None
+    for number, (kind, when) in enumerate(case["interrupts"]):
+        after = int(when * 12) if kind == "exception" else None
+        ranks = whole if path is None and after is None else fit(case, folder, number + 1, path, interrupt_after=after)
+        assert not any(rank["inexact"] for rank in ranks), ranks[0]["inexact"]
+        if ranks[0]["saved"]:
+            index = int(when * len(ranks[0]["saved"]))
+            path = ranks[0]["saved"][index][0]
+            logs = [rows + rank["logs"][: rank["saved"][index][1]] for rows, rank in zip(logs, ranks)]
+    for expected, rows, resumed in zip(whole, logs, fit(case, folder, 3, path)):
+        assert not resumed["inexact"], resumed["inexact"]
+        was_finished = not resumed["logs"] and rows == expected["logs"][:-1]  # such a `fit` returns at once
+        for found, row in () if was_finished else itertools.zip_longest(rows + resumed["logs"], expected["logs"]):
+            assert found == row, (len(rows), found, row)
+        assert resumed["end"] == expected["end"]

@@ -117,13 +117,18 @@ def test_same_loader_object_with_persistent_workers():
     assert sorted(model.order(0)) == sorted(model.order(1)) == list(range(64))
 
 
-def test_endless_sampler():
+@pytest.mark.parametrize(("announced", "sizes"), [(False, [8] * 4 + [5] * 2), (True, [8] * 3 + [5] * 3)])
+def test_endless_sampler(announced, sizes):
+    """It is read one batch ahead, which only a recorded order can take back."""
+
     class Endless(Sampler):
         def __iter__(self):
             return (index % 64 for index in itertools.count())
 
     model = Resizing({3: 5}, loader=lambda m: DataLoader(range(64), m.batch_size, sampler=Endless()))
-    assert fit(model, max_steps=6).order() == list(range(39))
+    announce = LambdaCallback(on_train_start=lambda trainer, _: trainer.reload_dataloaders())
+    fit(model, max_steps=6, callbacks=[announce] if announced else [])
+    assert (model.sizes(), model.order()) == (sizes, list(range(sum(sizes))))
 
 
 def test_two_ranks_keep_their_shards(tmp_path):
@@ -206,6 +211,21 @@ def test_validation_loader_is_reloaded_only_on_request():
     assert [len(event[-1]) for event in model.events if event[0] == "val"] == [2, 4, 4]
 
 
+@pytest.mark.parametrize(("val", "sizes"), [(False, [32] * 2), (True, [4] * 16)])
+def test_validation_loader_that_was_passed_stays_whole(val, sizes):
+    class Passed(TracedModel):
+        def on_train_epoch_start(self):
+            self.batch_size = 4
+            self.trainer.reload_dataloaders(val=val)
+
+        def validation_step(self, batch, batch_idx):
+            found.append(len(batch))
+
+    found = []
+    quiet_trainer(max_epochs=1).fit(Passed(), DataLoader(range(64), 32), DataLoader(range(64), 32))
+    assert found == sizes
+
+
 class SizedStream(Stream):
     def __len__(self):
         return self.samples
@@ -265,9 +285,9 @@ class OwnGenerator(PythonShuffle):
         yield from self.indices
 
 
-@pytest.mark.parametrize(("sampler", "workers", "before"), [(OwnGenerator, 1, 1), (Unseeded, 0, 1), (Unseeded, 1, 3)])
+@pytest.mark.parametrize(("sampler", "workers", "before"), [(OwnGenerator, 1, 3), (Unseeded, 0, 1), (Unseeded, 1, 3)])
 def test_order_that_no_global_seed_gives(sampler, workers, before):
-    """What workers were given of an order that cannot be drawn again is trained on at the old size."""
+    """What workers were given of an order that was not recorded is trained on at the old size."""
     model = Resizing(
         {1: 4}, loader=lambda m: DataLoader(range(64), m.batch_size, sampler=sampler(64), num_workers=workers)
     )

@@ -9,9 +9,10 @@
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from lightning.pytorch.callbacks import Callback, LambdaCallback, ModelCheckpoint
-from tests_pytorch.helpers.traced import TracedModel, quiet_trainer
+from tests_pytorch.helpers.traced import Stream, TracedModel, quiet_trainer
 
 
 class Collecting(TracedModel):
@@ -58,6 +59,42 @@ def test_error_after_a_batch_has_run_is_raised(tmp_path):
         saving(tmp_path, LambdaCallback(on_train_epoch_end=lambda *_: 1 / 0)).fit(
             TracedModel(), ckpt_path=tmp_path / "step=7.ckpt"
         )
+
+
+@pytest.mark.parametrize(
+    "error", [OSError("No space left on device"), RuntimeError("[enforce fail] unexpected pos"), MemoryError()]
+)
+def test_error_that_no_missing_batch_explains_is_raised(tmp_path, error):
+    def export(*_):
+        raise error
+
+    saving(tmp_path, every_n_train_steps=8).fit(TracedModel())
+    with pytest.raises(type(error)):
+        saving(tmp_path, LambdaCallback(on_train_epoch_end=export)).fit(
+            TracedModel(), ckpt_path=tmp_path / "step=8.ckpt"
+        )
+
+
+@pytest.mark.parametrize("collect", [torch.stack, torch.cat, lambda outputs: torch.tensor(outputs).max(), max])
+def test_reduction_over_no_outputs_is_forgiven(tmp_path, collect):
+    saving(tmp_path, every_n_train_steps=8).fit(TracedModel())
+    reduce = LambdaCallback(on_train_epoch_end=lambda trainer, _: trainer.current_epoch or collect([]))
+    with pytest.warns(UserWarning, match="training goes on"):
+        saving(tmp_path, reduce).fit(TracedModel(), ckpt_path=tmp_path / "step=8.ckpt")
+
+
+def test_dataloader_iter_on_a_stream_does_not_repeat_its_epoch(tmp_path):
+    class Fetching(TracedModel):
+        def training_step(self, dataloader_iter):
+            return super().training_step(*next(dataloader_iter)[:2])
+
+    def model():
+        return Fetching(loader=lambda _: DataLoader(Stream(8), 2))
+
+    saving(tmp_path, save_on_train_epoch_end=True).fit(model())
+    resumed = model()
+    saving(tmp_path).fit(resumed, ckpt_path=tmp_path / "step=4.ckpt")
+    assert (resumed.order(0), resumed.order(1)) == ([], list(range(8)))
 
 
 def test_epoch_that_was_cut_short_is_announced_again(tmp_path):

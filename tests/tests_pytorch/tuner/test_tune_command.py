@@ -133,3 +133,8 @@ def test_subclass_keeps_its_own_use_of_the_name():
 
     for cli in (Flag, Method, Fewer):
         assert "tune" not in cli(Model, Data, args=["fit", "--config=config.yaml"])._subcommand_parsers
+
+
+def test_config_that_resumes_from_the_last_checkpoint(tmp_path):
+    fit = tune_and_fit(LightningCLI, (Model, Data), "--ckpt_path=last", "--tune.lr_find=false")
+    assert (fit.config.fit.ckpt_path, fit.model.used[0]) == ("last", 16)

@@ -27,13 +27,17 @@ def lists(batches):
 
 
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
-@pytest.mark.parametrize(("workers", "first_undrawn"), [(0, 2), (1, 6)])
-def test_undrawn_batches_are_still_yielded(kind, workers, first_undrawn):
-    iterator = iter(kind(range(10), 2, num_workers=workers))
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize(("workers", "in_flight"), [(0, 0), (1, 2)])
+def test_undrawn_indices_can_be_taken_and_given_back(kind, workers, in_flight, drop_last):
+    iterator = iter(kind(range(11), 2, num_workers=workers, drop_last=drop_last))
     next(iterator)
-    assert sum(internals._undrawn_batches(iterator), []) == list(range(first_undrawn, 10))
-    assert sum(lists(iterator), []) == list(range(2, 10))
-    assert internals._undrawn_batches(iter([])) is None
+    assert internals._batches_in_flight(iterator) == in_flight
+    undrawn = list(internals._undrawn_indices(iterator, is_batched=True))
+    assert undrawn == list(range(2 + 2 * in_flight, 11))
+    internals._set_undrawn(iterator, BatchSampler(undrawn, 2, False))
+    assert sum(lists(iterator), []) == list(range(2, 11))
+    assert internals._undrawn_indices(iter([]), is_batched=True) is None
 
 
 def test_iterator_draws_one_seed():

@@ -67,15 +67,15 @@ class _AccumulationWindow:
     def state(self) -> _WindowState:
         return _WindowState(self.start, self.size, self._initial_size or self.size, self.weight, self.scale)
 
-    def load(self, state: _WindowState, keeps_size: bool) -> None:
-        """Goes on with the saved window.
-
-        Its size comes back if ``keeps_size``, or if it was the run itself that had changed it.
-
-        """
-        self.resize(state.size if keeps_size or self.size == state.initial_size else self.size, state.start)
+    def load(self, state: _WindowState, with_size: bool) -> None:
+        self.resize(state.size if with_size else self.size, state.start)
         self.weight = state.weight
         self.scale = state.scale
+
+    def restore_size(self, state: _WindowState) -> None:
+        """Brings back a size that the saved run had changed by itself, unless this run was given another."""
+        if self.size == self._initial_size == state.initial_size:
+            self.resize(state.size, self.start)
 
     def realign(self, state: _WindowState) -> bool:
         """Counts windows from the resumed batch on, if their size is not the saved one.

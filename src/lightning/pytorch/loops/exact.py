@@ -131,7 +131,7 @@ class _ExactRun:
     def _savers(self) -> list[Any]:
         return [callback for callback in self._trainer.callbacks if isinstance(callback, pl.callbacks.ModelCheckpoint)]
 
-    def _present_state(self, modes: dict[Any, bool]) -> _Run:
+    def _present_state(self, modes: dict[str, bool]) -> _Run:
         """Returns the part of the state that a batch changes."""
         trainer = self._trainer
         initial = self._initial or module_state._InitialModel(trainer.lightning_module)
@@ -349,6 +349,8 @@ class _ExactRun:
             connector.update_train_step_metrics()
         elif hook == "on_validation_end":
             self._call_later_savers(hook)
+            if is_overridden("on_validation_model_train", self._trainer.lightning_module):
+                self._trainer.lightning_module.on_validation_model_train()
 
     def resume_between_epochs(self) -> None:
         if self._restore() != "on_train_epoch_end":

@@ -140,13 +140,15 @@ class _Resume:
         if self._loop._data_fetcher is None:
             return
         if (window := self.position.own.window) is not None:
-            self._epoch_loop._window.load(window, keeps_size=self.position.record.pending_accumulation is not None)
+            self._epoch_loop._window.load(window, with_size=self.position.record.pending_accumulation is not None)
             self._loop._position.pending_accumulation = self.position.record.pending_accumulation
         has_rest = self._batches.current.processed > 0 and not self._was_last_batch
         if self.mid_epoch and (has_rest or self.position.has_places):
             self.position.seek(epoch, has_rest or self._batch_in_flight)
 
     def before_epoch(self) -> None:
+        if self._run is not None and self.position.own.window is not None:
+            self._epoch_loop._window.restore_size(self.position.own.window)
         if self._exact is not None and not self.mid_epoch:
             self._exact.check(was_cut_short=False)
             self._exact.resume_between_epochs()

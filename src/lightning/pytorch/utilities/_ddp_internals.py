@@ -108,6 +108,7 @@ def _reduce_gradients(ddp: Any) -> None:
 
 
 def _broadcast_buffers(ddp: Any) -> None:
-    """As DDP does in the first forward pass after a training step."""
-    if isinstance(ddp, DistributedDataParallel) and ddp.require_forward_param_sync:
-        _through_the_wrapper(ddp, lambda _: None)
+    """As DDP does in the first forward pass after an optimizer step."""
+    if isinstance(ddp, DistributedDataParallel) and ddp.will_sync_module_buffers():
+        with torch.no_grad():
+            _through_the_wrapper(ddp, lambda _: None)

@@ -165,7 +165,7 @@ class _SavedPosition:
         if not (self.has_places or is_reshared):
             self._follow_loaded_states()
             return
-        self.load_sampler_states()
+        self.load_sampler_states(in_mid_pass=True)
         for part in position.parts:
             _set_sampler_epoch(part.loader, epoch)
         places = self._reshared_places() if is_reshared else self._own_places()
@@ -274,14 +274,17 @@ class _SavedPosition:
         if is_resized:
             position.set_length(position.consumed() + position.combine(lefts))
 
-    def load_sampler_states(self) -> None:
+    def load_sampler_states(self, in_mid_pass: bool = False) -> None:
         """Sets the generators and samplers, on which the orders of later passes depend."""
         for part, generators in zip(self._position.parts, self.own.generators or []):
             part.set_generator_states(generators)
         saved_lengths = self.own.run and self.own.run.dataset_lengths
         if not self.is_own or saved_lengths not in (None, self._position.dataset_lengths):
             return  # they would hold another rank's share, or the indices of another dataset
-        for part, states in zip(self._position.indexed, self.own.samplers or []):
+        places = (place for place in self.own.places or [] if isinstance(place, _IndexedPlace))
+        for part, place, states in zip(self._position.indexed, places, self.own.samplers or []):
+            if in_mid_pass and place.pass_start is not None:
+                continue  # running the pass again brings the sampler there
             if (reason := self._position.samplers.load(part.sampler, states)) and self.own.run is not None:
                 self.reasons.append(reason)
 

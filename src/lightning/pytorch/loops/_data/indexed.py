@@ -204,7 +204,7 @@ class _IndexedPosition(_Position):
 
     def finish_drawing(self) -> None:
         """A ``RandomSampler`` that runs to its end draws once more, which the orders of later epochs depend on."""
-        if orders._own_generator(self.sampler) is not None and self._reach() > len(self.sampler):
+        if orders._own_generator(self.sampler) is not None and self._reach() > (sized_len(self.sampler) or math.inf):
             deque(self._drawing, maxlen=0)
 
     @override

@@ -223,7 +223,7 @@ def _gather_ranks(trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
     if record is None or trainer.world_size == 1 or trainer.interrupted or not _distributed_is_initialized():
         return
     # unpickling another rank's CUDA tensor would open a context on that rank's GPU
-    own = apply_to_collection(record["ranks"], Tensor, Tensor.cpu)
+    own = apply_to_collection(record["ranks"], Tensor, lambda tensor: tensor.cpu())
     gathered: Any = [None] * trainer.world_size if trainer.is_global_zero else None
     torch.distributed.gather_object(own, gathered, dst=0)
     record["ranks"] = {rank: position for part in gathered or [own] for rank, position in part.items()}

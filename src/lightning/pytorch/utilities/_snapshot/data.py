@@ -75,7 +75,8 @@ class _Walk:
         elif isinstance(value, (list, tuple, dict, deque, set)):
             if is_owned and type(value) in (list, dict, deque, set) and len(value) <= _MOST_COPIED_ITEMS:
                 yield value
-            if len(value) <= _MOST_SEARCHED_ITEMS:
+            is_sampler = inspect.isfunction(type(value).__iter__)  # iterating would run the user's code
+            if len(value) <= _MOST_SEARCHED_ITEMS and not is_sampler:
                 for item in list(value.values() if isinstance(value, dict) else value):
                     yield from self._visit(item, False, is_owned, depth)
         elif (attributes := _attributes(value)) is not None:

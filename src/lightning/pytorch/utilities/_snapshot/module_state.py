@@ -47,9 +47,9 @@ class _InitialModel:
         large = {name: buffer for name, buffer in _non_persistent_buffers(model).items() if not _is_small(buffer)}
         self._fingerprints = {name: _fingerprint(_local(buffer)) for name, buffer in large.items()}
 
-    def changed_training(self, modes: dict[Module, bool]) -> dict[str, bool]:
+    def changed_training(self, modes: dict[str, bool]) -> dict[str, bool]:
         """``modes`` overrides those of the modules, while a validation run has them in eval mode."""
-        present = {name: modes.get(module, module.training) for name, module in self._model.named_modules()}
+        present = {name: modes.get(name, module.training) for name, module in self._model.named_modules()}
         return {name: mode for name, mode in present.items() if mode != self._training.get(name)}
 
     def changed_requires_grad(self) -> dict[str, bool]:

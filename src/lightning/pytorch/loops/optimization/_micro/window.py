@@ -21,7 +21,7 @@ from lightning.pytorch.loops.optimization._micro.part_size import _even_size
 from lightning.pytorch.loops.optimization._micro.parts import _join, _Part, _weighted_mean
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.trainer import call
-from lightning.pytorch.utilities._ddp_internals import _reduce_gradients, _wrapper_bypassed
+from lightning.pytorch.utilities._ddp_internals import _broadcast_buffers, _reduce_gradients, _wrapper_bypassed
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory, _may_be_out_of_memory
 from lightning.pytorch.utilities._snapshot.module_state import _load_gradients, _unspent_gradients
 from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
@@ -60,6 +60,7 @@ class _Window:
         self._window = trainer.fit_loop.epoch_loop._window
         self._done: list[_Batch] = []
         self._are_gradients_spoiled = False
+        self._may_probe = is_new  # a failed probe later on would have the window's batches run again
         # gradients whose batches cannot run again: a checkpoint's, or those of an earlier call of LBFGS's closure
         self._base = {} if is_new or not stage.retries else _unspent_gradients(trainer.lightning_module)
         if is_new:
@@ -70,9 +71,11 @@ class _Window:
         trainer, stage = self._trainer, self._stage
         samples = stage.samples(kwargs["batch"])
         weight = self._weigh(stage.parts(kwargs["batch"], samples, max(samples, 1))) if stage.has_weights else 0.0
+        _broadcast_buffers(trainer.model)
         batch = _Batch(kwargs, samples, stage.snapshot())
         with _wrapper_bypassed(trainer.strategy):
-            parts, results, logs = stage.until_it_fits(samples, partial(self._attempt, batch), may_probe=not self._done)
+            parts, results, logs = stage.until_it_fits(samples, partial(self._attempt, batch), self._may_probe)
+        self._may_probe = False
         logs.release()
         if self._window.weighed_batch != trainer.fit_loop.total_batch_idx:  # LBFGS runs a batch several times
             self._window.weighed_batch = trainer.fit_loop.total_batch_idx

@@ -1,0 +1,76 @@
+"""Runs the Python snippets of the README and the docs, each page in a namespace of its own."""
+
+import multiprocessing
+import re
+import textwrap
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import lightning.pytorch as pl
+from tests_pytorch.helpers.traced import Stream
+from upstream import ROOT
+
+PAGES = [
+    page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if "```python" in page.read_text()
+]
+
+
+class Model(pl.LightningModule):
+    def __init__(self, fails_at=None):
+        super().__init__()
+        self.layer = torch.nn.Linear(32, 1)
+        self.batch_size = 4
+        self.lr = 0.01
+        self.fails_at = fails_at
+        self.steps = []
+
+    def train_dataloader(self):
+        return DataLoader(torch.rand(64, 32), self.batch_size)
+
+    def training_step(self, batch):
+        if self.global_step == self.fails_at:
+            raise InterruptedError
+        self.steps.append(self.global_step)
+        return (self.layer(batch) - 3).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.lr)
+
+
+def run(snippets, monkeypatch, model, steps):
+    """A snippet's Trainer is cut to ``steps``."""
+
+    class Short(pl.Trainer):
+        def __init__(self, **flags):
+            super().__init__(**{**flags, "max_steps": steps, "accelerator": "cpu", "enable_progress_bar": False})
+
+    monkeypatch.setattr(pl, "Trainer", Short)
+    namespace = {"torch": torch, "Trainer": Short, "trainer": Short(), "model": model, "stream": Stream(8)}
+    for snippet in snippets:
+        exec(textwrap.dedent(snippet), namespace)  # noqa: S102
+    return namespace
+
+
+def snippets_of(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_snippets_run(page, monkeypatch):
+    pytest.importorskip("matplotlib")
+    run(snippets_of(page), monkeypatch, Model(), steps=2)["trainer"].fit(model := Model())
+    assert model.global_step == 2
+
+
+def test_first_snippet_on_resuming_resumes_in_a_second_process(monkeypatch):
+    def crash():
+        with pytest.raises(InterruptedError):
+            run(first, monkeypatch, Model(fails_at=501), steps=503)
+
+    first = snippets_of(ROOT / "docs" / "resuming.md")[:1]
+    process = multiprocessing.get_context("fork").Process(target=crash)
+    process.start()
+    process.join()
+    assert run(first, monkeypatch, Model(), steps=503)["model"].steps == [500, 501, 502]
