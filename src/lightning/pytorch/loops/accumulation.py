@@ -23,10 +23,11 @@ class _WindowState:
     initial_size: int  # and when that `fit` began
     weight: float
     scale: float
+    skipped: float = 0.0
 
     def __post_init__(self) -> None:
         _require_counts(self, "size", "initial_size", least=1)
-        _require_counts(self, "weight", "scale")
+        _require_counts(self, "weight", "scale", "skipped")
 
 
 class _AccumulationWindow:
@@ -37,6 +38,7 @@ class _AccumulationWindow:
         self.start = 0  # the batch of this epoch from which windows are counted
         self.weight = 0.0  # the sum of `micro_batch_weight` over the window's batches so far
         self.scale = 0.0  # what their losses were divided by, since that sum is known only at the window's end
+        self.skipped = 0.0  # how many of its batches returned no loss, as a mean over the ranks
         self.weighed_batch: Optional[int] = None  # the latest that `weight` includes
         self._initial_size: Optional[int] = None
 
@@ -60,17 +62,24 @@ class _AccumulationWindow:
     def on_run_start(self) -> None:
         self._initial_size = self.size
 
+    def clear(self) -> None:
+        self.weight = self.scale = self.skipped = 0.0
+        self.weighed_batch = None
+
     def resize(self, size: int, start: int) -> None:
         self._loop.trainer.accumulate_grad_batches = size
         self.start = start
 
     def state(self) -> _WindowState:
-        return _WindowState(self.start, self.size, self._initial_size or self.size, self.weight, self.scale)
+        return _WindowState(
+            self.start, self.size, self._initial_size or self.size, self.weight, self.scale, self.skipped
+        )
 
     def load(self, state: _WindowState, with_size: bool) -> None:
         self.resize(state.size if with_size else self.size, state.start)
         self.weight = state.weight
         self.scale = state.scale
+        self.skipped = state.skipped
 
     def restore_size(self, state: _WindowState) -> None:
         """Brings back a size that the saved run had changed by itself, unless this run was given another."""

@@ -9,7 +9,9 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, MutableMapping, Sequence
+import inspect
+from collections import deque
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from enum import Enum
 from numbers import Number
 from pathlib import PurePath
@@ -18,8 +20,14 @@ from typing import Any, Callable, Optional
 import torch
 from lightning_utilities.core.apply_func import is_dataclass_instance, is_namedtuple
 from torch.utils._pytree import SUPPORTED_NODES, _get_node_type
+from torch.utils.data import DataLoader, Dataset
+
+from lightning.pytorch.utilities._plain_data import _is_numpy
 
 _SHARED = (type(None), Number, str, bytes, Enum, PurePath, torch.device, torch.dtype)  # by all samples of a batch
+_SCALARS = frozenset((type(None), bool, int, float, str, bytes))
+_MOST_VISITED = 4096  # items of one container. A longer one is taken for data that holds no further objects
+_MOST_CHANNELS = 4
 _REMEDY = "Give every field the batch as its first dimension, or batch in the dataset and pass `batch_size=None`."
 
 
@@ -86,6 +94,57 @@ def _is_list(node: Any) -> bool:
     return isinstance(node, (list, tuple)) and not is_namedtuple(node)
 
 
+def _contents(*values: Any, into_objects: bool = True) -> Iterator[Any]:
+    """Yields ``values`` and all that they hold, each once, whatever its layout.
+
+    An object's attributes come as their dict. Numbers and strings inside a container are left out.
+
+    """
+    seen = set()
+    waiting = [(value, 0) for value in values]
+    while waiting:
+        node, depth = waiting.pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        yield node
+        if isinstance(node, torch.Tensor) or depth > 8:
+            continue
+        if isinstance(node, dict):
+            items: Any = dict.values(node)
+        elif isinstance(node, (list, tuple, deque)):
+            items = node if node and not (type(node[0]) in _SCALARS and type(node[-1]) in _SCALARS) else ()
+        else:
+            items = (vars(node),) if into_objects and _holds_data(node) else ()
+        if len(items) <= _MOST_VISITED:
+            waiting += [(item, depth + 1) for item in items if type(item) not in _SCALARS]
+
+
+def _holds_data(value: Any) -> bool:
+    is_code = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
+    is_foreign = isinstance(value, (torch.nn.Module, Dataset, DataLoader, Enum))
+    return isinstance(getattr(value, "__dict__", None), dict) and not (is_code or is_foreign)
+
+
+def _data_size(value: Any) -> int:
+    """Returns how many numbers and characters a sample or a batch holds."""
+    size = 0
+    for node in _contents(value):
+        if isinstance(node, torch.Tensor):
+            size += node.numel()
+        elif _is_numpy(node):
+            size += node.size
+        elif isinstance(node, (str, bytes)):
+            size += len(node)
+        elif isinstance(node, (list, tuple, dict)):
+            items = node.values() if isinstance(node, dict) else node
+            is_numbers = isinstance(node, list) and len(node) > 16 and type(node[0]) in (int, float)
+            size += len(node) + (
+                0 if is_numbers else sum(len(item) for item in items if isinstance(item, (str, bytes)))
+            )
+    return size
+
+
 def _leading_size(batch: Any) -> Optional[int]:
     """The length of the first field, which is cheap to find and is the batch size in a usual batch."""
     while not isinstance(batch, torch.Tensor):
@@ -120,32 +179,68 @@ def _possible_sizes(node: Any) -> Optional[set[int]]:
 
 
 class _Layout:
-    """Which parts of a batch run over its samples. It is learned from one batch, since a list is ambiguous.
+    """Which fields of a batch run over its samples. A list may hold either fields or one item for each sample.
 
     Args:
-        batch: A collated batch.
-        size_hint: The size that the batch is expected to have, if a list may hold one entry for each sample.
+        sample_lists: The paths of the lists that hold one item for each sample.
 
     """
 
-    def __init__(self, batch: Any, size_hint: Optional[int] = None) -> None:
-        self._sample_lists: set[str] = set()
+    def __init__(self, sample_lists: set[str]) -> None:
+        self._sample_lists = sample_lists
+
+    @classmethod
+    def of_fields(cls, batch: Any) -> "_Layout":
+        """For a batch of ``default_collate``, in which only strings are left in lists of samples."""
+        return cls({path for path, node in _lists(batch) if not _holds_sized(node)})
+
+    @classmethod
+    def from_doubling(cls, batch: Any, doubled: Any) -> "_Layout":
+        """Learns from what the ``collate_fn`` makes of the same samples twice over."""
+        lengths = {path: len(node) for path, node in _lists(doubled)}
+        layout = cls({path for path, node in _lists(batch) if lengths.get(path) == 2 * len(node)})
+
+        def check(path: str, nodes: Sequence[Any]) -> None:
+            if len(nodes[1]) == len(nodes[0]):
+                raise ValueError(f"`{path}` does not have the samples as its first dimension. {_REMEDY}")
+
+        layout._map(check, [batch, doubled], compares_shared=False, rebuilds=False)
+        return layout
+
+    @classmethod
+    def from_shapes(cls, batch: Any, size_hint: Optional[int], is_strict: bool) -> "_Layout":
+        """For a batch whose making is unknown.
+
+        Args:
+            batch: A collated batch.
+            size_hint: The size that the batch is expected to have.
+            is_strict: Whether to raise where the shapes allow two readings.
+
+        """
         sizes = _possible_sizes(batch) or set()
         preferred = (size_hint, _leading_size(batch), *sorted(sizes, reverse=True))
-        self._learn(batch, "batch", next((size for size in preferred if size in sizes), None))
+        size = next((size for size in preferred if size in sizes), None)
+        sample_lists: set[str] = set()
+        for path, node in _lists(batch):
+            if any(path.startswith(f"{outer}[") for outer in sample_lists):
+                continue
+            known = [sizes for sizes in map(_possible_sizes, node) if sizes is not None]
+            if not known or (len(node) == size and any(size not in sizes for sizes in known)):
+                sample_lists.add(path)
+            elif is_strict and size is not None and len(node) in sizes and len(node) in (_possible_sizes(node) or ()):
+                # more rows than an image has channels, in fewer items than that, are fields
+                if size != size_hint and size <= max(len(node), _MOST_CHANNELS) or len(node) == size:
+                    raise ValueError(f"`{path}` may hold {len(node)} samples, or {len(node)} fields of {size} samples.")
+        return cls(sample_lists)
 
-    def _learn(self, node: Any, path: str, size: Optional[int]) -> None:
-        fields = None if _is_array(node) else _fields(node)
-        if not fields:
-            return
-        known = [sizes for sizes in map(_possible_sizes, fields.values()) if sizes is not None]
-        if _is_list(node) and (not known or (len(node) == size and any(size not in sizes for sizes in known))):
-            self._sample_lists.add(path)
-            return
-        for key, value in fields.items():
-            self._learn(value, f"{path}[{key!r}]", size)
-
-    def _map(self, apply: Callable[[str, Sequence[Any]], Any], nodes: Sequence[Any], path: str = "batch") -> Any:
+    def _map(
+        self,
+        apply: Callable[[str, Sequence[Any]], Any],
+        nodes: Sequence[Any],
+        path: str = "batch",
+        compares_shared: bool = True,
+        rebuilds: bool = True,
+    ) -> Any:
         """Calls ``apply`` with each field that runs over samples, taken from all ``nodes``, and keeps the rest."""
         first = nodes[0]
         if all(map(_is_array, nodes)) or (path in self._sample_lists and all(map(_is_list, nodes))):
@@ -157,12 +252,25 @@ class _Layout:
                 " Make the `collate_fn` return the same fields every time, padded to a fixed length."
             )
         if children[0] and (opened := _open(first)) is not None:
-            return opened.rebuild([
-                self._map(apply, [c[key] for c in children], f"{path}[{key!r}]") for key in children[0]
-            ])
-        if any(node is not first and (_is_array(node) or _is_array(first) or node != first) for node in nodes):
+            values = [
+                self._map(apply, [fields[key] for fields in children], f"{path}[{key!r}]", compares_shared, rebuilds)
+                for key in children[0]
+            ]
+            return opened.rebuild(values) if rebuilds else None
+        differ = (node is not first and (_is_array(node) or _is_array(first) or node != first) for node in nodes)
+        if compares_shared and any(differ):
             raise ValueError(f"`{path}` is one value for a whole batch, and differs between two batches. {_REMEDY}")
         return first
+
+    def shapes(self, batch: Any) -> dict[str, tuple[int, ...]]:
+        """Returns the shape of each field that runs over samples."""
+        found: dict[str, tuple[int, ...]] = {}
+
+        def note(path: str, nodes: Sequence[Any]) -> None:
+            found[path] = tuple(nodes[0].shape) if _is_array(nodes[0]) else (len(nodes[0]),)
+
+        self._map(note, [batch], rebuilds=False)
+        return found
 
     def size(self, batch: Any, is_strict: bool = False) -> int:
         """``is_strict`` refuses an object that may hold samples in a way of its own, instead of passing it on
@@ -170,7 +278,8 @@ class _Layout:
         if is_strict and (opaque := self._opaque(batch, "batch")):
             raise ValueError(f"`{opaque[0]}` is a `{opaque[1]}`, whose samples cannot be told.")
         sizes: dict[int, str] = {}
-        self._map(lambda path, nodes: sizes.setdefault(len(nodes[0]), path) and nodes[0], [batch])
+        for path, shape in self.shapes(batch).items():
+            sizes.setdefault(shape[0], path)
         if len(sizes) != 1:
             found = ", ".join(f"`{path}` has {size}" for size, path in sizes.items()) or "it holds no tensor or list"
             remedy = "" if is_strict else f" {_REMEDY}"
@@ -184,11 +293,34 @@ class _Layout:
             return path, type(node).__name__
         return next(filter(None, (self._opaque(value, f"{path}[{key!r}]") for key, value in fields.items())), None)
 
-    def cut(self, batch: Any, start: int, stop: int) -> Any:
-        return self._map(lambda _, nodes: nodes[0][start:stop], [batch])
+    def take(self, batch: Any, indices: Sequence[int]) -> Any:
+        return self._map(lambda _, nodes: _select(nodes[0], indices), [batch])
 
     def join(self, batches: Sequence[Any]) -> Any:
         return self._map(_concatenate, batches)
+
+
+def _select(field: Any, indices: Sequence[int]) -> Any:
+    """A ``range`` of a dense array gives a view."""
+    if isinstance(field, torch.Tensor) and field.layout != torch.strided:
+        rows = field.to_sparse_coo().index_select(0, torch.tensor(indices, device=field.device))
+        return rows if field.is_sparse else rows.to_sparse(layout=field.layout)
+    if isinstance(indices, range):
+        return field[indices.start : indices.stop]
+    return type(field)(field[index] for index in indices) if _is_list(field) else field[list(indices)]
+
+
+def _lists(node: Any, path: str = "batch") -> Iterator[tuple[str, Any]]:
+    """Yields the lists and tuples in a batch, the outer ones first."""
+    if _is_list(node) and node:
+        yield path, node
+    for key, value in (({} if _is_array(node) else _fields(node)) or {}).items():
+        if type(value) not in _SCALARS:
+            yield from _lists(value, f"{path}[{key!r}]")
+
+
+def _holds_sized(node: Any) -> bool:
+    return any(_possible_sizes(item) is not None for item in node)
 
 
 def _concatenate(path: str, parts: Sequence[Any]) -> Any:

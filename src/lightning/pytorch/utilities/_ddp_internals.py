@@ -9,7 +9,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, Optional
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -82,15 +82,23 @@ def _wrapper_bypassed(strategy: "pl.strategies.Strategy") -> Iterator[None]:
 
 
 class _Reach(torch.autograd.Function):
-    """Its backward pass reaches the parameters and adds nothing, which has DDP take the gradients that they hold."""
+    """Its backward pass adds zeros to the gradients, which has DDP reduce what they hold.
+
+    For an undefined gradient, autograd would not make the side stream on which DDP was built wait for the current one.
+    The copy into the buckets could then race with earlier writes to the gradients.
+
+    """
 
     @staticmethod
     def forward(ctx: Any, *parameters: torch.Tensor) -> torch.Tensor:
+        ctx.parameters = parameters
         return parameters[0].new_zeros(())
 
     @staticmethod
-    def backward(ctx: Any, _: Any) -> tuple[None, ...]:
-        return (None,) * len(ctx.needs_input_grad)
+    def backward(ctx: Any, _: Any) -> tuple[Optional[torch.Tensor], ...]:
+        return tuple(
+            None if p.grad is None or p.grad.is_sparse else p.grad.new_zeros(()).expand_as(p) for p in ctx.parameters
+        )
 
 
 def _through_the_wrapper(ddp: DistributedDataParallel, forward: Callable[[Any], Any]) -> Any:

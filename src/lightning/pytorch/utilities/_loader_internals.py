@@ -12,6 +12,7 @@ Each function does nothing, or returns ``None``, for a loader that lacks them.
 """
 
 import inspect
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -20,6 +21,8 @@ from typing import Any, Optional
 
 import torch
 from torch.utils.data import DataLoader
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 
@@ -80,6 +83,25 @@ def _index_source(loader: DataLoader) -> Any:
 def _inner_sampler(sampler: Any) -> Any:
     """Returns the user's sampler, if the Trainer has wrapped it for several ranks."""
     return sampler.dataset._sampler if type(sampler) is DistributedSamplerWrapper else sampler
+
+
+def _indices_being_collated() -> Any:
+    """Called from a ``collate_fn``, it returns the indices of its samples, if a loader's fetcher has called that."""
+    caller = sys._getframe(2).f_locals
+    return caller.get("possibly_batched_index") if "Map" in type(caller.get("self")).__name__ else None
+
+
+def _load_samples(dataset: Any, indices: Any) -> Any:
+    return _MapDatasetFetcher(dataset, True, lambda samples: samples, False).fetch(indices)
+
+
+def _pinned(batch: Any) -> Any:
+    """Pins a batch as a loader does.
+
+    Doing so again gives the same tensors.
+
+    """
+    return pin_memory(batch)
 
 
 def _batches_in_flight(iterator: Any) -> int:

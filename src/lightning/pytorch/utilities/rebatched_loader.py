@@ -21,7 +21,10 @@ from torch.utils.data import default_collate
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.utilities._arguments import _flag
 from lightning.pytorch.utilities._batch import _Layout
+from lightning.pytorch.utilities._collator import _Collator
+from lightning.pytorch.utilities._plain_data import _fingerprint
 from lightning.pytorch.utilities._records import _dump_record, _load_record, _require_counts
+from lightning.pytorch.utilities._snapshot.generators import _RandomState
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
@@ -73,7 +76,7 @@ class RebatchedLoader(Iterable):
 
     """
 
-    _OWN = ("loader", "batch_size", "drop_last", "_held", "_skip", "_trainer")
+    _OWN = ("loader", "batch_size", "drop_last", "_held", "_skip", "_trainer", "_layout")
 
     def __new__(cls, loader: Any = None, *_: Any, **__: Any) -> "RebatchedLoader":
         # the Trainer takes any loader that has a `state_dict` for a resumable one
@@ -91,6 +94,7 @@ class RebatchedLoader(Iterable):
         self.drop_last = _flag("drop_last", drop_last)
         self._held: deque[_Held] = deque()
         self._skip = 0  # samples of the next inner batch that were yielded before the state was saved
+        self._layout: Optional[_Layout] = None
         self._trainer: Optional[weakref.ref[pl.Trainer]] = None
 
     def __getattr__(self, name: str) -> Any:
@@ -111,16 +115,16 @@ class RebatchedLoader(Iterable):
     def __iter__(self) -> Iterator[Any]:
         held: deque[_Held] = deque()
         skip, self._skip, self._held = self._skip, 0, held
-        inner, layout, count = iter(self.loader), None, 0
+        inner = self._inner_batches()
+        count = 0
         is_dry = False
         while True:
             while count < self.batch_size and not is_dry:
-                state = deepcopy(self.loader.state_dict()) if isinstance(self, _Stateful) else None
-                batch = next(inner, held)
+                state, batch = next(inner, (None, held))
                 is_dry = batch is held
-                if not is_dry and batch is not None:
-                    layout = layout or self._learn_layout(batch)
-                    size = layout.size(batch)
+                if not is_dry:
+                    assert self._layout is not None
+                    size = self._layout.size(batch)
                     if size > skip:
                         held.append(_Held(batch, skip, size, state))
                         count += size - skip
@@ -129,14 +133,49 @@ class RebatchedLoader(Iterable):
             if not self._all_ranks_go_on(has_batch, count):
                 held.clear()
                 return
-            assert layout is not None
+            assert self._layout is not None
             size = min(count, self.batch_size)
             count -= size
-            yield _take(held, size, layout)
+            yield _take(held, size, self._layout)
 
-    def _learn_layout(self, batch: Any) -> _Layout:
-        lists_hold_fields = getattr(self.loader, "collate_fn", None) is default_collate
-        return _Layout(batch, None if lists_hold_fields else getattr(self.loader, "batch_size", None))
+    def _inner_batches(self) -> Iterator[tuple[Optional[dict[str, Any]], Any]]:
+        """Yields each batch with the loader's state from before it, and learns the layout from the first."""
+        collator = None if self._layout else _Collator.install(self.loader, sends_above=0)
+        try:
+            inner = iter(self.loader)
+            while True:
+                state = deepcopy(self.loader.state_dict()) if isinstance(self, _Stateful) else None
+                if (batch := next(inner, inner)) is inner:
+                    return
+                if batch is None:
+                    continue
+                self._layout = self._layout or self._learn_layout(batch, collator)
+                if collator is not None:
+                    collator.uninstall(self.loader)
+                    collator = None
+                yield state, batch
+        finally:
+            if collator is not None:
+                collator.uninstall(self.loader)
+
+    def _learn_layout(self, batch: Any, collator: Optional[_Collator]) -> _Layout:
+        if getattr(self.loader, "collate_fn", None) is default_collate:
+            return _Layout.of_fields(batch)
+        origin = collator and collator.claim(batch)
+        if origin is None or (samples := origin.samples()) is None:
+            return _Layout.from_shapes(batch, getattr(self.loader, "batch_size", None), is_strict=False)
+        before = _RandomState()
+        doubled = origin.collate([*samples, *samples])
+        before.restore()
+        layout = _Layout.from_doubling(batch, doubled)
+        size = layout.size(batch)
+        has_rows_per_sample = size > len(samples) and size % len(samples) == 0
+        if has_rows_per_sample and _fingerprint(layout.take(doubled, range(size))) != _fingerprint(batch):
+            raise ValueError(
+                f"The `collate_fn` makes {size} rows of {len(samples)} samples, and a sample's rows are not next to each"
+                " other, so `RebatchedLoader` cannot cut them. Stack them along a new dimension."
+            )
+        return layout
 
     def _join_ranks(self, trainer: Optional["pl.Trainer"]) -> None:
         self._trainer = None if trainer is None else weakref.ref(trainer)
@@ -183,7 +222,7 @@ def _take(held: deque[_Held], size: int, layout: _Layout) -> Any:
         oldest = held[0]
         stop = min(oldest.size, oldest.start + size)
         is_whole = (oldest.start, stop) == (0, oldest.size)
-        parts.append(oldest.batch if is_whole else layout.cut(oldest.batch, oldest.start, stop))
+        parts.append(oldest.batch if is_whole else layout.take(oldest.batch, range(oldest.start, stop)))
         size, oldest.start = size - (stop - oldest.start), stop
         if stop == oldest.size:
             held.popleft()

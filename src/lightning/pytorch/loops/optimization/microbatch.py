@@ -7,26 +7,33 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Splits each batch into parts that fit in memory, for ``Trainer(micro_batch_size=...)``.
 
-The loops call it in three places: for a training batch, for an evaluation batch, and for a checkpoint.
+The loops hand it each dataloader and each batch, and ask it to run the step.
 
 """
 
+import math
+import weakref
 from collections import OrderedDict
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Optional
+from typing import TYPE_CHECKING, Any, Callable, Optional
 
 import torch
 from torch.optim import Optimizer
 
-from lightning.pytorch.loops.optimization._micro.attempts import _optimizer_step_explained, _Stage
-from lightning.pytorch.loops.optimization._micro.checks import _check_is_served, _parse_size
-from lightning.pytorch.loops.optimization._micro.parts import _join
+from lightning.pytorch.loops.optimization._micro.attempts import _explained, _Job, _names_in_parts, _Stage
+from lightning.pytorch.loops.optimization._micro.checks import _MANUAL, _check_is_served, _parse_size, _refusal
+from lightning.pytorch.loops.optimization._micro.in_parts import _Inputs, _run_in_parts
+from lightning.pytorch.loops.optimization._micro.parts import _Batch
+from lightning.pytorch.loops.optimization._micro.step_check import _Verdict
 from lightning.pytorch.loops.optimization._micro.window import _rescale_gradients, _Window
 from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
 from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities._batch import _leading_size
+from lightning.pytorch.utilities._collator import _NEVER, _Collator
 from lightning.pytorch.utilities._ddp_internals import _broadcast_buffers, _wrapper_bypassed
 from lightning.pytorch.utilities._records import _dump_record, _load_record
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -37,6 +44,7 @@ _KEY = "micro_batch_size"
 @dataclass
 class _SizesRecord:
     sizes: dict[str, int]  # by stage and dataloader
+    recompute_from: Optional[int] = None  # the amount of data from which a training batch's activations are recomputed
 
     def __post_init__(self) -> None:
         if min(self.sizes.values(), default=1) < 1:
@@ -46,6 +54,8 @@ class _SizesRecord:
 class _PartsClosure(Closure):
     """The parts have had their backward passes by the time that it returns."""
 
+    has_gradients: Optional[bool] = None  # known once the window has closed
+
     def closure(self, *args: Any, **kwargs: Any) -> ClosureResult:
         with torch.enable_grad():
             result = self._step_fn()
@@ -53,67 +63,131 @@ class _PartsClosure(Closure):
             self.warning_cache.warn("`training_step` returned `None` for every micro-batch, so the batch is skipped.")
         return result
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Optional[torch.Tensor]:
+        """Precision plugins take ``None`` to mean that there is no step, on which all ranks have to agree."""
+        loss = super().__call__(*args, **kwargs)
+        if self.has_gradients is None:
+            return loss
+        return None if not self.has_gradients else torch.zeros(()) if loss is None else loss
+
 
 class _MicroBatches:
     def __init__(self, trainer: "pl.Trainer", size: Any) -> None:
-        self._trainer, self._fixed = trainer, _parse_size(size)
+        self._trainer = trainer
+        self._fixed = _parse_size(size)
         self._stages: dict[str, _Stage] = {}  # one for each dataloader of each kind of run
-        self._loaders: dict[str, int] = {}
-        self._saved: dict[str, int] = {}
-        self._window: Optional[_Window] = None
+        self._saved = _SizesRecord({})
         self._latest = "train"
+        self._passes: dict[str, Any] = {}  # what tells each stage's pass from the next
+        self._batch: Optional[_Batch] = None
+        self._window: Optional[_Window] = None
+        self._tapped: list[tuple[Any, _Collator]] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_window": None}
+        return {**vars(self), "_window": None, "_batch": None, "_tapped": []}
 
     def for_a_trial(self) -> "_MicroBatches":
         """Starts from the sizes in use, and shares nothing."""
         twin = _MicroBatches(self._trainer, self._fixed or "auto")
-        twin._saved = self._split_sizes()
+        twin._saved = self._record()
+        twin._tapped = self._tapped
         return twin
 
     @property
     def size_in_use(self) -> Optional[int]:
         trainer = self._trainer
-        key = (
-            "train"
-            if trainer.state.fn == "fit" and not (trainer.validating or trainer.sanity_checking)
-            else self._latest
-        )
-        return self._stages[key].in_use if key in self._stages else self._fixed or self._saved.get(key)
+        is_training = trainer.state.fn == "fit" and not (trainer.validating or trainer.sanity_checking)
+        key = "train" if is_training else self._latest
+        return self._stages[key].in_use if key in self._stages else self._fixed or self._saved.sizes.get(key)
 
     def check(self) -> None:
         """Called as a run starts, once the model is complete."""
         _check_is_served(self._trainer, is_auto=self._fixed is None)
-        self._loaders, self._window = {}, None
+        self._passes = {}
+        self._window = None
+        for stage in self._stages.values():
+            stage.forget_model()
 
-    def _stage(self, dataloader_idx: int = 0) -> _Stage:
+    def tap(self, loader: Any) -> None:
+        """Lets the samples of a loader's batches be collated again, until `teardown`."""
+        if is_overridden("split_batch", self._trainer.lightning_module):
+            return
+        if (collator := _Collator.install(loader, self._fixed or _NEVER)) is not None:
+            self._tapped[:] = [pair for pair in self._tapped if pair[0]() not in (None, loader)]
+            self._tapped.append((weakref.ref(loader), collator))
+
+    def teardown(self) -> None:
+        while self._tapped:
+            reference, collator = self._tapped.pop()
+            if (loader := reference()) is not None:
+                collator.uninstall(loader)
+        self._batch = self._window = None
+        for stage in self._stages.values():
+            stage.forget_model()
+
+    def _stage(self, key: str) -> _Stage:
+        if key not in self._stages:
+            self._stages[key] = _Stage(self._trainer, key, self._fixed, self._saved.sizes.get(key))
+            if key == "train":
+                self._stages[key].recompute_from = self._saved.recompute_from or math.inf
+        return self._stages[key]
+
+    def receive(self, batch: Any, dataloader_idx: int) -> Any:
+        """Takes a batch as the loop has fetched it, and returns what the batch hooks get."""
         trainer = self._trainer
+        loop: Any = trainer._active_loop
         assert trainer.state.stage is not None
         key = self._latest = f"{trainer.state.stage.dataloader_prefix}{dataloader_idx or ''}"
-        if key not in self._stages:
-            self._stages[key] = _Stage(trainer, self._fixed, self._saved.get(key))
-        loop: Any = trainer._active_loop
-        if self._loaders.get(key) != id(loader := loop._combined_loader):
-            self._loaders[key] = id(loader)
-            self._stages[key].start(loader.flattened[dataloader_idx], dataloader_idx)
-        return self._stages[key]
+        combined = loop._data_fetcher.combined_loader
+        this_pass = (id(combined), trainer.current_epoch, 0 if trainer.training else trainer.global_step)
+        if is_new_pass := self._passes.get(key) != this_pass:
+            self._passes[key] = this_pass
+            self._stage(key).begin_pass()
+        self._batch = _Batch(trainer, batch, combined, dataloader_idx)
+        if trainer.training and not trainer.lightning_module.automatic_optimization:
+            if not is_new_pass and not self._calls_in_parts():
+                raise _refusal(_MANUAL)
+            return call._call_strategy_hook(trainer, "batch_to_device", self._take_batch().whole, dataloader_idx=0)
+        return self._batch.whole
+
+    def _calls_in_parts(self) -> bool:
+        return self._stage("train").keeps_whole or _names_in_parts(self._trainer.lightning_module)
+
+    def _take_batch(self) -> _Batch:
+        batch = self._batch
+        self._batch = None
+        assert batch is not None
+        return batch
 
     def closure(self, kwargs: OrderedDict, optimizer: Optimizer, zero_grad: Any) -> Closure:
         """``zero_grad`` is ``None`` unless the batch opens an accumulation window."""
+        trainer = self._trainer
+        batch = self._take_batch()
+
+        def step(part: Any) -> Optional[dict[str, Any]]:
+            output = call._call_strategy_hook(trainer, "training_step", *OrderedDict(kwargs, batch=part).values())
+            trainer.strategy.post_training_step()
+            result = ClosureResult.from_training_step_output(output)
+            return None if result.closure_loss is None else {"loss": result.closure_loss, **result.extra}
 
         def run() -> ClosureResult:
-            window, self._window, stage = self._window, None, self._stage()
+            window = self._window
+            self._window = None
             if zero_grad is not None:
                 zero_grad()
             if zero_grad is not None or window is None:
-                window = _Window(self._trainer, stage, optimizer, is_new=zero_grad is not None)
-            closes = not self._trainer.fit_loop._should_accumulate()
-            result = window.run(kwargs, closes)
-            self._window = None if closes else window
+                window = _Window(trainer, self._stage("train"), optimizer, is_new=zero_grad is not None)
+            closes = not trainer.fit_loop._should_accumulate()
+            result = window.run(_Job(batch, step), closes)
+            if closes:
+                reference().has_gradients = window.has_gradients  # type: ignore[union-attr]
+            else:
+                self._window = window
             return result
 
-        return _PartsClosure(run)
+        closure = _PartsClosure(run)
+        reference = weakref.ref(closure)  # a cycle would keep the batch until the next garbage collection
+        return closure
 
     def close_window(self) -> None:
         """For an epoch whose data ends inside a window."""
@@ -121,50 +195,56 @@ class _MicroBatches:
         self._window = None
 
     def explaining_errors(self) -> AbstractContextManager:
-        return _optimizer_step_explained()
+        return _explained(
+            "The optimizer's step", "an optimizer with less state, or `foreach=False` for fewer temporaries"
+        )
 
-    def evaluate(self, hook_name: str, step_args: tuple[Any, ...], dataloader_idx: int) -> Any:
-        trainer, stage, (batch, *others) = self._trainer, self._stage(dataloader_idx), step_args
+    def evaluate(self, hook_name: str, step_args: tuple[Any, ...]) -> Any:
+        trainer = self._trainer
+        stage = self._stage(self._latest)
+        job = _Job(self._take_batch(), lambda part: call._call_strategy_hook(trainer, hook_name, part, *step_args[1:]))
         _broadcast_buffers(trainer.model)
-        samples, start = stage.samples(batch), stage.snapshot()
-        sizes: list[int] = []
-
-        def attempt(size: int) -> Any:
-            if sizes and start is not None:
-                start.restore()
-            sizes.append(size)
-            parts = stage.parts(batch, samples, size)
-            outputs, logs = stage.run_parts(
-                parts, lambda part, _: call._call_strategy_hook(trainer, hook_name, part, *others)
-            )
-            return _join(outputs, parts), logs
-
         with _wrapper_bypassed(trainer.strategy):
-            output, logs = stage.until_it_fits(samples, attempt)
-        logs.release()
-        return output
+            ran = stage.run(job, lambda: stage.run_parts(job))
+        joiner = (stage.verdict or _Verdict()).joiner
+        ran.logs.release(joiner, job.batch.likely_count)
+        return joiner.join(ran.outputs, ran.parts, "outputs") if ran.outputs else None
 
-    def _split_sizes(self) -> dict[str, int]:
-        limits = {key: stage.policy.limit for key, stage in self._stages.items()}
-        return {**self._saved, **{key: int(limit) for key, limit in limits.items() if limit != float("inf")}}
+    def in_parts(self, function: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
+        stage = self._stage(self._latest)
+        is_in_step = (self._trainer.lightning_module._current_fx_name or "").endswith("_step")
+        stage.keeps_whole |= is_in_step
+        size = stage.inner_size if is_in_step else self._fixed or stage.limit
+        if size is None:  # the layout is not looked at until memory has run out
+            stage.inner_samples = max(stage.inner_samples, _leading_size(inputs) or 1)
+            return function(*inputs)
+        arguments = _Inputs(inputs)
+        stage.inner_samples = max(stage.inner_samples, arguments.count)
+        return function(*inputs) if arguments.count <= size else _run_in_parts(function, arguments, size, stage.undo)
+
+    def _record(self) -> _SizesRecord:
+        if self._fixed is not None:
+            return _SizesRecord({"train": self._fixed})
+        sizes = {**self._saved.sizes, **{key: stage.limit for key, stage in self._stages.items()}}
+        recompute_from = self._stages["train"].recompute_from if "train" in self._stages else self._saved.recompute_from
+        return _SizesRecord(
+            {key: size for key, size in sizes.items() if size is not None},
+            None if recompute_from in (None, math.inf) else int(recompute_from),  # type: ignore[arg-type]
+        )
 
     def policy_states(self) -> dict[str, Any]:
-        """Returns all that decides how ``"auto"`` splits the next batches on this rank."""
-        return {key: dict(vars(stage.policy)) for key, stage in self._stages.items() if self._fixed is None}
+        """Returns all that decides how ``"auto"`` runs the next batches on this rank."""
+        return {key: stage.state_dict() for key, stage in self._stages.items() if self._fixed is None}
 
     def load_policy_states(self, states: dict[str, Any]) -> None:
         for key, state in states.items() if self._fixed is None else ():
-            self._stages[key] = _Stage(self._trainer, None, None if state["limit"] == float("inf") else state["limit"])
-            vars(self._stages[key].policy).update(state)
-            self._loaders.pop(key, None)
+            self._stage(key).load_state_dict(state)
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            _KEY: _dump_record(_SizesRecord(self._split_sizes() if self._fixed is None else {"train": self._fixed}))
-        }
+        return {_KEY: _dump_record(self._record())}
 
     def load_state_dict(self, loop_state: dict[str, Any]) -> None:
-        sizes = _load_record(_SizesRecord, loop_state[_KEY], _KEY).sizes if _KEY in loop_state else {}
-        self._saved = sizes if self._fixed is None else {}
+        record = _load_record(_SizesRecord, loop_state[_KEY], _KEY) if _KEY in loop_state else _SizesRecord({})
+        self._saved = record if self._fixed is None else _SizesRecord({})
         self._stages = {}
-        self._loaders = {}
+        self._passes = {}

@@ -22,7 +22,7 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._snapshot.data import _keep_data
 from lightning.pytorch.utilities._snapshot.model import (
     _drop_new_graphs,
-    _is_unshaped,
+    _has_lazy_parameters,
     _keep_forward_state,
     _keep_weights,
     _modules,
@@ -73,7 +73,7 @@ class _RunState:
     def _keep_surroundings(self, with_buffers: bool) -> None:
         trainer, snapshot = self._trainer, self._surroundings
         model, datamodule = trainer.lightning_module, trainer.datamodule
-        _keep_forward_state(snapshot, model, with_buffers and not any(map(_is_unshaped, model.modules())))
+        _keep_forward_state(snapshot, model, with_buffers and not any(map(_has_lazy_parameters, model.modules())))
         for module in _modules(model):
             snapshot.keep_attribute(module, "training")
         snapshot.keep_attribute(model, "_metric_attributes")
@@ -96,7 +96,7 @@ class _RunState:
     def _keep_weights(self) -> None:
         trainer, strategy, model = self._trainer, self._trainer.strategy, self._trainer.lightning_module
         schedulers = [config.scheduler for config in strategy.lr_scheduler_configs]
-        if any(map(_is_unshaped, model.modules())):  # its buffers come into being with its weights
+        if any(map(_has_lazy_parameters, model.modules())):  # its buffers come into being with its weights
             _keep_forward_state(self._weights, model)
         _keep_weights(
             self._weights, model, (*strategy.optimizers, *strategy._lightning_optimizers, *schedulers, trainer.scaler)
@@ -191,5 +191,5 @@ def _loads_in_its_own_way(owner: Any) -> bool:
     methods = (getattr(owner, name, None) for name in ("load_state_dict", "_load_from_state_dict"))
     hooks = (hooks for name, hooks in vars(owner).items() if "load_state_dict_p" in name)  # torch's pre and post hooks
     packages = ((getattr(method, "__module__", None) or "").split(".")[0] for method in methods if method is not None)
-    has_hooks = any(hooks) and not (isinstance(owner, torch.nn.Module) and _is_unshaped(owner))
+    has_hooks = any(hooks) and not (isinstance(owner, torch.nn.Module) and _has_lazy_parameters(owner))
     return has_hooks or any(package not in _KNOWN_PACKAGES for package in packages)

@@ -31,6 +31,8 @@ _CERTAIN = (
     ("DefaultCPUAllocator: can't allocate memory",),  # Linux and macOS
     ("DefaultCPUAllocator: not enough memory",),  # Windows
     ("C10 Out of Memory",),  # the CPU allocator's accounting
+    ("NCCL", "Cuda failure", "out of memory"),  # it allocates outside torch's cache
+    ("NCCL", "Failed to CUDA calloc"),
     ("std::bad_alloc",),
     ("bad allocation",),  # the same from MSVC
     ("Cannot allocate memory",),  # ENOMEM: from `posix_memalign`, a batch in shared memory, or starting a worker
@@ -41,6 +43,12 @@ _CERTAIN = (
 _AMBIGUOUS = (
     "could not create a primitive",  # oneDNN
     "could not execute a primitive",
+    "BLAS_STATUS_NOT_INITIALIZED",  # cuBLAS, cuDNN and cuSOLVER report so a handle that they could not allocate
+    "BLAS_STATUS_INTERNAL_ERROR",
+    "CUDNN_STATUS_NOT_INITIALIZED",
+    "CUDNN_STATUS_INTERNAL_ERROR",
+    "SOLVER_STATUS_NOT_INITIALIZED",
+    "SOLVER_STATUS_INTERNAL_ERROR",
     "Unable to find a valid cuDNN algorithm",
     "unable to find an engine to execute this computation",  # cuDNN
     "is killed by signal: Killed",  # a worker, by the kernel

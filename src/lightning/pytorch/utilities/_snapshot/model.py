@@ -14,23 +14,28 @@ from typing import Any
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.nn import Module, Parameter
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 from torchmetrics import Metric, MetricCollection
 
+from lightning.pytorch.utilities._batch import _contents
 from lightning.pytorch.utilities._snapshot.generators import _is_generator
 from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
 
-_MOST_SEARCHED_ITEMS = 1000  # a longer list on the model is taken for data, and not searched for metrics
+_MOST_SEARCHED_ITEMS = 1000  # a longer list on the model is taken for data, and not searched for graphs
 
 
 def _modules(model: Module) -> Iterator[Module]:
-    """The submodules, and the metrics that the model keeps in a plain list or dict."""
+    """The submodules, and the metrics that the model keeps in plain containers."""
     yield from model.modules()
-    for name, value in vars(model).items():
-        if name != "_modules" and isinstance(value, (list, tuple, dict)) and len(value) <= _MOST_SEARCHED_ITEMS:
-            for item in value.values() if isinstance(value, dict) else value:
-                if isinstance(item, (Metric, MetricCollection)):
-                    yield from item.modules()
+    held = (value for name, value in vars(model).items() if name != "_modules")
+    for item in _contents(*held, into_objects=False):
+        if isinstance(item, (Metric, MetricCollection)):
+            yield from item.modules()
+
+
+def _training_batch_norms(modules: Iterable[Module]) -> list[Module]:
+    return [module for module in modules if isinstance(module, _BatchNorm) and module.training]
 
 
 def _keep_forward_state(snapshot: _Snapshot, model: Module, with_buffers: bool = True) -> None:
@@ -89,7 +94,7 @@ def _drop_new_graphs(snapshot: _Snapshot, model: Module) -> None:
     snapshot.on_restore(drop)
 
 
-def _is_unshaped(module: Module) -> bool:
+def _has_lazy_parameters(module: Module) -> bool:
     return any(map(is_lazy, (*module.parameters(recurse=False), *module.buffers(recurse=False))))
 
 
@@ -97,7 +102,7 @@ def _keep_weights(snapshot: _Snapshot, model: Module, optimization: Iterable[Any
     """Keeps parameters and their gradients, and the attributes of optimizers, schedulers and scalers."""
     parameters = {id(parameter): parameter for parameter in model.parameters()}
     for module in _modules(model):
-        if _is_unshaped(module):  # its first call changes its plain attributes and its class
+        if _has_lazy_parameters(module):  # its first call changes its plain attributes and its class
             snapshot.keep_attribute(module, "__class__")
             snapshot.keep(vars(module))
         for part in filter(None, (module._parameters, module._modules)):

@@ -5,188 +5,416 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Runs a batch in parts, and tries again with smaller ones when memory runs out."""
+"""Runs a batch whole or in parts, and tries again in a way that takes less memory when memory runs out."""
 
 import gc
 import logging
 import math
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import Any, Callable, Optional
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Optional, TypeVar
 
 import torch
-from torch.utils.data import default_collate
+from lightning_utilities.core.apply_func import apply_to_collection
 
-import lightning.pytorch as pl
 from lightning.fabric.utilities.rank_zero import rank_prefixed_message
 from lightning.pytorch.loops.optimization._micro.checks import _is_sharded
 from lightning.pytorch.loops.optimization._micro.held_logs import _HeldLogs
-from lightning.pytorch.loops.optimization._micro.part_size import _even_size, _PartSize
-from lightning.pytorch.loops.optimization._micro.parts import _own_copy, _Part, _Splitter
+from lightning.pytorch.loops.optimization._micro.part_size import _PartSize, _PartSizes
+from lightning.pytorch.loops.optimization._micro.parts import _Batch, _CannotSplit, _Part, _Samples
+from lightning.pytorch.loops.optimization._micro.recompute import _BlockRecompute
+from lightning.pytorch.loops.optimization._micro.step_check import _StepCheck, _Verdict
 from lightning.pytorch.trainer import call
-from lightning.pytorch.utilities._batch_size import _declared_size
+from lightning.pytorch.utilities._collator import _Collator
 from lightning.pytorch.utilities._memory import gauge
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory, _may_be_out_of_memory
 from lightning.pytorch.utilities._memory.heap import _keep_tensors_out_of_the_heap
 from lightning.pytorch.utilities._memory.onednn import _onednn_is_stuck, _turn_onednn_off
-from lightning.pytorch.utilities._snapshot.model import _keep_forward_state
-from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
+from lightning.pytorch.utilities._snapshot.model import _training_batch_norms
+from lightning.pytorch.utilities._snapshot.undo import _State, _Undo
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.warnings import MicroBatchWarning
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 log = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
 _REMEDIES = "Try lower `precision`, a smaller model, a sharding strategy, or a device with more free memory"
+_BATCH_NORM = (
+    "BatchNorm takes its statistics over each micro-batch (put it in eval mode, or use GroupNorm or LayerNorm)"
+)
 
 
-class _Stage:
-    """Splits the batches of one dataloader.
+class _Plan(NamedTuple):
+    """How to run one batch."""
 
-    Args:
-        trainer: The running Trainer.
-        fixed: The size of the parts, or ``None`` to find it.
-        saved: The size that was in use when the checkpoint was saved.
+    size: Optional[int] = None  # of the parts, or `None` for the whole batch
+    recomputes: bool = False
 
-    """
+    def at_most(self, other: "_Plan") -> "_Plan":
+        """Returns a plan that takes no more memory than either."""
+        return _Plan(min(filter(None, (self.size, other.size)), default=None), self.recomputes or other.recomputes)
 
-    def __init__(self, trainer: "pl.Trainer", fixed: Optional[int], saved: Optional[int] = None) -> None:
-        self._trainer, self._fixed = trainer, fixed
-        self.retries = fixed is None
-        self.policy = _PartSize(saved)
-        self.in_use: Optional[int] = fixed or saved
 
-    def start(self, loader: Any, dataloader_idx: int) -> None:
-        model = self._trainer.lightning_module
-        lists_hold_fields = getattr(loader, "collate_fn", None) is default_collate
-        self._splitter = _Splitter(None if lists_hold_fields else _declared_size(loader))
-        self._dataloader_idx = dataloader_idx
-        self._splits_itself = is_overridden("split_batch", model)
-        self.has_weights = is_overridden("micro_batch_weight", model)
-        if self._fixed is None:  # the holes that a failed attempt leaves would be too small for the optimizer's step
-            _keep_tensors_out_of_the_heap(self._trainer.strategy.root_device)
+@dataclass
+class _Job:
+    """A batch, the step that it is for, and how it last ran."""
 
-    def samples(self, batch: Any) -> int:
-        if self._splits_itself:
-            return sum(samples for _, samples in self._split_by_hook(batch, sys.maxsize))
-        return self._splitter.samples(batch)
+    batch: _Batch
+    step: Callable[[Any], Any]  # without a backward pass
+    start: Optional[_State] = None  # the state before it, where it may have to run again
+    plan: _Plan = _Plan()
 
-    def _split_by_hook(self, batch: Any, size: int) -> list[tuple[Any, int]]:
-        pairs = list(call._call_lightning_module_hook(self._trainer, "split_batch", batch, size))
-        if not all(isinstance(p, tuple) and len(p) == 2 and isinstance(p[1], int) and p[1] <= size for p in pairs):
-            raise ValueError("`split_batch` must return pairs of a part and its number of samples, at most `size`.")
-        return pairs
 
-    def parts(self, batch: Any, samples: int, size: int) -> list[_Part]:
-        trainer = self._trainer
-        pairs = self._split_by_hook(batch, size) if self._splits_itself else self._splitter.split(batch, samples, size)
-        if _is_sharded(trainer) and len(set(trainer.strategy.all_gather(self._on_device(len(pairs))).tolist())) > 1:
-            raise ValueError(
-                "The ranks of a sharded model split this batch into different numbers of micro-batches, and would wait"
-                " for each other for ever. Give them batches of one size, for example with `drop_last=True`."
-            )
-        if not self.has_weights:
-            return [_Part(part, count, count) for part, count in pairs]
-        weigh = partial(call._call_lightning_module_hook, trainer, "micro_batch_weight")
-        return [_Part(part, count, float(weigh(part))) for part, count in pairs]
-
-    def _on_device(self, number: float) -> torch.Tensor:
-        return torch.tensor(number, device=self._trainer.strategy.root_device)
-
-    def snapshot(self) -> Optional[_Snapshot]:
-        """What an attempt changes, besides gradients.
-
-        A fixed size makes no second attempt.
-
-        """
-        if self._fixed is not None:
-            return None
-        snapshot = _Snapshot()
-        _keep_forward_state(snapshot, self._trainer.lightning_module)
-        snapshot.keep_random_state(self._trainer.strategy.root_device)
-        return snapshot
-
-    def run_parts(self, parts: list[_Part], step: Callable[[Any, _Part], Any]) -> tuple[list[Any], _HeldLogs]:
-        """Calls ``step`` with each part, which is on the device for that call only."""
-        trainer, outputs = self._trainer, []
-        logs = _HeldLogs(trainer._results, trainer.lightning_module, is_split=len(parts) > 1)
-        needs_copy = self._fixed is None and trainer.strategy.root_device.type == "cpu"
-        for part in parts:
-            with logs.of(part):
-                batch = _own_copy(part.batch) if needs_copy else part.batch
-                batch = call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=self._dataloader_idx)
-                outputs.append(step(batch, part))
-                del batch
-        return outputs, logs
-
-    def until_it_fits(self, samples: int, attempt: Callable[[int], Any], may_probe: bool = True) -> Any:
-        """Returns ``attempt(size)`` for the first size at which memory does not run out."""
-        if self._fixed is not None:
-            try:
-                return attempt(_even_size(samples, self._fixed))
-            except Exception as error:
-                if not _is_out_of_memory(error):
-                    raise
-                raise _OutOfMemory(
-                    f"Micro-batches of {min(self._fixed, samples)} ran out of memory. Lower `micro_batch_size`, or set"
-                    " it to 'auto'."
-                ) from error
-        size, model = self.policy.propose(samples, may_probe), self._trainer.lightning_module
-        hook = model._current_fx_name
-        while True:
-            try:
-                result = attempt(size)
-            except Exception as error:
-                if not self._may_try_again(error, size):
-                    raise
-            else:
-                self._note(size, samples)
-                return result
-            model._current_fx_name = hook
-            gc.collect(1)  # the failed step's cycles are young, and a full collection can cost more than the step
-            _keep_tensors_out_of_the_heap(device := self._trainer.strategy.root_device)  # the rlimit may be new
-            gauge._gauge_for(device, self._trainer.num_devices).release()
-            size = self.policy.propose(samples, may_probe=False)
-
-    def _may_try_again(self, error: Exception, size: int) -> bool:
-        is_certain = _is_out_of_memory(error)
-        if not is_certain and not _may_be_out_of_memory(error):
-            return False
-        _drop_frames(error)
-        if not is_certain and _onednn_is_stuck():
-            _turn_onednn_off("Give `micro_batch_size` a fixed value in a new process to keep it.")
-        elif size == 1 and is_certain:
-            raise _OutOfMemory(
-                f"One sample alone runs out of memory, so no `micro_batch_size` can help. {_REMEDIES}, shorter samples"
-                " or activation checkpointing."
-            ) from error
-        elif size == 1:
-            return False
-        self.policy.failed(size)
-        return True
-
-    def _note(self, size: int, samples: int) -> None:
-        self.policy.passed(size)
-        in_use = int(self.policy.limit) if self.policy.limit != math.inf else max(samples, self.in_use or 0)
-        if in_use != self.in_use and self.policy.limit != math.inf:
-            trainer = self._trainer
-            message = f"The micro-batch size for {trainer.state.stage.value} is now {in_use}."  # type: ignore[union-attr]
-            log.info(rank_prefixed_message(message, trainer.global_rank if trainer.world_size > 1 else None))
-        self.in_use = in_use
+class _Ran(NamedTuple):
+    parts: list[_Part]
+    outputs: list[Any]
+    logs: _HeldLogs
 
 
 class _OutOfMemory(torch.cuda.OutOfMemoryError):
     """Memory has run out where smaller parts cannot help."""
 
 
+class _Stage:
+    """Runs the batches of one dataloader.
+
+    Args:
+        trainer: The running Trainer.
+        name: Such as ``"train"`` or ``"val1"``.
+        fixed: The size of the parts, or ``None`` to find it.
+        saved: The size that was in use when the checkpoint was saved.
+
+    """
+
+    def __init__(self, trainer: "pl.Trainer", name: str, fixed: Optional[int], saved: Optional[int] = None) -> None:
+        self.trainer = trainer
+        self.name = name
+        self.fixed = fixed
+        self.sizes = _PartSizes(saved)
+        self.limit = saved  # of the latest batch's parts, once memory has run out
+        self.in_use = fixed or saved
+        self.recompute_from = math.inf  # the amount of data from which a batch's activations are recomputed
+        self.retries = 0
+        self.inner_size = fixed  # for `in_parts`
+        self.inner_samples = 0  # the most that a call of `in_parts` has had
+        self._reported: Optional[tuple[int, int]] = None
+        self.forget_model()
+
+    def forget_model(self) -> None:
+        self.verdict: Optional[_Verdict] = None
+        self.keeps_whole = False  # the step calls `in_parts`
+        self._undo: Optional[_Undo] = None
+        self._blocks: Optional[_BlockRecompute] = None
+        self._warned: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_undo": None, "_blocks": None}
+
+    def begin_pass(self) -> None:
+        """Hooks may have changed the model since the last one."""
+        model = self.trainer.lightning_module
+        self._undo = None
+        self.has_weights = is_overridden("micro_batch_weight", model) and not self.trainer.predicting
+        if self.fixed is None:  # the holes that a failed attempt leaves would be too small for the optimizer's step
+            _keep_tensors_out_of_the_heap(self.trainer.strategy.root_device)
+
+    def new_undo(self) -> _Undo:
+        trainer = self.trainer
+        owners = (*trainer.callbacks, trainer.datamodule)
+        # a sharded model keeps its bookkeeping in its modules' attributes
+        return _Undo(trainer.lightning_module.modules(), owners, trainer.strategy.root_device, not _is_sharded(trainer))
+
+    @property
+    def undo(self) -> _Undo:
+        self._undo = self._undo or self.new_undo()
+        return self._undo
+
+    def weigh(self, batch: Any) -> float:
+        weight = float(call._call_lightning_module_hook(self.trainer, "micro_batch_weight", batch))
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"`micro_batch_weight` must return a finite number of at least 0, got {weight}.")
+        return weight
+
+    def part_of(self, samples: _Samples, is_regrouped: bool = False) -> _Part:
+        batch = samples.build()
+        weight = self.weigh(batch) if self.has_weights and batch is not None else samples.count
+        return _Part(batch, samples.count, weight, samples.indices[0] if is_regrouped else None)  # type: ignore[union-attr]
+
+    def to_device(self, part: _Part) -> Any:
+        batch = part.batch
+        part.batch = None
+        return call._call_strategy_hook(self.trainer, "batch_to_device", batch, dataloader_idx=self._dataloader_idx)
+
+    def _parts(self, batch: _Batch, size: Optional[int]) -> list[_Part]:
+        trainer = self.trainer
+        if size is None or self.keeps_whole:
+            weight = self.weigh(batch.whole) if self.has_weights and trainer.training else 1.0
+            parts = [_Part(batch.whole, 1, weight)]
+        else:
+            assert self.verdict is not None
+            samples = batch.samples
+            has_batch_norm = bool(_training_batch_norms(self.undo.modules))
+            by_length = self.verdict.joiner.can_reorder and not has_batch_norm and bool(samples.lengths)
+            selections = samples.split(size, 2 if has_batch_norm and size > 1 else 1, by_length)
+            self._warn_of_parts(samples, len(selections), has_batch_norm)
+            parts = [self.part_of(selection, by_length) for selection in selections]
+            parts = [part for part in parts if part.batch is not None]  # a `collate_fn` may drop all of its samples
+        if _is_sharded(trainer):
+            count = torch.tensor(len(parts), device=trainer.strategy.root_device)
+            if len(set(trainer.strategy.all_gather(count).tolist())) > 1:
+                raise ValueError(
+                    "The ranks of a sharded model split this batch into different numbers of micro-batches, and would"
+                    " wait for each other for ever. Give them batches of one size, for example with `drop_last=True`."
+                )
+        return parts
+
+    def _warn_of_parts(self, samples: _Samples, count: int, has_batch_norm: bool) -> None:
+        assert self.verdict is not None
+        findings = [*self.verdict.findings, *[_BATCH_NORM] * has_batch_norm]
+        if not samples.is_split_evenly(count):
+            findings.append(
+                "the batches of the combined dataloaders do not divide into the same number of equal parts (give them"
+                " sizes with a common divisor)"
+            )
+        if count > 1 and (new := [finding for finding in findings if finding not in self._warned]):
+            self._warned.update(new)
+            step = f"{self.trainer.state.stage.value} step"  # type: ignore[union-attr]
+            message = f"In micro-batches, the {step} may not give the whole batch's result: {'; '.join(new)}."
+            warnings.warn(message, MicroBatchWarning, stacklevel=1)
+
+    def run_parts(self, job: _Job, after_step: Optional[Callable[[Any, _Part, list[_Part]], None]] = None) -> _Ran:
+        """Runs the job by its plan, and calls ``after_step`` with each part's output."""
+        self._dataloader_idx = job.batch.dataloader_idx
+        self.inner_size = self.fixed or job.plan.size
+        parts = self._parts(job.batch, job.plan.size)
+        is_split = len(parts) > 1
+        ran = _Ran(parts, [], _HeldLogs(self.trainer._results, self.undo.modules if is_split else ()))
+        with self._recompute.applied() if job.plan.recomputes else nullcontext():
+            for part in parts:
+                if is_split and _uses_cuda_graphs():
+                    torch.compiler.cudagraph_mark_step_begin()
+                with ran.logs.of(part):
+                    output = job.step(self.to_device(part))
+                    if after_step is not None:
+                        after_step(output, part, parts)
+                # the next part may overwrite these tensors, as `torch.compile(mode="reduce-overhead")` has it do
+                ran.outputs.append(
+                    apply_to_collection(output, torch.Tensor, _own_copy, allow_frozen=True) if is_split else output
+                )
+                del output
+        return ran
+
+    @property
+    def _recompute(self) -> _BlockRecompute:
+        if self._blocks is None:
+            self._blocks = _BlockRecompute(self.trainer.lightning_module, self.trainer.strategy.root_device)
+        return self._blocks
+
+    def _check(self, job: _Job, size: int) -> _Verdict:
+        if self.verdict is None:
+            self._dataloader_idx = job.batch.dataloader_idx
+            self.inner_size = None
+            self.verdict = _StepCheck(self, job.step).run(job.batch, size)
+        return self.verdict
+
+    def run(self, job: _Job, attempt: Callable[[], _T], may_probe: bool = True) -> _T:
+        """Returns ``attempt()`` for the first plan of the job under which memory does not run out."""
+        job.batch.note_edits()
+        if self.fixed is not None:
+            return self._run_fixed(job, attempt, self.fixed)
+        undo = self.undo
+        job.start = undo.capture(job.batch.whole)
+        job.plan = self._plan(job, may_probe)
+        while True:
+            try:
+                result = attempt()
+                break
+            except Exception as error:
+                plan_failed = self._judge(error, job)
+                cause = error
+            undo.learn(job.start)
+            if job.start.lost():
+                self._warn_once(
+                    "An attempt that ran out of memory had written to a large tensor, which could not be put back."
+                )
+            job.start.restore()
+            self._free_memory()
+            self.retries += 1
+            if plan_failed:
+                job.plan = self._smaller_plan(job, cause)
+            del cause
+        undo.learn(job.start)
+        undo.end_first_step()
+        job.start.restore_batch_containers()  # an in-place `.to()` would keep the batch on the device
+        self._note_success(job)
+        return result
+
+    def _run_fixed(self, job: _Job, attempt: Callable[[], _T], size: int) -> _T:
+        if not (self.keeps_whole or self._is_within(job, size)):
+            self._check(job, size)
+            job.plan = _Plan(size)
+        try:
+            return attempt()
+        except Exception as error:
+            if not _is_out_of_memory(error):
+                raise
+            raise _OutOfMemory(
+                f"Micro-batches of {size if job.plan.size else min(size, job.batch.likely_count)} ran out of memory."
+                " Lower `micro_batch_size`, or set it to 'auto'."
+            ) from error
+
+    def _is_within(self, job: _Job, size: int) -> bool:
+        try:
+            return job.batch.is_within(size)
+        except _CannotSplit:
+            if not _names_in_parts(self.trainer.lightning_module):
+                raise
+            self.keeps_whole = True
+            return True
+
+    def _count(self, job: _Job) -> int:
+        return self.inner_samples if self.keeps_whole else job.batch.samples.count
+
+    def _policy(self, job: _Job) -> _PartSize:
+        return self.sizes.of(job.batch.data_size / max(self._count(job), 1))
+
+    def _plan(self, job: _Job, may_probe: bool) -> _Plan:
+        recomputes = self.recompute_from < math.inf and job.batch.data_size >= self.recompute_from
+        if not self.sizes:
+            return _Plan(None, recomputes)
+        self._send_samples(job.batch)
+        try:
+            count = self._count(job)
+        except _CannotSplit:
+            return _Plan(None, recomputes)
+        size = self._policy(job).propose(count, may_probe)
+        if size < count and not self.keeps_whole:
+            self._check(job, size)
+        return _Plan(size if size < count else None, recomputes)
+
+    def _send_samples(self, batch: _Batch) -> None:
+        for collator in batch.collators:
+            if isinstance(collator, _Collator):
+                collator.send_above(1)
+
+    def _judge(self, error: Exception, job: _Job) -> bool:
+        """Raises ``error`` unless another attempt may succeed, and returns whether that needs another plan."""
+        is_certain = _is_out_of_memory(error)
+        is_possible = is_certain or _may_be_out_of_memory(error)
+        if not is_possible and not (job.plan.recomputes and self._recompute.drop_suspect()):
+            raise error
+        _drop_frames(error)
+        if is_possible and not is_certain and _onednn_is_stuck():
+            _turn_onednn_off("Give `micro_batch_size` a fixed value in a new process to keep it.")
+            return job.plan.size != 1
+        return is_possible
+
+    def _smaller_plan(self, job: _Job, error: Exception) -> _Plan:
+        may_recompute = self.trainer.training and not job.plan.recomputes and bool(self._recompute)
+        try:
+            size = job.plan.size or self._count(job)
+            verdict = _Verdict() if size == 1 or self.keeps_whole else self._check(job, size)
+        except _CannotSplit as refusal:
+            if not may_recompute:
+                raise refusal from error
+            size = 1
+            verdict = _Verdict()
+        size = job.plan.size or (self.inner_samples if self.keeps_whole else size)
+        changes_in_parts = verdict.findings or (not self.keeps_whole and _training_batch_norms(self.undo.modules))
+        if may_recompute and (size == 1 or changes_in_parts):
+            self.recompute_from = min(self.recompute_from, job.batch.data_size)
+            return job.plan._replace(recomputes=True)
+        if size <= 1 and not _is_out_of_memory(error):
+            raise error
+        if size <= 1:
+            raise _OutOfMemory(
+                f"One sample alone runs out of memory, so no `micro_batch_size` can help. {_REMEDIES}, shorter samples"
+                " or activation checkpointing."
+            ) from error
+        self._policy(job).failed(size)
+        return self._plan(job, may_probe=False)._replace(recomputes=job.plan.recomputes)
+
+    def _free_memory(self) -> None:
+        device = self.trainer.strategy.root_device
+        gc.collect(1)  # the failed step's cycles are young, and a full collection can cost more than the step
+        _keep_tensors_out_of_the_heap(device)  # the rlimit may be new
+        gauge._gauge_for(device, self.trainer.num_devices).release()
+
+    def _note_success(self, job: _Job) -> None:
+        before = self.limit
+        self.limit = None
+        if self.sizes:
+            try:
+                policy = self._policy(job)
+            except _CannotSplit:
+                policy = _PartSize()
+            else:
+                policy.passed(job.plan.size or self._count(job))
+            self.limit = None if policy.limit == math.inf else int(policy.limit)
+        self.in_use = self.limit or max(job.batch.likely_count, 0 if self.sizes else self.in_use or 0)
+        if job.plan.recomputes and self._recompute.used and "recompute" not in self._warned:
+            self._warned.add("recompute")
+            self._say(f"To fit the batch, the activations of {len(self._recompute.used)} blocks are now recomputed.")
+        if self.retries == 0 and not self.sizes or (self.in_use, self.retries) == self._reported:
+            return
+        has_retried = self._reported is None or self._reported[1] != self.retries
+        if self.limit is not None and self.limit != before and (has_retried or self.sizes.has_one_class):
+            self._say(f"The micro-batch size for {self.trainer.state.stage.value} is now {self.limit}.")  # type: ignore[union-attr]
+        self._reported = (self.in_use, self.retries)
+        prefix = "" if self.name == "train" else f"{self.name}_"
+        values = {f"{prefix}micro_batch_size": float(self.in_use), f"{prefix}micro_batch_retries": float(self.retries)}
+        for logger in self.trainer.loggers:
+            logger.log_metrics(values, step=self.trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+    def _say(self, message: str) -> None:
+        log.info(rank_prefixed_message(message, self.trainer.global_rank if self.trainer.world_size > 1 else None))
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, MicroBatchWarning, stacklevel=1)
+
+    def state_dict(self) -> dict[str, Any]:
+        names = ("limit", "in_use", "recompute_from", "retries", "inner_samples", "keeps_whole", "_reported")
+        return {"sizes": self.sizes.state_dict(), **{name: getattr(self, name) for name in names}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.sizes.load_state_dict(state["sizes"])
+        vars(self).update({name: value for name, value in state.items() if name != "sizes"})
+
+
+def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone()
+
+
+def _uses_cuda_graphs() -> bool:
+    return "torch._inductor.cudagraph_trees" in sys.modules and torch.cuda.is_initialized()
+
+
+def _names_in_parts(model: "pl.LightningModule") -> bool:
+    """Returns whether a method of the model mentions ``in_parts``, for a batch on which the check cannot find out."""
+    methods = (member for kind in type(model).__mro__ for member in vars(kind).values())
+    return any(
+        "in_parts" in getattr(getattr(method, "__code__", None), "co_names", ())
+        for method in methods
+        if getattr(method, "__name__", "") != "in_parts"
+    )
+
+
 @contextmanager
-def _optimizer_step_explained() -> Iterator[None]:
+def _explained(what: str, remedies: str) -> Iterator[None]:
+    """Says that it was ``what`` that ran out of memory."""
     try:
         yield
     except Exception as error:
-        if isinstance(error, _OutOfMemory) or not _is_out_of_memory(error):
+        if isinstance(error, _OutOfMemory) or not _is_out_of_memory(error) or isinstance(error, _CannotSplit):
             raise
         raise _OutOfMemory(
-            f"The optimizer's step ran out of memory, which no `micro_batch_size` can help. {_REMEDIES}, an optimizer"
-            " with less state, or `foreach=False` for fewer temporaries."
+            f"{what} ran out of memory, which no `micro_batch_size` can help. {_REMEDIES}, {remedies}."
         ) from error

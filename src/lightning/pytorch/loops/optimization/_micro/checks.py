@@ -10,12 +10,18 @@
 from numbers import Real
 from typing import Any, Optional, cast
 
-from torch.nn.modules.batchnorm import SyncBatchNorm, _BatchNorm
+from torch.nn.modules.batchnorm import SyncBatchNorm
 
 import lightning.pytorch as pl
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
+_MANUAL = (
+    "with manual optimization, where the model calls `backward` itself, but as a fixed size for `self.in_parts`. Call"
+    " that in `training_step`"
+)
 _STEPS = {"fit": ("training_step", "validation_step"), "validate": ("validation_step",), "test": ("test_step",)}
 
 
@@ -29,21 +35,23 @@ def _parse_size(value: Any) -> Optional[int]:
 
 
 def _is_sharded(trainer: "pl.Trainer") -> bool:
-    return isinstance(trainer.strategy, pl.strategies.ModelParallelStrategy)
+    return isinstance(trainer.strategy, (pl.strategies.ModelParallelStrategy, pl.strategies.FSDPStrategy))
 
 
 def _obstacle(trainer: "pl.Trainer", is_auto: bool) -> Optional[str]:
-    model, strategy, kinds = trainer.lightning_module, trainer.strategy, pl.strategies
+    model = trainer.lightning_module
+    strategy = trainer.strategy
+    kinds = pl.strategies
     steps = _STEPS.get(trainer.state.fn or "", ("predict_step",))
-    if trainer.state.fn == "fit" and not model.automatic_optimization:
-        return "with manual optimization, where the model calls `backward` itself. Split the batch in `training_step`"
+    if trainer.state.fn == "fit" and not model.automatic_optimization and is_auto:
+        return _MANUAL
     if any(is_param_in_hook_signature(getattr(model, step), "dataloader_iter", explicit=True) for step in steps):
         return "with `dataloader_iter`, where the step fetches its own batches. Take `batch` instead"
     is_plain = isinstance(strategy, (kinds.SingleDeviceStrategy, kinds.DDPStrategy))
     if isinstance(strategy, (kinds.DeepSpeedStrategy, kinds.XLAStrategy, kinds.SingleDeviceXLAStrategy)) or not (
         is_plain or _is_sharded(trainer)
     ):
-        return f"with `{type(strategy).__name__}`. Use one device, DDP or `ModelParallelStrategy`"
+        return f"with `{type(strategy).__name__}`. Use one device, DDP, `FSDPStrategy` or `ModelParallelStrategy`"
     if getattr(strategy, "_ddp_kwargs", {}).get("static_graph"):
         return "with `static_graph=True`, which counts backward passes. Turn that off"
     talks = (isinstance(m, SyncBatchNorm) or getattr(m, "dist_sync_on_step", False) for m in model.modules())
@@ -55,10 +63,18 @@ def _obstacle(trainer: "pl.Trainer", is_auto: bool) -> Optional[str]:
     return None
 
 
+def _refusal(obstacle: str) -> MisconfigurationException:
+    return MisconfigurationException(f"`micro_batch_size` cannot be used {obstacle}, or leave it out.")
+
+
 def _check_is_served(trainer: "pl.Trainer", is_auto: bool) -> None:
     if (obstacle := _obstacle(trainer, is_auto)) is not None:
-        raise MisconfigurationException(f"`micro_batch_size` cannot be used {obstacle}, or leave it out.")
+        raise _refusal(obstacle)
 
 
-def _has_training_batch_norm(model: "pl.LightningModule") -> bool:
-    return any(isinstance(module, _BatchNorm) and module.training for module in model.modules())
+def _warn_of_unused_weights(trainer: "pl.Trainer") -> None:
+    if trainer.state.fn == "fit" and is_overridden("micro_batch_weight", trainer.lightning_module):
+        rank_zero_warn(
+            "The model defines `micro_batch_weight`, which has no effect without `Trainer(micro_batch_size=...)`. To"
+            " weight batches with it, pass `micro_batch_size='auto'`."
+        )

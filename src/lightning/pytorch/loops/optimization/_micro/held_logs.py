@@ -8,7 +8,7 @@
 """Holds back what the parts of a batch log, and logs one value for the batch."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Optional
 
@@ -17,9 +17,11 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_sum
 
-from lightning.pytorch.loops.optimization._micro.parts import _Part, _weighted_mean
+from lightning.pytorch.loops.optimization._micro.joining import _Evidence, _gap, _Joiner, _weighted_mean
+from lightning.pytorch.loops.optimization._micro.parts import _Part
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultCollection
-from lightning.pytorch.utilities._snapshot.model import _modules
+from lightning.pytorch.utilities.data import extract_batch_size
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 
 class _Call(NamedTuple):
@@ -32,15 +34,17 @@ class _Call(NamedTuple):
 class _HeldLogs:
     """Lives for one attempt, so one that fails logs nothing, and ``sync_dist`` sends once however a rank has split."""
 
-    def __init__(self, results: Optional[_ResultCollection], model: torch.nn.Module, is_split: bool) -> None:
+    def __init__(self, results: Optional[_ResultCollection], modules: Iterable[torch.nn.Module] = ()) -> None:
+        """``modules`` are those of a model whose batch is split."""
         self._results = results
         self._calls: dict[tuple[str, str, int], list[_Call]] = {}
-        metrics = [module for module in _modules(model) if isinstance(module, Metric)] if is_split else []
-        self._states_before = {id(metric): _mark(metric) for metric in metrics}
+        self._counts: Counter = Counter()
+        self._states_before = {id(module): _mark(module) for module in modules if isinstance(module, Metric)}
 
     @contextmanager
     def of(self, part: _Part) -> Iterator[None]:
-        self._part, self._counts = part, Counter()  # type: ignore[var-annotated]
+        self._part = part
+        self._counts.clear()
         attributes = {} if self._results is None else vars(self._results)
         attributes["log"] = self._hold
         try:
@@ -54,34 +58,112 @@ class _HeldLogs:
         call = _Call(value, options, self._part, getattr(value, "_forward_cache", None))
         self._calls.setdefault((fx, name, self._counts[fx, name]), []).append(call)
 
-    def release(self) -> None:
+    @property
+    def synced_steps(self) -> int:
+        """How many of the values are sent to the other ranks as they are logged."""
+        return sum(_is_synced_at_once(calls[-1]) for calls in self._calls.values())
+
+    def release(self, joiner: _Joiner, samples: int, with_synced: bool = True) -> None:
         for (fx, name, _), calls in self._calls.items():
             assert self._results is not None
-            value, options = calls[-1].value, dict(calls[-1].options)
-            sizes = [call.options["batch_size"] for call in calls]
-            weights = [call.part.weight for call in calls] if None in sizes else sizes
-            options["batch_size"] = sum(call.part.samples for call in calls) if None in sizes else sum(sizes)
+            if not with_synced and _is_synced_at_once(calls[-1]):
+                continue
+            value = calls[-1].value
+            options = dict(calls[-1].options)
             if len(calls) > 1 and isinstance(value, Metric):
-                self._set_batch_value(value, [call.metric_value for call in calls], weights)
+                value._forward_cache = self._metric_value(calls)
             elif len(calls) > 1:
-                how, values = _Metadata(fx, name, reduce_fx=options["reduce_fx"]), [call.value for call in calls]
-                value = _weighted_mean(values, weights) if how.is_mean_reduction else how.reduce_fx(torch.stack(values))
+                value = _joined(joiner, fx, name, calls)
+            if options["batch_size"] is not None:
+                sizes = [call.options["batch_size"] for call in calls]
+                path = f"{_path(name)}.batch_size"
+                options["batch_size"] = (
+                    joiner.join(sizes, _parts(calls), path) if joiner.rules.get(path) else sum(sizes)
+                )
+            elif options["on_epoch"] and not self._can_tell_batch_size():
+                options["batch_size"] = samples
             self._results.log(fx, name, value, **options)
 
-    def _set_batch_value(self, metric: Metric, values: list[Any], weights: list[float]) -> None:
-        """Gives the metric the value that one ``forward`` on the whole batch would have left."""
+    def _can_tell_batch_size(self) -> bool:
+        assert self._results is not None
+        try:
+            self._results.batch_size = self._results.batch_size or extract_batch_size(self._results.batch)
+        except MisconfigurationException:
+            return False
+        return True
+
+    def step_values(self) -> dict[tuple[str, str, int], tuple[Any, Any]]:
+        """Returns each value and ``batch_size`` of an unsplit batch."""
+        return {
+            key: (call.metric_value if isinstance(call.value, Metric) else call.value, call.options["batch_size"])
+            for key, (call, *_) in self._calls.items()
+        }
+
+    def compare(self, whole: dict[tuple[str, str, int], tuple[Any, Any]], evidence: _Evidence, draw: int) -> None:
+        """Notes how the values of these parts relate to the `step_values` of their whole."""
+        for key, calls in self._calls.items():
+            value, size = whole.get(key, (None, None))
+            path = _path(key[1])
+            if value is None:
+                continue
+            if isinstance(calls[0].value, Metric):
+                if calls[0].options["on_step"] and isinstance(value, Tensor):
+                    evidence.note(
+                        f"{path}, a metric's value for one step,", "mean", _gap(self._metric_value(calls), value), draw
+                    )
+                continue
+            evidence.observe(path, value, [call.value for call in calls], _parts(calls), draw)
+            if size is not None:
+                sizes = [call.options["batch_size"] for call in calls]
+                evidence.observe(f"{path}.batch_size", size, sizes, _parts(calls), draw)
+                if value == value:
+                    evidence.note(path, "mean by batch_size", _gap(_mean_by_batch_size(calls), value), draw)
+
+    def _metric_value(self, calls: list[_Call]) -> Any:
+        """Returns the value that one ``forward`` on the whole batch would have left."""
+        metric = calls[-1].value
+        values = [call.metric_value for call in calls]
         if not all(isinstance(value, Tensor) for value in values):
-            return
+            return values[-1]
         before = self._states_before.get(id(metric))
         if before is None:  # its state does not tell what this batch has added
-            metric._forward_cache = _weighted_mean(values, weights)
-            return
+            return _weighted_mean(values, [call.part.samples for call in calls])
         total = {name: getattr(metric, name) for name in before}
         vars(metric).update({n: v[before[n] :] if isinstance(v, list) else v - before[n] for n, v in total.items()})
         try:
-            metric._forward_cache = type(metric).compute(metric).squeeze()  # the class's own neither syncs nor caches
+            return type(metric).compute(metric).squeeze()  # the class's own neither syncs nor caches
         finally:
             vars(metric).update(total)
+
+
+def _path(name: str) -> str:
+    return f"self.log({name!r})"
+
+
+def _parts(calls: list[_Call]) -> list[_Part]:
+    return [call.part for call in calls]
+
+
+def _is_synced_at_once(call: _Call) -> bool:
+    return bool(call.options["sync_dist"] and call.options["on_step"] and not call.options["rank_zero_only"])
+
+
+def _mean_by_batch_size(calls: list[_Call]) -> Any:
+    return _weighted_mean(
+        [call.value for call in calls], [call.part.weight and call.options["batch_size"] for call in calls]
+    )
+
+
+def _joined(joiner: _Joiner, fx: str, name: str, calls: list[_Call]) -> Any:
+    """Follows the check where the user's ``reduce_fx`` does not give the whole batch's value."""
+    values = [call.value for call in calls]
+    rules = joiner.rules.get(_path(name), [])
+    how = _Metadata(fx, name, reduce_fx=calls[0].options["reduce_fx"])
+    if not how.is_mean_reduction and (not rules or how.reduce_fx.__name__ in rules):
+        return how.reduce_fx(torch.stack(values))
+    if calls[0].options["batch_size"] is not None and (not rules or rules[0] == "mean by batch_size"):
+        return _mean_by_batch_size(calls)
+    return joiner.join(values, _parts(calls), _path(name))
 
 
 def _mark(metric: Metric) -> Optional[dict[str, Any]]:

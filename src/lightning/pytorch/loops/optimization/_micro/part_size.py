@@ -12,9 +12,11 @@ It knows no Trainer.
 """
 
 import math
-from typing import Optional
+from typing import Any, Optional
 
 _FIRST_WAIT = 8  # chances to probe that are let pass after a failure. Each failed probe doubles it
+_LONGEST_WAIT = 1024
+_CLASSES_PER_DOUBLING = 2  # of the amount of data in a sample
 
 
 def _even_size(samples: int, limit: float) -> int:
@@ -32,7 +34,8 @@ class _PartSize:
     def __init__(self, size: Optional[int] = None) -> None:
         self.limit: float = size or math.inf
         self._failed: Optional[int] = None if size is None else size + 1  # the smallest size known to fail
-        self._wait, self._waited = _FIRST_WAIT, 0
+        self._wait = _FIRST_WAIT
+        self._waited = 0
 
     def propose(self, samples: int, may_probe: bool) -> int:
         size = _even_size(samples, self.limit)
@@ -51,12 +54,53 @@ class _PartSize:
 
     def passed(self, size: int) -> None:
         if self._failed is not None and size >= self._failed:
-            self._failed, self._waited = None, 0
+            self._failed = None
+            self._wait = _FIRST_WAIT
+            self._waited = 0
         self.limit = max(self.limit, size)
 
     def failed(self, size: int) -> None:
         if self._waited > self._wait or (self._failed is None and self.limit != math.inf):  # it had grown, or tried to
-            self._wait *= 2
-        self._failed, self._waited = size, 0
+            self._wait = min(2 * self._wait, _LONGEST_WAIT)
+        self._failed = size
+        self._waited = 0
         if size <= self.limit:
             self.limit = math.ceil(size / 2)
+
+
+class _PartSizes:
+    """Keeps a `_PartSize` for each class of batches whose samples hold about the same amount of data.
+
+    A rare long batch then does not get the short ones split.
+
+    """
+
+    def __init__(self, saved: Optional[int] = None) -> None:
+        self._classes: dict[int, _PartSize] = {}
+        self._saved = saved  # the size in a checkpoint, which the first class gets
+
+    def __bool__(self) -> bool:
+        """Whether memory has run out so far."""
+        return bool(self._classes or self._saved)
+
+    @property
+    def has_one_class(self) -> bool:
+        return len(self._classes) == 1
+
+    def of(self, data_per_sample: float) -> _PartSize:
+        number = round(_CLASSES_PER_DOUBLING * math.log2(max(data_per_sample, 1)))
+        if number not in self._classes:
+            # what was too much with less data is too much with this
+            limits = [size.limit for other, size in self._classes.items() if other < number and size._failed]
+            self._classes[number] = _PartSize(int(min(limits)) if limits else self._saved)
+            self._saved = None
+        return self._classes[number]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"saved": self._saved, "classes": {number: dict(vars(size)) for number, size in self._classes.items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._saved = state["saved"]
+        self._classes = {number: _PartSize() for number in state["classes"]}
+        for number, size in self._classes.items():
+            vars(size).update(state["classes"][number])

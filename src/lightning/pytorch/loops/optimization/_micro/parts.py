@@ -5,105 +5,275 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Takes a batch apart, and puts together what the steps on its parts return."""
+"""Takes a batch apart: with the model's ``split_batch``, with the loader's ``collate_fn``, or by cutting it."""
 
 import math
+import random
+import sys
 from collections.abc import Sequence
-from numbers import Number
-from typing import Any, NamedTuple, Optional
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Callable, Optional, Union
 
-import torch
-from torch import Tensor
+from torch.utils.data import default_collate
 
-from lightning.pytorch.utilities._batch import _concatenate, _is_array, _is_list, _Layout, _open
-from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities._batch import _data_size, _fields, _Layout, _leading_size
+from lightning.pytorch.utilities._batch_size import _declared_size
+from lightning.pytorch.utilities._collator import _Collator, _mark, _Origin
+from lightning.pytorch.utilities._pytree import tree_unflatten
+from lightning.pytorch.utilities.combined_loader import CombinedLoader
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 
-class _Part(NamedTuple):
-    batch: Any
+class _CannotSplit(ValueError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"This batch cannot be split for `micro_batch_size`. {reason} Override `split_batch` on the LightningModule"
+            " to split it yourself."
+        )
+
+
+@dataclass
+class _Part:
+    batch: Any  # dropped once it has run, since an in-place `.to()` has left it on the device
     samples: int
     weight: float
+    order: Optional[Sequence[int]] = None  # where its samples stand in the whole batch, if they were regrouped
 
 
-class _Splitter:
-    """What ``LightningModule.split_batch`` does by default.
+def _even_ranges(samples: int, count: int) -> list[range]:
+    edges = [math.ceil(samples * index / count) for index in range(count + 1)]
+    return [range(start, stop) for start, stop in zip(edges, edges[1:])]
 
-    It remembers the layout, which a short batch may hide.
+
+class _Cut:
+    """One loader's batch, which is cut along its first dimension."""
+
+    lengths = None
+
+    def __init__(
+        self, batch: Any, loader: Any = None, count: Optional[int] = None, is_as_collated: bool = True
+    ) -> None:
+        is_default = is_as_collated and getattr(loader, "collate_fn", None) is default_collate
+        declared = count or _declared_size(loader)
+        try:
+            known = getattr(loader, "__dict__", {}).get("_layout") if is_as_collated else None  # `RebatchedLoader`'s
+            self._layout = known or (
+                _Layout.of_fields(batch) if is_default else _Layout.from_shapes(batch, declared, True)
+            )
+            self.count = self._layout.size(batch, is_strict=True)
+        except ValueError as error:
+            raise _CannotSplit(error.args[0]) from None
+        for path, shape in () if known or is_default or declared is None else self._layout.shapes(batch).items():
+            if self.count > declared or (self.count < declared and declared in shape[1:]):
+                raise _CannotSplit(f"`{path}` has the shape {shape}, where {declared} samples were expected first.")
+        self.take = partial(self._layout.take, batch)
+
+
+class _Collated:
+    """One loader's batch, of which a part is the ``collate_fn`` of some samples."""
+
+    def __init__(self, origin: _Origin, samples: list[Any]) -> None:
+        self._origin = origin
+        self._samples = samples
+        self.count = len(samples)
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        return list(map(_data_size, self._samples))
+
+    def take(self, indices: Sequence[int]) -> Any:
+        return self._origin.collate([self._samples[index] for index in indices])
+
+
+@dataclass
+class _Selection:
+    """Some samples from the batch of each loader."""
+
+    sources: list[Union[_Cut, _Collated]]
+    indices: list[Sequence[int]]
+    assemble: Callable[[list[Any]], Any]  # makes what the step gets from a batch of each loader
+
+    @property
+    def count(self) -> int:
+        return max(map(len, self.indices))
+
+    @property
+    def lengths(self) -> Optional[list[int]]:
+        """The samples' lengths, if grouping by them can save padding."""
+        lengths = self.sources[0].lengths if len(self.sources) == 1 else None
+        return lengths if lengths and min(lengths) < max(lengths) else None
+
+    def build(self) -> Any:
+        return self.assemble([source.take(indices) for source, indices in zip(self.sources, self.indices)])
+
+    def part_count(self, size: int, least: int = 1) -> int:
+        """``least`` is the fewest samples that a part should have."""
+        counts = set(map(len, self.indices))
+        wanted = min(math.ceil(self.count / size), max(min(counts) // least, 1))
+        # each loader's mean is exact only if every part has the same share of all of them
+        even = (count for count in range(wanted, min(counts) // least + 1) if math.gcd(*counts) % count == 0)
+        return wanted if len(counts) == 1 else next(even, wanted)
+
+    def split(self, size: int, least: int = 1, by_length: bool = False) -> list["_Selection"]:
+        count = self.part_count(size, least)
+        orders = self.indices
+        if by_length and (lengths := self.lengths):
+            orders = [sorted(orders[0], key=lambda index: -lengths[index])]  # the longest run out of memory first
+        groups = [[order[part.start : part.stop] for part in _even_ranges(len(order), count)] for order in orders]
+        return [_Selection(self.sources, list(indices), self.assemble) for indices in zip(*groups)]
+
+    def is_split_evenly(self, count: int) -> bool:
+        counts = set(map(len, self.indices))
+        return len(counts) == 1 or math.gcd(*counts) % count == 0
+
+    def draw(self, size: int, seed: int) -> "_Selection":
+        """Returns up to ``size`` samples, the same number from each loader."""
+        size = min(size, *map(len, self.indices))
+        indices: list[Sequence[int]] = [sorted(random.Random(seed).sample(own, size)) for own in self.indices]
+        return _Selection(self.sources, indices, self.assemble)
+
+    def rotated(self) -> "_Selection":
+        return _Selection(self.sources, [[*own[1:], own[0]] for own in self.indices], self.assemble)
+
+
+@dataclass
+class _SplitByHook:
+    """A batch, or a part of one, that the model's ``split_batch`` takes apart."""
+
+    trainer: "pl.Trainer"
+    batch: Any
+    count: int
+    lengths = None
+
+    def build(self) -> Any:
+        return self.batch
+
+    def split(self, size: int, least: int = 1, by_length: bool = False) -> list["_SplitByHook"]:
+        pairs = list(call._call_lightning_module_hook(self.trainer, "split_batch", self.batch, size))
+        if not all(isinstance(p, tuple) and len(p) == 2 and isinstance(p[1], int) and p[1] <= size for p in pairs):
+            raise ValueError("`split_batch` must return pairs of a part and its number of samples, at most `size`.")
+        if not pairs or min(count for _, count in pairs) < 1:
+            raise ValueError("`split_batch` returned no part, or a part of no samples. Leave out the empty ones.")
+        return [_SplitByHook(self.trainer, batch, count) for batch, count in pairs]
+
+    def is_split_evenly(self, count: int) -> bool:
+        return True
+
+    def draw(self, size: int, seed: int) -> "_SplitByHook":
+        parts = [part for part in self.split(size) if part.count > 1] or [self]
+        return parts[seed % len(parts)]
+
+
+_Samples = Union[_Selection, _SplitByHook]
+
+
+class _Batch:
+    """A batch as the loop has fetched it.
+
+    Its layout is looked at only when ``samples`` is first read.
 
     """
 
-    def __init__(self, size_hint: Optional[int] = None) -> None:
-        self._size_hint = size_hint
-        self._layout: Optional[_Layout] = None
+    def __init__(self, trainer: "pl.Trainer", raw: Any, combined: CombinedLoader, dataloader_idx: int) -> None:
+        self._trainer = trainer
+        self._combined = combined
+        self.dataloader_idx = dataloader_idx
+        self._loaders = [combined.flattened[dataloader_idx]] if combined._mode == "sequential" else combined.flattened
+        self._raw = self._per_loader(raw)
+        self.collators = [getattr(loader, "__dict__", {}).get("collate_fn") for loader in self._loaders]
+        self._origins = [
+            collator.claim(batch) if isinstance(collator, _Collator) else None
+            for collator, batch in zip(self.collators, self._raw)
+        ]
+        self.whole = self._prepare(raw)
+        self._mark = _mark(self.whole) if any(self._origins) else None
+        self._was_edited = False
 
-    def samples(self, batch: Any) -> int:
+    def _prepare(self, batch: Any) -> Any:
+        batch = self._trainer.precision_plugin.convert_input(batch)
+        return self._trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=self.dataloader_idx)
+
+    def _per_loader(self, batch: Any, structure: Any = None) -> list[Any]:
+        structure = self._combined.iterables if structure is None else structure
+        if self._combined._mode == "sequential" or any(structure is loader for loader in self._loaders):
+            return [batch]
+        return [
+            found
+            for key, item in (_fields(structure) or {}).items()
+            for found in self._per_loader(_fields(batch)[key], item)
+        ]
+
+    def note_edits(self) -> None:
+        """Called after the hooks that start a batch.
+
+        What they have changed in it would be missing from parts that are collated again.
+
+        """
+        self._was_edited |= self._mark is not None and _mark(self.whole) != self._mark
+        self._mark = None
+
+    @property
+    def likely_count(self) -> int:
+        """The number of samples, as far as a glance tells."""
+        return (self._origins[0].count if self._origins[0] else _leading_size(self.whole)) or 1
+
+    @cached_property
+    def data_size(self) -> int:
+        return max(_data_size(self.whole), 1)
+
+    def is_within(self, size: int) -> bool:
+        """Returns whether the batch has at most ``size`` samples."""
+        if all(self._origins) and not is_overridden("split_batch", self._trainer.lightning_module):
+            return all(origin.count <= size for origin in self._origins if origin)
         try:
-            self._layout = self._layout or _Layout(batch, self._size_hint)
-            return self._layout.size(batch, is_strict=True)
-        except ValueError as error:
-            raise ValueError(
-                f"This batch cannot be split for `micro_batch_size`. {error.args[0]} Override `split_batch` on the"
-                " LightningModule to split it yourself."
-            ) from None
+            return self.samples.count <= size
+        except _CannotSplit:
+            if all((_declared_size(loader) or math.inf) <= size for loader in self._loaders):
+                return True
+            raise
 
-    def split(self, batch: Any, samples: int, size: int) -> list[tuple[Any, int]]:
-        assert self._layout is not None
-        count = max(math.ceil(samples / size), 1)
-        edges = [math.ceil(samples * index / count) for index in range(count + 1)]
-        return [(self._layout.cut(batch, start, stop), stop - start) for start, stop in zip(edges, edges[1:])]
+    @cached_property
+    def samples(self) -> _Samples:
+        trainer = self._trainer
+        if is_overridden("split_batch", trainer.lightning_module):
+            whole = _SplitByHook(trainer, self.whole, sys.maxsize)
+            return _SplitByHook(trainer, self.whole, sum(part.count for part in whole.split(sys.maxsize)))
+        found = [None if origin is None or self._was_edited else origin.samples() for origin in self._origins]
+        hook_owner = trainer._data_connector._datahook_selector.get_instance("on_before_batch_transfer")  # type: ignore[union-attr]
+        has_hook = is_overridden("on_before_batch_transfer", hook_owner)
+        if has_hook and not any(found):  # the hook has run on the whole batch, and may have given it any form
+            count = self._origins[0] and self._origins[0].count
+            source = _Cut(
+                self.whole, self._loaders[0] if len(self._loaders) == 1 else None, count, is_as_collated=False
+            )
+            return _Selection([source], [range(source.count)], lambda batches: batches[0])
+        batches = self._raw if has_hook else self._per_loader(self.whole)
+        present = [index for index, batch in enumerate(batches) if batch is not None]  # `max_size` has ended the others
+        sources: list[Union[_Cut, _Collated]] = []
+        for index in present:
+            origin = self._origins[index]
+            if origin is not None and (samples := found[index]):
+                sources.append(_Collated(origin, samples))
+            else:
+                sources.append(
+                    _Cut(batches[index], self._loaders[index], origin and origin.count, not self._was_edited)
+                )
 
+        def assemble(parts: list[Any]) -> Any:
+            leaves = [dict(zip(present, parts)).get(index) for index in range(len(batches))]
+            batch = leaves[0] if self._combined._mode == "sequential" else tree_unflatten(leaves, self._combined._spec)
+            return self._prepare(batch) if any(found) and batch is not None else batch
 
-def _weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
-    """A part of weight 0 is left out, since its mean over nothing is not a number."""
-    total = sum(weights)
-    return sum(value * (weight / total) for value, weight in zip(values, weights) if weight) if total else values[0]
-
-
-def _join(outputs: Sequence[Any], parts: Sequence[_Part], path: str = "outputs") -> Any:
-    """What runs over samples is concatenated, and single numbers are averaged."""
-    first = outputs[0]
-    if len(outputs) == 1:
-        return first
-    if all(_is_array(output) and len(output) == part.samples for output, part in zip(outputs, parts)):
-        if all(output.shape[1:] == first.shape[1:] for output in outputs):
-            return _concatenate(path, outputs)
-        rank_zero_warn(
-            f"`{path}` has other shapes in one micro-batch than in the next, so it becomes a list of samples."
-        )
-        return [sample for output in outputs for sample in output]
-    if all(map(_is_number, outputs)):
-        is_constant = not isinstance(first, Tensor) and all(output == first for output in outputs)
-        return first if is_constant else _weighted_mean(outputs, [part.weight for part in parts])
-    if _are_lists_of_samples(outputs, parts):
-        return _concatenate(path, outputs)
-    nodes = [node for node in map(_open, outputs) if node is not None]
-    if len(nodes) == len(outputs) and all(node.fields.keys() == nodes[0].fields.keys() for node in nodes):
-        return nodes[0].rebuild([
-            _join([n.fields[key] for n in nodes], parts, f"{path}[{key!r}]") for key in nodes[0].fields
-        ])
-    if all(_is_array(output) and output.shape[1:] == first.shape[1:] for output in outputs) or all(
-        map(_is_list, outputs)
-    ):
-        return _concatenate(path, outputs)  # such as one row for each token or each box
-    is_constant = all(output is first or (isinstance(output, str) and output == first) for output in outputs)
-    return first if is_constant else list(outputs)
+        return _Selection(sources, [range(source.count) for source in sources], assemble)
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Number) or (isinstance(value, Tensor) and value.ndim == 0)
-
-
-def _are_lists_of_samples(outputs: Sequence[Any], parts: Sequence[_Part]) -> bool:
-    if not all(_is_list(output) and len(output) == part.samples for output, part in zip(outputs, parts)):
-        return False
-    # `(logits, labels)` for parts of two samples looks the same, but its fields run over samples themselves
-    are_fields = all((_is_array(item) or _is_list(item)) and len(item) == len(outputs[0]) for item in outputs[0])
-    return len(set(map(len, outputs))) > 1 or not (are_fields or isinstance(outputs[0], tuple))
-
-
-def _own_copy(batch: Any) -> Any:
-    """On the CPU a part is a view of the batch, which a step that works in place would spoil for the next attempt."""
-    if isinstance(batch, torch.Tensor):
-        return batch.clone()
-    node = _open(batch)
-    return batch if node is None else node.rebuild(list(map(_own_copy, node.fields.values())))
+def _cut_evenly(batch: Any, size: int) -> list[tuple[Any, int]]:
+    """Cuts any batch along its first dimension, into parts of at most ``size`` samples."""
+    source = _Cut(batch)
+    count = max(math.ceil(source.count / size), 1)
+    return [(source.take(indices), len(indices)) for indices in _even_ranges(source.count, count)]

@@ -7,42 +7,26 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """The gradients of one accumulation window, from the parts of its batches."""
 
-from collections import OrderedDict
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Optional
 
 import torch
 from torch.optim import Optimizer
 
-from lightning.pytorch.loops.optimization._micro.attempts import _Stage
-from lightning.pytorch.loops.optimization._micro.checks import _has_training_batch_norm, _is_sharded
-from lightning.pytorch.loops.optimization._micro.part_size import _even_size
-from lightning.pytorch.loops.optimization._micro.parts import _join, _Part, _weighted_mean
+from lightning.pytorch.loops.optimization._micro.attempts import _explained, _Job, _Ran, _Stage, _uses_cuda_graphs
+from lightning.pytorch.loops.optimization._micro.checks import _is_sharded
+from lightning.pytorch.loops.optimization._micro.joining import _weighted_mean
+from lightning.pytorch.loops.optimization._micro.parts import _Part
+from lightning.pytorch.loops.optimization._micro.step_check import _Verdict
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._ddp_internals import _broadcast_buffers, _reduce_gradients, _wrapper_bypassed
+from lightning.pytorch.utilities._memory import gauge
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory, _may_be_out_of_memory
 from lightning.pytorch.utilities._snapshot.module_state import _load_gradients, _unspent_gradients
-from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
-from lightning.pytorch.utilities.memory import recursive_detach
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
-
-
-@dataclass
-class _Batch:
-    """A batch of the open window.
-
-    It stays on the host, in case its gradients have to be computed again.
-
-    """
-
-    kwargs: OrderedDict
-    samples: int
-    start: Optional[_Snapshot]
-    size: int = 0
 
 
 class _Window:
@@ -58,55 +42,97 @@ class _Window:
         self._stage = stage
         self._optimizer = optimizer
         self._window = trainer.fit_loop.epoch_loop._window
-        self._done: list[_Batch] = []
+        self._done: list[_Job] = []  # their batches stay on the host, in case they have to run again
         self._are_gradients_spoiled = False
         self._may_probe = is_new  # a failed probe later on would have the window's batches run again
         # gradients whose batches cannot run again: a checkpoint's, or those of an earlier call of LBFGS's closure
-        self._base = {} if is_new or not stage.retries else _unspent_gradients(trainer.lightning_module)
+        self._base = {} if is_new or stage.fixed else _unspent_gradients(trainer.lightning_module)
+        self.has_gradients = False  # on any rank, once the window has closed
         if is_new:
-            self._window.weight = self._window.scale = 0.0
-            self._window.weighed_batch = None
+            self._window.clear()
 
-    def run(self, kwargs: OrderedDict, closes: bool) -> ClosureResult:
-        trainer, stage = self._trainer, self._stage
-        samples = stage.samples(kwargs["batch"])
-        weight = self._weigh(stage.parts(kwargs["batch"], samples, max(samples, 1))) if stage.has_weights else 0.0
+    def run(self, job: _Job, closes: bool) -> ClosureResult:
+        trainer = self._trainer
+        stage = self._stage
+        window = self._window
+        if stage.has_weights and not window.scale:
+            window.scale = self._estimate_weight(job) * window.size
         _broadcast_buffers(trainer.model)
-        batch = _Batch(kwargs, samples, stage.snapshot())
+        retries = stage.retries
         with _wrapper_bypassed(trainer.strategy):
-            parts, results, logs = stage.until_it_fits(samples, partial(self._attempt, batch), self._may_probe)
+            ran = stage.run(job, partial(self._attempt, job), self._may_probe)
         self._may_probe = False
-        logs.release()
-        if self._window.weighed_batch != trainer.fit_loop.total_batch_idx:  # LBFGS runs a batch several times
-            self._window.weighed_batch = trainer.fit_loop.total_batch_idx
-            self._window.weight += weight
-        if len(parts) > 1 and _has_training_batch_norm(trainer.lightning_module):
-            trainer.fit_loop.epoch_loop._warning_cache.warn(
-                "BatchNorm takes its statistics over each micro-batch, so this step differs from the whole batch's."
-                " To avoid that, put it in eval mode, or use GroupNorm or LayerNorm."
-            )
-        if batch.start is not None and not closes:
-            self._done.append(batch)
+        joiner = (stage.verdict or _Verdict()).joiner
+        ran.logs.release(joiner, job.batch.likely_count, with_synced=self._count_batch(ran))
+        if job.start is not None and not closes:
+            self._done.append(job)
         if closes:
-            _rescale_gradients(trainer)
-            _reduce_gradients(trainer.model)
-        return self._joined(results, parts)
+            self._close(frees_cache=stage.retries > retries or trainer.global_step == 0)
+        kept = [(output, part) for output, part in zip(ran.outputs, ran.parts) if output is not None]
+        if not kept:
+            return ClosureResult(None)
+        outputs = [output for output, _ in kept]
+        parts = [part for _, part in kept]
+        losses = [output["loss"].detach() for output in outputs]
+        loss = losses[0] if len(kept) == 1 else _weighted_mean(losses, [part.weight for part in parts])
+        extras = [{key: value for key, value in output.items() if key != "loss"} for output in outputs]
+        return ClosureResult(loss / window.size, extra=joiner.join(extras, parts, "outputs") if extras[0] else {})
 
-    def _attempt(self, batch: _Batch, size: int) -> tuple[list[_Part], list[ClosureResult], Any]:
-        is_retry, batch.size = batch.size > 0, size
-        if self._are_gradients_spoiled:
-            self._compute_again(size)
-        if is_retry and batch.start is not None:
-            batch.start.restore()
-        return self._run_parts(batch, size)
+    def _estimate_weight(self, job: _Job) -> float:
+        """A sharded model reduces gradients in every backward pass, so its ranks need the same estimate."""
+        weight = max(self._stage.weigh(job.batch.whole), 1.0)
+        return self._mean_over_ranks([weight])[0] if _is_sharded(self._trainer) else weight
 
-    def _compute_again(self, size: int) -> None:
-        """At their own sizes the earlier batches draw the same random numbers.
+    def _mean_over_ranks(self, values: list[float]) -> list[float]:
+        strategy = self._trainer.strategy
+        if self._trainer.world_size == 1:
+            return values
+        dtype = torch.float32 if strategy.root_device.type == "mps" else torch.float64
+        total = strategy.reduce(torch.tensor(values, dtype=dtype, device=strategy.root_device), reduce_op="sum")
+        return [value / self._trainer.world_size for value in total.tolist()]
 
-        If those now fail, ``size`` has to do.
+    def _count_batch(self, ran: _Ran) -> bool:
+        """Adds to the window what the ranks have run of this batch.
+
+        Returns whether they have logged the same number of synced values. A rank that has skipped its batch may not.
 
         """
-        limits = [_even_size(earlier.samples, size) for earlier in self._done]
+        trainer = self._trainer
+        weight = sum(part.weight for part, output in zip(ran.parts, ran.outputs) if output is not None)
+        skipped = sum(part.samples for part, output in zip(ran.parts, ran.outputs) if output is None)
+        skipped_share = skipped / sum(part.samples for part in ran.parts) if ran.parts else 1.0
+        synced = ran.logs.synced_steps
+        weight, skipped_share, mean, mean_square = self._mean_over_ranks([weight, skipped_share, synced, synced**2])
+        if self._window.weighed_batch != trainer.fit_loop.total_batch_idx:  # LBFGS runs a batch several times
+            self._window.weighed_batch = trainer.fit_loop.total_batch_idx
+            self._window.weight += weight if self._stage.has_weights else 0.0
+            self._window.skipped += skipped_share
+        return abs(mean_square - mean**2) < 1e-6
+
+    def _close(self, frees_cache: bool) -> None:
+        trainer = self._trainer
+        self.has_gradients = _rescale_gradients(trainer)
+        if self.has_gradients and trainer.world_size > 1:
+            if frees_cache and trainer.strategy.root_device.type == "cuda":  # NCCL allocates outside torch's cache
+                gauge._gauge_for(trainer.strategy.root_device, trainer.num_devices).release()
+            with _explained("Reducing the gradients across ranks", "or a smaller `bucket_cap_mb`"):
+                _reduce_gradients(trainer.model)
+
+    def _attempt(self, job: _Job) -> _Ran:
+        if self._are_gradients_spoiled:
+            present = self._stage.undo.capture(job.batch.whole, is_complete=True)
+            try:
+                self._compute_again(job)
+            finally:
+                present.restore()
+        return self._run_parts(job)
+
+    def _compute_again(self, job: _Job) -> None:
+        """By their own plans, the earlier batches draw the same random numbers.
+
+        If one of them now fails, it takes the plan of the batch that failed first.
+
+        """
         while True:
             self._trainer.lightning_module.zero_grad()
             self._optimizer.zero_grad()
@@ -115,68 +141,74 @@ class _Window:
                 for earlier in self._done:
                     assert earlier.start is not None
                     earlier.start.restore()
-                    self._run_parts(earlier, earlier.size)
+                    self._run_parts(earlier)
+                    earlier.start.restore_batch_containers()
                 break
             except Exception as error:
-                is_memory = _is_out_of_memory(error) or _may_be_out_of_memory(error)
-                if not is_memory or all(earlier.size <= limit for earlier, limit in zip(self._done, limits)):
+                smaller = earlier.plan.at_most(job.plan)
+                if not (_is_out_of_memory(error) or _may_be_out_of_memory(error)) or smaller == earlier.plan:
                     raise
                 _drop_frames(error)
-            for earlier, limit in zip(self._done, limits):
-                earlier.size = min(earlier.size, limit)
+            earlier.plan = smaller
         self._are_gradients_spoiled = False
 
-    def _run_parts(self, batch: _Batch, size: int) -> tuple[list[_Part], list[ClosureResult], Any]:
-        parts = self._stage.parts(batch.kwargs["batch"], batch.samples, size)
-        total = self._window.scale / self._window.size if self._stage.has_weights else batch.samples
+    def _run_parts(self, job: _Job) -> _Ran:
         was_spoiled = self._are_gradients_spoiled
-        results, logs = self._stage.run_parts(parts, partial(self._step, batch.kwargs, total, len(parts) > 1))
+        ran = self._stage.run_parts(job, self._backward)
         self._are_gradients_spoiled = was_spoiled
-        return parts, results, logs
+        return ran
 
-    def _step(self, kwargs: OrderedDict, total: float, is_split: bool, batch: Any, part: _Part) -> ClosureResult:
+    def _backward(self, output: Optional[dict[str, Any]], part: _Part, parts: list[_Part]) -> None:
         trainer = self._trainer
-        result = trainer.fit_loop.epoch_loop.automatic_optimization._training_step(OrderedDict(kwargs, batch=batch))
-        loss, result.closure_loss = result.closure_loss, None
-        if loss is not None and (part.weight or _is_sharded(trainer)):
-            self._are_gradients_spoiled = True
-            if not part.weight:  # the other ranks wait for this backward pass, and a mean over nothing is not a number
-                _mute(loss)
-            loss = loss if part.weight == total else loss * (part.weight / total)
-            call._call_strategy_hook(trainer, "backward", loss, self._optimizer)
-        if is_split:
-            result.extra = recursive_detach(result.extra)
-        return result
-
-    def _weigh(self, parts: list[_Part]) -> float:
-        strategy = self._trainer.strategy
-        own = torch.tensor(sum(part.weight for part in parts), device=strategy.root_device)
-        weight = float(strategy.reduce(own, reduce_op="mean"))  # gradients are averaged over ranks too
-        self._window.scale = self._window.scale or max(weight, 1.0) * self._window.size
-        return weight
-
-    @staticmethod
-    def _joined(results: list[ClosureResult], parts: list[_Part]) -> ClosureResult:
-        ran = [(result, part) for result, part in zip(results, parts) if result.loss is not None]
-        if len(ran) <= 1:
-            return ran[0][0] if ran else results[0]
-        loss = _weighted_mean([result.loss for result, _ in ran], [part.weight for _, part in ran])
-        return ClosureResult(loss, extra=_join([result.extra for result, _ in ran], [part for _, part in ran]))
+        window = self._window
+        if output is None and _is_sharded(trainer):
+            raise RuntimeError(
+                "A sharded model's `training_step` cannot return `None`, since the ranks share its backward pass."
+            )
+        if output is None or not (part.weight or _is_sharded(trainer)):
+            return
+        self._are_gradients_spoiled = True
+        loss = output["loss"] / window.size
+        if not part.weight:  # the other ranks wait for this backward pass, and a mean over nothing is not a number
+            _mute(loss)
+        total = window.scale / window.size if self._stage.has_weights else sum(each.weight for each in parts)
+        fresh = (
+            [p for p in trainer.model.parameters() if p.grad is None] if len(parts) > 1 and _uses_cuda_graphs() else []
+        )
+        call._call_strategy_hook(
+            trainer, "backward", loss if part.weight == total else loss * (part.weight / total), self._optimizer
+        )
+        for parameter in fresh:  # a first gradient lies in the graph's memory, which the next part overwrites
+            parameter.grad = None if parameter.grad is None else parameter.grad.clone()
 
 
-def _rescale_gradients(trainer: "pl.Trainer") -> None:
-    """Divides the gradients by the window's weight, in place of the estimate that its first batch gave."""
-    window = trainer.fit_loop.epoch_loop._window
-    if window.weight not in (0, window.scale):
-        for parameter in trainer.lightning_module.parameters():
-            if parameter.grad is not None:
-                parameter.grad.mul_(window.scale / window.weight)
-        window.scale = window.weight
+def _rescale_gradients(trainer: "pl.Trainer") -> bool:
+    """Makes the gradients the mean over what has run, now that the window's weight is known.
+
+    Returns whether anything has run, on any rank.
+
+    """
+    loop = trainer.fit_loop.epoch_loop
+    window = loop._window
+    batches = window.held_after(loop.batch_progress.current.ready) or window.size
+    if window.scale:
+        has_run = window.weight > 0
+        factor = window.scale / window.weight if has_run else 1.0
+        window.scale = window.weight or window.scale
+    else:
+        has_run = batches - window.skipped > 1e-9
+        # on one device a skipped batch counts as zeros, as it does without micro-batches
+        factor = batches / (batches - window.skipped) if has_run and trainer.world_size > 1 else 1.0
+    for parameter in trainer.model.parameters() if factor != 1 else ():  # type: ignore[union-attr]
+        if parameter.grad is not None:
+            parameter.grad.mul_(factor)
+    return has_run
 
 
 def _mute(loss: torch.Tensor) -> None:
     """Has the backward pass from ``loss`` add zeros to the gradients."""
-    nodes, seen = [loss.grad_fn], set()
+    nodes = [loss.grad_fn]
+    seen = set()
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
             seen.add(node)

@@ -1,0 +1,268 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Finds out, on a few samples and without a trace, whether a step gives in parts what it gives whole."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Optional
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.loops.optimization._micro.checks import _is_sharded
+from lightning.pytorch.loops.optimization._micro.held_logs import _HeldLogs
+from lightning.pytorch.loops.optimization._micro.joining import _Evidence, _gap, _Joiner, _weighted_mean
+from lightning.pytorch.loops.optimization._micro.parts import _Batch, _Part, _Samples, _Selection
+from lightning.pytorch.loops.optimization._micro.weight_guard import _WeightGuard
+from lightning.pytorch.plugins.precision import MixedPrecision
+from lightning.pytorch.utilities._dispatch_internals import _Observer
+from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory
+from lightning.pytorch.utilities._plain_data import _fingerprint
+from lightning.pytorch.utilities._snapshot.generators import _RandomState
+from lightning.pytorch.utilities._snapshot.model import _training_batch_norms
+from lightning.pytorch.utilities._snapshot.snapshot import _swapped
+
+if TYPE_CHECKING:
+    from lightning.pytorch.loops.optimization._micro.attempts import _Stage
+
+_LOSS = "outputs['loss']"
+_SAMPLES = 4
+_DRAWS = 4  # the samples of one draw may happen to have equal lengths or classes
+_NOISY_DRAWS = 2
+_NOISY_REPEATS = 8
+_GRADIENT_PARAMETERS = 4  # the last small ones, whose backward pass is short
+_MOST_GRADIENT_ITEMS = 2**20
+_LEAST_TOLERANCE = 100 * torch.finfo(torch.float32).eps
+
+
+@dataclass
+class _Verdict:
+    findings: list[str] = field(default_factory=list)
+    joiner: _Joiner = field(default_factory=lambda: _Joiner({}, {}, can_reorder=False))
+
+
+class _Method(NamedTuple):
+    """A check falls back on a blunter method if a sharper one fails on the user's step."""
+
+    is_sharp: bool  # it runs without autocast, and compares gradients too
+    fixes_noise: bool
+
+
+_METHODS = (_Method(True, True), _Method(False, True), _Method(False, False))
+
+
+class _Run(NamedTuple):
+    outputs: list[Any]
+    gradients: list[Tensor]
+    parts: list[_Part]
+    logs: _HeldLogs
+
+
+class _StepCheck:
+    """Runs a few samples whole and in two parts, with dropout and other noise held fixed, and compares the results.
+
+    Args:
+        stage: The stage whose step it is.
+        step: Runs the step on a batch that is on the device, without a backward pass.
+
+    """
+
+    def __init__(self, stage: "_Stage", step: Callable[[Any], Any]) -> None:
+        self._stage = stage
+        self._step = step
+        self._trainer = stage.trainer
+        self._has_loss = stage.trainer.training
+        self._is_sharded = _is_sharded(stage.trainer)
+
+    def run(self, batch: _Batch, size: int) -> _Verdict:
+        """``size`` is the most samples that are known or hoped to fit."""
+        samples = batch.samples
+        # ranks that may communicate inside the step have to call it equally often, so nothing is tried twice there
+        is_in_lockstep = self._trainer.world_size > 1 and self._stage.fixed is not None
+        count = min(max(size, 2), _SAMPLES) if is_in_lockstep else _SAMPLES
+        methods = list(_METHODS[1:2] if self._is_sharded else _METHODS)
+        while True:
+            try:
+                with self._without_trace(batch, methods[0]):
+                    return self._compare(samples, count, methods[0])
+            except Exception as error:
+                reason = repr(error)[:200]
+                is_too_many = _is_out_of_memory(error) and count > 2 and not is_in_lockstep
+                _drop_frames(error)
+            if is_too_many:
+                count //= 2
+            else:
+                methods.pop(0)
+            if self._stage.keeps_whole:
+                return _Verdict()
+            if not methods:
+                return _Verdict([f"the step could not be checked, since on {count} samples it raised {reason}"])
+
+    @contextmanager
+    def _without_trace(self, batch: _Batch, method: _Method) -> Iterator[None]:
+        trainer = self._trainer
+        undo = self._stage.new_undo()
+        outside = undo.capture(batch.whole)
+        self._modules = list(undo.modules)
+        self._guard = _WeightGuard(None if self._is_sharded else trainer.lightning_module)
+        with ExitStack() as stack:
+            stack.callback(outside.restore)
+            stack.callback(self._guard.restore)
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+            stack.enter_context(_swapped(trainer, _loggers=[DummyLogger()] if trainer.loggers else []))
+            if method.is_sharp and isinstance(trainer.precision_plugin, MixedPrecision):
+                stack.enter_context(_swapped(trainer.precision_plugin, forward_context=nullcontext))
+            if self._is_sharded:  # a forward pass that no backward pass follows would upset its bookkeeping
+                stack.enter_context(torch.no_grad())
+            for module in _training_batch_norms(self._modules):  # it gets a warning of its own
+                stack.callback(setattr, module, "training", True)
+                module.training = False
+            self._start = undo.capture(batch.whole)
+            yield
+
+    def _run(self, selections: list[_Samples], random_state: _RandomState, method: _Method) -> _Run:
+        """Runs parts one after the other from the state before the check, each with the same random numbers."""
+        self._guard.restore()
+        self._start.restore(with_random=False)
+        run = _Run([], [], [], _HeldLogs(self._trainer._results, self._modules))
+        for selection in selections:
+            random_state.restore()
+            part = self._stage.part_of(selection)
+            with run.logs.of(part), self._observer:
+                output = self._step(self._stage.to_device(part))
+                if method.is_sharp and self._has_loss and output is not None:
+                    run.gradients.append(self._gradient(output["loss"]))
+            run.outputs.append(apply_to_collection(output, Tensor, lambda tensor: tensor.detach().clone()))
+            run.parts.append(part)
+            del output
+        return run
+
+    def _gradient(self, loss: Tensor) -> Tensor:
+        parameters = self._trainer.lightning_module.parameters()
+        small = [p for p in parameters if p.requires_grad and p.numel() <= _MOST_GRADIENT_ITEMS][-_GRADIENT_PARAMETERS:]
+        gradients = torch.autograd.grad(loss, small, allow_unused=True)
+        return torch.cat([
+            (torch.zeros_like(p) if g is None else g.to_dense()).flatten() for p, g in zip(small, gradients)
+        ])
+
+    def _compare(self, samples: _Samples, count: int, method: _Method) -> _Verdict:
+        device = self._trainer.strategy.root_device
+        self._observer = _Observer(method.fixes_noise, self._guard.before_write)
+        is_noisy = self._is_noisy(samples.draw(count, 0), method)
+        if self._stage.keeps_whole:
+            return _Verdict()
+        evidence = _Evidence()
+        losses: list[tuple[float, list[float]]] = []
+        gradient_gap = order_gap = 0.0
+        changed: set[str] = set()
+        keeps_lists = False
+        for draw in range(_NOISY_DRAWS if is_noisy else _DRAWS):
+            few = samples.draw(count, draw)
+            for _ in range(_NOISY_REPEATS if is_noisy else 1):
+                random_state = _RandomState(device)
+                whole = self._run([few], random_state, method)
+                logged = whole.logs.step_values()
+                changes = self._guard.changes()
+                keeps_lists |= self._start.has_grown()
+                split = self._run(list(few.split(math.ceil(few.count / 2))), random_state, method)
+                split.logs.compare(logged, evidence, draw)
+                changed |= self._guard.differing(changes)
+                if self._has_loss and None in (*whole.outputs, *split.outputs):
+                    continue
+                evidence.observe("outputs", whole.outputs[0], split.outputs, split.parts, draw)
+                if self._has_loss and (loss := float(whole.outputs[0]["loss"])) == loss:
+                    losses.append((loss, [float(output["loss"]) for output in split.outputs]))
+                    if whole.gradients and not is_noisy:
+                        gradient_gap = max(gradient_gap, _gradient_gap(whole, split))
+            if self._has_loss and isinstance(few, _Selection) and not is_noisy and whole.outputs[0] is not None:
+                rotated = self._run([few.rotated()], random_state, method._replace(is_sharp=False)).outputs[0]
+                order_gap = max(order_gap, abs(_gap(rotated and rotated["loss"], whole.outputs[0]["loss"])))
+        if self._has_loss and not losses and whole.outputs[0] is not None and sum(p.weight for p in whole.parts):
+            raise FloatingPointError("the loss is not a number")
+        tolerance = self._tolerance()
+        joiner = evidence.conclude(tolerance)
+        # regrouping would change the order in which the step collects its outputs, or which samples are neighbours
+        joiner.can_reorder &= not keeps_lists and order_gap <= tolerance
+        findings = _findings(
+            evidence, joiner, losses if self._has_loss else None, gradient_gap > 10 * tolerance and gradient_gap
+        )
+        if changed:
+            findings.append(
+                f"the step changes `{min(changed)}`{f' and {len(changed) - 1} more' * (len(changed) > 1)}, and does so"
+                " for each part (move the update to a batch hook, such as `on_train_batch_end`)"
+            )
+        return _Verdict(findings, joiner)
+
+    def _is_noisy(self, few: _Samples, method: _Method) -> bool:
+        """Returns whether the step draws random numbers that could not be held fixed."""
+        before = _RandomState(self._trainer.strategy.root_device)
+        first = self._run([few], before, method)
+        after = _RandomState()
+        if self._stage.keeps_whole:
+            return False
+        has_drawn = any(
+            _fingerprint(after.states[n]) != _fingerprint(before.states[n]) for n in after.states if n != "torch"
+        )
+        second = self._run([few], after, method)
+        results = [(run.outputs, run.logs.step_values()) for run in (first, second)]
+        return self._observer.is_random or has_drawn or self._tolerance() < abs(_gap(*results)) < math.inf
+
+    def _tolerance(self) -> float:
+        epsilons = [4 * torch.finfo(dtype).eps for dtype in self._observer.dtypes]
+        if self._trainer.strategy.root_device.type != "cpu":  # TF32 has the precision of float16
+            epsilons.append(torch.finfo(torch.float16).eps)
+        return max([_LEAST_TOLERANCE, *epsilons])
+
+
+def _gradient_gap(whole: _Run, split: _Run) -> float:
+    weights = [part.weight for part in split.parts]
+    scale = max(
+        (float(gradient.abs().max()) for gradient, weight in zip(split.gradients, weights) if weight), default=0.0
+    )
+    return _gap(_weighted_mean(split.gradients, weights), whole.gradients[0], scale) if scale > 1e-6 else 0.0
+
+
+def _findings(
+    evidence: _Evidence, joiner: _Joiner, losses: Optional[list[tuple[float, list[float]]]], gradient_gap: float
+) -> list[str]:
+    findings = []
+    loss_rules = joiner.rules.get(_LOSS, ["weighted mean"]) if losses is not None else ["weighted mean"]
+    if "weighted mean" not in loss_rules:
+        findings.append(
+            f"the loss differs {_by(evidence.worst_gap(_LOSS))} ({_likely_cause(loss_rules, losses or [])})"
+        )
+    elif gradient_gap:
+        findings.append(f"the gradient differs {_by(gradient_gap)} ({_likely_cause([], losses or [])})")
+    for path, rules in joiner.rules.items():
+        if rules or (path == _LOSS and losses is not None) or path.endswith(".batch_size"):
+            continue
+        if path.startswith("self.log"):
+            remedy = "it is no mean, sum or extreme over samples: log a torchmetric, for the epoch"
+        else:
+            remedy = "return a value for each sample, and combine them in a batch hook"
+        findings.append(f"`{path}` differs {_by(evidence.worst_gap(path))} ({remedy})")
+    return findings
+
+
+def _by(gap: float) -> str:
+    return f"by {100 * gap:.2g}%" if gap < 1 else "by more than its size" if math.isfinite(gap) else "in its form"
+
+
+def _likely_cause(rules: list[str], losses: list[tuple[float, list[float]]]) -> str:
+    if "sum" in rules:
+        return "it is a sum over the samples: take the mean"
+    weights = "a mean over tokens or with class weights: define `micro_batch_weight`"
+    coupled = "a loss that couples samples, as a contrastive one does: run the encoder with `self.in_parts`"
+    is_between = all(min(parts) <= whole <= max(parts) for whole, parts in losses)
+    return f"it is likely {weights}; or else {coupled}" if is_between else f"it is likely {coupled}; or else {weights}"

@@ -1,0 +1,234 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Wraps a loader's ``collate_fn``, so that the samples of a batch can be collated again in other groups.
+
+The loader yields the same batches as before. What each was made from travels beside it, and is looked up by the objects
+that the batch holds.
+
+"""
+
+import ctypes
+import io
+import itertools
+import os
+import pickle
+import weakref
+from collections import deque
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass
+from typing import Any, Callable, Optional
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, default_collate, get_worker_info
+
+from lightning.pytorch.utilities._batch import _SCALARS, _contents, _Layout
+from lightning.pytorch.utilities._loader_internals import _indices_being_collated, _load_samples, _pinned
+from lightning.pytorch.utilities._plain_data import _bytes_as_tensor, _fingerprint, _is_numpy
+from lightning.pytorch.utilities._snapshot.generators import _RandomState
+
+_NEVER = 2**62
+_MOST_MARKED = 512  # objects of a batch
+_installed: "weakref.WeakValueDictionary[tuple[int, int], _Collator]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def _mark(batch: Any) -> list[Any]:
+    """Returns a value that changes when anything in ``batch`` is replaced or written to, but not when it is pinned."""
+    marks: list[Any] = []
+    for node in itertools.islice(_contents(batch), _MOST_MARKED):
+        if isinstance(node, Tensor) and not node.is_inference():
+            marks.append((id(node), node._version))
+        elif isinstance(node, Tensor) or _is_numpy(node):
+            marks.append((id(node), _fingerprint(node, most_items=16)))
+        elif isinstance(node, (list, tuple, dict)):
+            items = itertools.islice(node.values() if isinstance(node, dict) else node, _MOST_MARKED)
+            marks.append([item for item in items if type(item) in _SCALARS])
+    return marks
+
+
+def _fresh(sample: Any, depth: int = 2) -> Any:
+    """Copies a sample's dicts and lists, since collators pop labels from them and pad them in place."""
+    if type(sample) is tuple and depth:
+        return tuple(item if type(item) in _SCALARS else _fresh(item, depth - 1) for item in sample)
+    if isinstance(sample, dict):
+        sample = copy(sample)
+        if depth:
+            sample.update({key: _fresh(item, depth - 1) for key, item in sample.items() if type(item) in (list, dict)})
+    return list(sample) if type(sample) is list else sample
+
+
+class _SamplePickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Torch would pickle the whole dataset for a sample that is a view of it."""
+        if type(value) is not Tensor:
+            return NotImplemented
+        with suppress(TypeError, RuntimeError):
+            return torch.from_numpy, (value.numpy(),)
+        return value.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+def _pack(samples: list[Any]) -> Optional[Tensor]:
+    """One pickle travels several times faster than many small tensors."""
+    file = io.BytesIO()
+    with suppress(pickle.PicklingError, TypeError, AttributeError):
+        _SamplePickler(file, protocol=4).dump(samples)
+        return _bytes_as_tensor(file.getvalue())
+    return None
+
+
+class _Origin:
+    """What one batch was made from: its samples, their pickle, or their indices."""
+
+    def __init__(self, count: int, samples: Any = None, packed: Optional[Tensor] = None, indices: Any = None) -> None:
+        self.count = count
+        self.collator: Any = None
+        self._samples = samples
+        self._packed = packed
+        self._indices = indices
+
+    def samples(self) -> Optional[list[Any]]:
+        if self._packed is not None:
+            return pickle.loads(ctypes.string_at(self._packed.data_ptr(), len(self._packed)))  # noqa: S301
+        if self._samples is None and self._indices is not None:
+            before = _RandomState()
+            with suppress(Exception):  # the dataset may work only in a worker that has been set up
+                self._samples = _load_samples(self.collator.dataset, self._indices)
+            before.restore()
+        return self._samples
+
+    def collate(self, samples: list[Any]) -> Any:
+        return self.collator.collate_fn([_fresh(sample) for sample in samples])
+
+
+@dataclass(eq=False)
+class _Waiting:
+    """A batch that has been collated, and has not reached the loop."""
+
+    batch: Any
+    mark: list[Any]
+    origin: _Origin
+
+
+class _Delivery:
+    """Unpickles in the main process as the bare batch, and leaves its origin with the collator there."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._arguments = arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _deliver, self._arguments
+
+
+def _deliver(key: tuple[int, int], batch: Any, origin: _Origin) -> Any:
+    collator = _installed.get(key)
+    return batch if collator is None else collator.note(batch, origin)
+
+
+class _Collator:
+    """Takes the place of a loader's ``collate_fn``, and passes other attributes on to it.
+
+    Workers send the samples of a batch that has more than ``sends_above`` of them, and else only their indices.
+
+    """
+
+    collate_fn: Callable[[Any], Any]
+
+    def __init__(self, loader: DataLoader, sends_above: int) -> None:
+        with torch.inference_mode(False):
+            limit = torch.tensor(sends_above).share_memory_()
+        own = {
+            "collate_fn": loader.collate_fn,
+            "dataset": loader.dataset,
+            "_key": (os.getpid(), next(_numbers)),
+            "_pins": loader.pin_memory and torch.cuda.is_available(),
+            "_sends_above": limit,
+            "_waiting": deque(maxlen=loader.num_workers * (loader.prefetch_factor or 0) + 3),
+        }
+        vars(self).update(own)
+        _installed[self._key] = self
+
+    @classmethod
+    def install(cls, loader: Any, sends_above: int = _NEVER) -> Optional["_Collator"]:
+        """Returns ``None`` for a loader that does not collate with a function of its own."""
+        if not isinstance(loader, DataLoader) or vars(loader).get("batch_sampler") is None:
+            return None
+        if isinstance(loader.collate_fn, cls):
+            return loader.collate_fn
+        if loader.collate_fn is default_collate:
+            return None
+        loader.collate_fn = cls(loader, sends_above)
+        return loader.collate_fn
+
+    def uninstall(self, loader: DataLoader) -> None:
+        """Workers that are running go on calling this, and send no more than the batch."""
+        if loader.collate_fn is self:
+            loader.collate_fn = self.collate_fn
+        self.send_above(-1)
+        self._waiting.clear()
+
+    def send_above(self, count: int) -> None:
+        self._sends_above.fill_(count)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "collate_fn" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.collate_fn, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.collate_fn, name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_waiting": deque(maxlen=0)}
+
+    def __call__(self, samples: Any) -> Any:
+        indices = _indices_being_collated()
+        limit = int(self._sends_above)
+        # a dataset's `__getitems__` may have made the batch itself
+        if limit < 0 or type(samples) is not list or (isinstance(indices, list) and len(indices) != len(samples)):
+            return self.collate_fn(samples)
+        count = len(samples)
+        if get_worker_info() is None:
+            origin = _Origin(count, samples=list(map(_fresh, samples)))
+            return self.note(self.collate_fn(samples), origin)
+        if count > limit:
+            origin = _Origin(count, packed=_pack(samples), indices=indices)
+            return _Delivery(self._key, self.collate_fn(samples), origin)
+        if indices is not None:
+            return _Delivery(self._key, self.collate_fn(samples), _Origin(count, indices=indices))
+        # a stream's samples cannot be loaded again, so they are sent unless the batch can be cut without them
+        kept = list(map(_fresh, samples))
+        batch = self.collate_fn(samples)
+        is_needed = limit == _NEVER and not _is_plainly_batch_first(batch, count)
+        return _Delivery(self._key, batch, _Origin(count, packed=_pack(kept) if is_needed else None))
+
+    def note(self, batch: Any, origin: _Origin) -> Any:
+        batch = _pinned(batch) if self._pins else batch  # or the loader would replace its tensors with pinned ones
+        origin.collator = self
+        self._waiting.append(_Waiting(batch, _mark(batch), origin))
+        return batch
+
+    def claim(self, batch: Any) -> Optional[_Origin]:
+        """Returns the origin of ``batch``, unless a loader's subclass has changed it since it was collated."""
+        mark = _mark(batch)
+        for entry in self._waiting.copy():  # the thread that pins batches may be adding one
+            if entry.mark == mark and (entry.batch is batch or self._pins):
+                self._waiting.remove(entry)
+                return entry.origin
+        return None
+
+
+def _is_plainly_batch_first(batch: Any, count: int) -> bool:
+    """Returns whether each field has the ``count`` samples as its first dimension, and could not have them as another."""
+    try:
+        layout = _Layout.from_shapes(batch, count, is_strict=True)
+        is_counted = layout.size(batch, is_strict=True) == count
+    except ValueError:
+        return False
+    return is_counted and not any(count in shape[1:] for shape in layout.shapes(batch).values())
