@@ -75,6 +75,8 @@ gpu:
 benchmark: setup
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/micro_batches.py
+	$(BIN)/python benchmarks/step_check.py
+	$(BIN)/python benchmarks/whole_batches.py
 	$(BIN)/python benchmarks/sharded.py
 	$(BIN)/python benchmarks/learning_rate.py
 	$(BIN)/python benchmarks/search.py

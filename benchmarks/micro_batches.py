@@ -16,7 +16,8 @@ from typing import Any
 import torch
 import torch._dynamo  # each process would import it for its first optimizer
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, Dataset
 
 import lightning as L
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
@@ -26,6 +27,8 @@ M_MMAP_THRESHOLD = -3
 
 
 class Encoder(L.LightningModule):
+    steps = STEPS
+
     def __init__(self, cap: int, returns_memory: bool) -> None:
         super().__init__()
         self.cap, self.returns_memory = cap, returns_memory
@@ -51,16 +54,51 @@ class Encoder(L.LightningModule):
         return torch.optim.Adam(self.parameters())
 
 
+class ManyModules(Encoder):
+    steps = 3 * STEPS
+
+    def __init__(self, *options: Any) -> None:
+        super().__init__(*options)
+        self.net = nn.Sequential(*(layer for _ in range(1000) for layer in (nn.Linear(8, 8), nn.BatchNorm1d(8))))
+
+    def training_step(self, batch: torch.Tensor) -> torch.Tensor:
+        return self.net(batch[:, 0, :8]).square().mean()
+
+
+class LoaderBound(Encoder):
+    """Its step is next to nothing, and its own `collate_fn` pads lists of tokens."""
+
+    steps = 20 * STEPS
+
+    def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        return self.net.layers[0].norm1.weight.sum() * batch["ids"][0, 0]
+
+
+class Texts(Dataset):
+    def __len__(self) -> int:
+        return 100 * BATCH * STEPS
+
+    def __getitem__(self, index: int) -> dict[str, list[int]]:
+        return {"ids": [ord(character) for character in f"sample number {index} " * (10 + index % 10)]}
+
+    @staticmethod
+    def collate(samples: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
+        return {"ids": pad_sequence([torch.tensor(sample["ids"]) for sample in samples], batch_first=True)}
+
+
 def fit(rank: int, port: int, size: int, cap: int, flags: dict[str, Any]) -> float:
     """Returns the seconds, which are infinite if the run died."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     os.environ.update(LOCAL_RANK=str(rank), MASTER_PORT=str(port))
-    model = Encoder(cap, flags.pop("returns_memory", True))
-    trainer = L.Trainer(accelerator="cpu", max_steps=STEPS, barebones=True, **flags)
+    model = flags.pop("model", Encoder)(cap, flags.pop("returns_memory", True))
+    loader = DataLoader(torch.randn(1, 32, 64).expand(4 * BATCH * STEPS, -1, -1), size)
+    if isinstance(model, LoaderBound):
+        loader = DataLoader(Texts(), size, collate_fn=Texts.collate)
+    trainer = L.Trainer(accelerator="cpu", max_steps=model.steps, barebones=True, **flags)
     try:
-        trainer.fit(model, DataLoader(torch.randn(1, 32, 64).expand(4 * BATCH * STEPS, -1, -1), size))
+        trainer.fit(model, loader)
     except RuntimeError:
         return float("inf")
     return model.seconds
@@ -101,6 +139,8 @@ if __name__ == "__main__":
     auto, ddp = {"micro_batch_size": "auto"}, {"devices": 2, "strategy": "ddp"}
     print("The noise, a plain run against itself:", speed({}, {}), flush=True)
     print("With room, against a plain run:", speed(auto, {}), flush=True)
+    for name, model in (("2,000 modules", ManyModules), ("the loader as the bottleneck", LoaderBound)):
+        print(f"The same with {name}:", speed({**auto, "model": model}, {"model": model}), flush=True)
     for name, returns_memory in (("with the same allocator", True), ("with glibc's heap", False)):
         best = best_by_hand(cap=CAP_MIB, returns_memory=returns_memory)
         print(

@@ -7,6 +7,9 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """A run that uses no new feature asks nothing of its dataloader that stock Lightning does not."""
 
+import gc
+import multiprocessing
+
 import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader
@@ -91,3 +94,15 @@ def test_batch_read_ahead_that_is_not_plain_data_is_reported(tmp_path):
 
     with pytest.warns(UserWarning, match="leaves out one batch"):
         save_by_hand(tmp_path, StatefulDataLoader(StatefulStream(48), 8, collate_fn=collate))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_workers_end_with_their_epoch_and_without_a_garbage_collection(shuffle):
+    before = set(multiprocessing.active_children())
+    gc.disable()
+    try:
+        model = TracedModel(loader=lambda _: DataLoader(range(64), 8, shuffle=shuffle, num_workers=1))
+        quiet_trainer(max_epochs=2, limit_train_batches=2).fit(model)
+        assert set(multiprocessing.active_children()) == before
+    finally:
+        gc.enable()

@@ -10,6 +10,7 @@ import warnings
 from unittest import mock
 
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 from lightning.pytorch import LightningDataModule
@@ -17,6 +18,7 @@ from lightning.pytorch.callbacks import BatchSizeFinder, LambdaCallback
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tests_pytorch.helpers.searching import Limited, finder_at
+from tests_pytorch.helpers.steps import Stepping
 from tests_pytorch.helpers.traced import Stream, quiet_trainer
 
 
@@ -264,3 +266,17 @@ def test_is_oom_error_can_be_patched():
     model.error = KeyError("full")
     with mock.patch("lightning.pytorch.tuner.batch_size_scaling.is_oom_error", return_value=True):
         assert search(model) == 8
+
+
+@pytest.mark.parametrize(("samples", "drop_last", "expected"), [(65, False, 15), (65, True, 16), (66, False, 16)])
+def test_size_leaves_batch_norm_no_last_batch_of_one(samples, drop_last, expected):
+    class Normalised(Stepping):
+        batch_size = 2
+
+        def train_dataloader(self):
+            return DataLoader(torch.rand(samples, 4), self.batch_size, drop_last=drop_last)
+
+    model = Normalised(lambda model, batch: model.norm(model.net(batch)).square().mean()).train()
+    trainer = quiet_trainer(max_epochs=1, limit_val_batches=0)
+    assert Tuner(trainer).scale_batch_size(model, max_val=16) == expected
+    trainer.fit(model)

@@ -70,6 +70,32 @@ def test_list_of_samples():
     assert [[int(image[0, 0]) for image in batch] for batch in batches] == [[0, 1, 2, 3, 4], [5, 6]]
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_three_colour_images_are_not_cut_along_their_channels(workers):
+    images = [torch.full((3, 2), i) for i in range(6)]
+    loader = DataLoader(images, batch_size=3, collate_fn=list, num_workers=workers)
+    assert [[int(image[0, 0]) for image in batch] for batch in RebatchedLoader(loader, 2)] == [[0, 1], [2, 3], [4, 5]]
+    assert loader.collate_fn is list
+
+
+@pytest.mark.parametrize(
+    ("collate", "message"),
+    [
+        (lambda samples: torch.stack(samples, 1), "`batch` does not have the samples as its first dimension"),
+        (lambda samples: {"x": torch.stack(samples), "grid": torch.arange(4)}, r"`batch\['grid'\]` does not have"),
+        (lambda samples: torch.cat([torch.stack(samples), -torch.stack(samples)]), "makes 8 rows of 4 samples"),
+    ],
+)
+def test_batch_whose_first_dimension_only_looks_right(collate, message):
+    with pytest.raises(ValueError, match=message):
+        list(RebatchedLoader(DataLoader(torch.rand(8, 4), batch_size=4, collate_fn=collate), 3))
+
+
+def test_collate_fn_that_drops_samples():
+    loader = DataLoader(range(12), batch_size=4, collate_fn=lambda ids: torch.tensor([i for i in ids if i % 3]))
+    assert [batch.tolist() for batch in RebatchedLoader(loader)] == [[1, 2, 4, 5], [7, 8, 10, 11]]
+
+
 def test_full_batch_passes_untouched_while_nothing_is_held():
     batches = [nested([0, 1]), nested([2]), nested([3]), nested([4, 5])]
     first, _, last = RebatchedLoader(batches, 2)

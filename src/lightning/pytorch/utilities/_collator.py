@@ -20,7 +20,6 @@ import pickle
 import weakref
 from collections import deque
 from contextlib import suppress
-from copy import copy
 from dataclasses import dataclass
 from typing import Any, Callable, Optional
 
@@ -35,6 +34,7 @@ from lightning.pytorch.utilities._snapshot.generators import _RandomState
 
 _NEVER = 2**62
 _MOST_MARKED = 512  # objects of a batch
+_FINGERPRINT_ITEMS = 1024  # of each array or list in a sample
 _installed: "weakref.WeakValueDictionary[tuple[int, int], _Collator]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
@@ -51,17 +51,6 @@ def _mark(batch: Any) -> list[Any]:
             items = itertools.islice(node.values() if isinstance(node, dict) else node, _MOST_MARKED)
             marks.append([item for item in items if type(item) in _SCALARS])
     return marks
-
-
-def _fresh(sample: Any, depth: int = 2) -> Any:
-    """Copies a sample's dicts and lists, since collators pop labels from them and pad them in place."""
-    if type(sample) is tuple and depth:
-        return tuple(item if type(item) in _SCALARS else _fresh(item, depth - 1) for item in sample)
-    if isinstance(sample, dict):
-        sample = copy(sample)
-        if depth:
-            sample.update({key: _fresh(item, depth - 1) for key, item in sample.items() if type(item) in (list, dict)})
-    return list(sample) if type(sample) is list else sample
 
 
 class _SamplePickler(pickle.Pickler):
@@ -83,6 +72,10 @@ def _pack(samples: list[Any]) -> Optional[Tensor]:
     return None
 
 
+def _unpack(packed: Tensor) -> list[Any]:
+    return pickle.loads(ctypes.string_at(packed.data_ptr(), len(packed)))  # noqa: S301
+
+
 class _Origin:
     """What one batch was made from: its samples, their pickle, or their indices."""
 
@@ -95,7 +88,7 @@ class _Origin:
 
     def samples(self) -> Optional[list[Any]]:
         if self._packed is not None:
-            return pickle.loads(ctypes.string_at(self._packed.data_ptr(), len(self._packed)))  # noqa: S301
+            return _unpack(self._packed)
         if self._samples is None and self._indices is not None:
             before = _RandomState()
             with suppress(Exception):  # the dataset may work only in a worker that has been set up
@@ -104,7 +97,9 @@ class _Origin:
         return self._samples
 
     def collate(self, samples: list[Any]) -> Any:
-        return self.collator.collate_fn([_fresh(sample) for sample in samples])
+        collator = self.collator
+        packed = None if collator.changes_samples is False else _pack(samples)
+        return collator.collate(list(samples) if packed is None else _unpack(packed))
 
 
 @dataclass(eq=False)
@@ -146,6 +141,7 @@ class _Collator:
         own = {
             "collate_fn": loader.collate_fn,
             "dataset": loader.dataset,
+            "changes_samples": None,  # as by popping their labels, or padding them in place. The first call tells
             "_key": (os.getpid(), next(_numbers)),
             "_pins": loader.pin_memory and torch.cuda.is_available(),
             "_sends_above": limit,
@@ -194,19 +190,27 @@ class _Collator:
         if limit < 0 or type(samples) is not list or (isinstance(indices, list) and len(indices) != len(samples)):
             return self.collate_fn(samples)
         count = len(samples)
-        if get_worker_info() is None:
-            origin = _Origin(count, samples=list(map(_fresh, samples)))
-            return self.note(self.collate_fn(samples), origin)
-        if count > limit:
-            origin = _Origin(count, packed=_pack(samples), indices=indices)
-            return _Delivery(self._key, self.collate_fn(samples), origin)
-        if indices is not None:
+        is_in_worker = get_worker_info() is not None
+        if is_in_worker and count <= limit and (indices is not None or limit != _NEVER):
             return _Delivery(self._key, self.collate_fn(samples), _Origin(count, indices=indices))
+        kept = list(samples)  # a `collate_fn` may sort them
+        packed = None if self.changes_samples is False else _pack(kept)
+        batch = self.collate(samples)
+        if not is_in_worker:
+            return self.note(batch, _Origin(count, kept, packed if self.changes_samples else None))
         # a stream's samples cannot be loaded again, so they are sent unless the batch can be cut without them
-        kept = list(map(_fresh, samples))
+        if count <= limit and _is_plainly_batch_first(batch, count):
+            return _Delivery(self._key, batch, _Origin(count))
+        return _Delivery(self._key, batch, _Origin(count, packed=_pack(kept) if packed is None else packed, indices=indices))
+
+    def collate(self, samples: list[Any]) -> Any:
+        if self.changes_samples is not None:
+            return self.collate_fn(samples)
+        kept = list(samples)
+        before = _fingerprint(kept, _FINGERPRINT_ITEMS)
         batch = self.collate_fn(samples)
-        is_needed = limit == _NEVER and not _is_plainly_batch_first(batch, count)
-        return _Delivery(self._key, batch, _Origin(count, packed=_pack(kept) if is_needed else None))
+        vars(self)["changes_samples"] = _fingerprint(kept, _FINGERPRINT_ITEMS) != before
+        return batch
 
     def note(self, batch: Any, origin: _Origin) -> Any:
         batch = _pinned(batch) if self._pins else batch  # or the loader would replace its tensors with pinned ones

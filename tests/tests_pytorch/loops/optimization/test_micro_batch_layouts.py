@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import MicroBatchWarning
 from tests_pytorch.helpers.traced import quiet_trainer
 
 Pair = namedtuple("Pair", "ids names")
@@ -80,15 +81,18 @@ def test_batch_encoding():
 
 
 @pytest.mark.parametrize(
-    ("collate", "message"),
+    ("batch", "message"),
     [
-        (lambda ids: {"x": torch.tensor(ids), "graph": object()}, r"`batch\['graph'\]` is a `object`"),
-        (lambda ids: {"x": torch.tensor(ids), "edges": torch.ones(2, 7)}, r"`batch\['edges'\]` has 2"),
+        ({"x": torch.arange(5), "graph": object()}, r"`batch\['graph'\]` is a `object`"),
+        ({"x": torch.arange(5), "edges": torch.ones(2, 7)}, r"`batch\['edges'\]` has 2"),
+        ([torch.ones(3, 5, 5)] * 3, "`batch` may hold 3 samples, or 3 fields"),
+        ([torch.ones(3, 5, 5)] * 8, "`batch` may hold 8 samples, or 8 fields"),
     ],
 )
-def test_batch_that_cannot_be_split(collate, message):
+def test_ready_made_batch_that_cannot_be_split(batch, message):
     with pytest.raises(ValueError, match=f"{message}.*Override `split_batch`"):
-        predict(collate)
+        quiet_trainer(micro_batch_size=2).predict(Echo(), DataLoader([batch], batch_size=None, collate_fn=lambda b: b))
+    assert len(quiet_trainer(micro_batch_size="auto").predict(Echo(), DataLoader([batch], None, collate_fn=lambda b: b))) == 1
 
 
 def test_hook_splits_graphs():
@@ -106,8 +110,6 @@ def test_hook_splits_graphs():
     def collate(ids):
         return geometric.Batch.from_data_list([geometric.Data(x=torch.full((1 + i, 1), i)) for i in ids])
 
-    with pytest.raises(ValueError, match="`batch` is a `DataBatch`"):
-        predict(collate)
     predictions, parts = predict(collate, OnGraphs())
     assert (parts, torch.cat(predictions).tolist()) == ([2, 2, 1, 2, 2], collate(range(9)).x.tolist())
 
@@ -128,3 +130,45 @@ def test_predictions_of_uneven_shapes():
 
     with pytest.warns(UserWarning, match="becomes a list of samples"):
         assert list(map(len, predict(torch.tensor, Generating())[0][0])) == [1, 1, 3, 3, 5]
+
+
+def test_hook_that_returns_an_empty_part():
+    class Empty(Echo):
+        def split_batch(self, batch, size):
+            return [(batch[:0], 0), (batch[:1], 1)]
+
+    with pytest.raises(ValueError, match="a part of no samples"):
+        predict(torch.tensor, Empty())
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: x[:, :2].tolist(),
+        lambda x: x[None],
+        lambda x: x.T.numpy(),
+        lambda x: len(x),
+        lambda x: (x, x.sum(1).tolist()),
+        lambda x: [x[:, :2], x[:, 2:]],
+        lambda x: {"correct": (x > 3).sum(), "histogram": (x > 3).sum(0), "largest": x.max(), "task": "name", "grid": torch.arange(2)},
+        lambda x: x[x > 5],
+    ],
+)
+@pytest.mark.filterwarnings("error::lightning.pytorch.utilities.MicroBatchWarning")
+def test_outputs_come_back_as_the_whole_batch_gives_them(step):
+    class Model(Echo):
+        def predict_step(self, batch, batch_idx):
+            return step(batch)
+
+    loader = DataLoader(torch.arange(32.0).reshape(8, 4), 4)
+    whole, parts = (quiet_trainer(micro_batch_size=size).predict(Model(), loader) for size in (None, 2))
+    assert repr(parts) == repr(whole)
+
+
+def test_output_that_cannot_be_joined_is_named():
+    class Model(Echo):
+        def predict_step(self, batch, batch_idx):
+            return {"spread": batch.float().std()}
+
+    with pytest.warns(MicroBatchWarning, match=r"`outputs\['spread'\]` differs by"):
+        predict(torch.tensor, Model())

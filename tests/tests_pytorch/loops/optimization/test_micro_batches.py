@@ -62,21 +62,26 @@ def test_failed_attempts_leave_no_random_state_or_buffer_behind(flags, where):
 def test_earlier_batches_that_no_longer_fit_do_not_shrink_the_size_further():
     model = Regression(lambda m: 8 if m.trainer.fit_loop.batch_idx == 2 else 16, "backward", 48)
     fitted(model, micro_batch_size="auto", accumulate_grad_batches=3, max_epochs=1, limit_val_batches=0)
-    assert model.sizes[-6:] == [8] * 6
+    assert (model.sizes, model.trainer.micro_batch_size) == ([16, 16, 8, 8], 8)
+    assert model.outcome == close_to(fitted(Regression(samples=48), accumulate_grad_batches=3, max_epochs=1, limit_val_batches=0).outcome)
 
 
 def test_replayed_batches_draw_the_same_random_numbers():
     class Knowing(Regression):
         def training_step(self, batch, batch_idx):
             self.batch_idx = batch_idx
+            calls.append(batch_idx)
             return super().training_step(batch, batch_idx)
 
     def run(where):
         model = Knowing(lambda m: 8 if m.batch_idx == 2 else 16, where, 48, noisy=True)
         return fitted(model, micro_batch_size="auto", accumulate_grad_batches=3, max_epochs=1, limit_val_batches=0)
 
-    replayed, not_replayed = run("backward"), run("start")
-    assert (replayed.sizes, not_replayed.sizes) == ([16, 16, 16, 16, 16, 8, 8], [16, 16, 8, 8])
+    calls = []
+    replayed = run("backward")
+    assert calls[-4:] == [0, 1, 2, 2]
+    not_replayed = run("start")
+    assert replayed.sizes == not_replayed.sizes == [16, 16, 8, 8]
     assert replayed.outcome == not_replayed.outcome
 
 
@@ -145,7 +150,7 @@ def test_hooks_for_the_batch_and_for_its_parts():
 
     class Model(Regression):
         def on_after_batch_transfer(self, batch, dataloader_idx):
-            Counting.calls[f"transfer of {len(batch[0])}"] += 1
+            self.sizes.append(f"transfer of {len(batch[0])}")
             return batch
 
     once = ("on_train_batch_start", "on_before_zero_grad", "on_before_optimizer_step", "on_train_batch_end")
@@ -154,11 +159,10 @@ def test_hooks_for_the_batch_and_for_its_parts():
     model = fitted(Model(), micro_batch_size=8, max_steps=1, limit_val_batches=0, callbacks=Counting())
     assert Counting.calls == {
         **dict.fromkeys(once, 1),
-        "transfer of 8": 2,
         "on_before_backward": 2,
         "on_after_backward": 2,
     }
-    assert model.global_step == 1
+    assert (model.global_step, model.sizes) == (1, ["transfer of 8", 8] * 2)
 
 
 def test_each_stage_has_its_own_size():

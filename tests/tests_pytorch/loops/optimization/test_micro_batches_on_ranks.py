@@ -11,11 +11,15 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.utils.data import DataLoader
 
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from tests_pytorch.helpers.blocks import deep
 from tests_pytorch.helpers.capped import MIB, cap_memory, on_linux
 from tests_pytorch.helpers.ranks import needs_fsdp2, on_ranks
 from tests_pytorch.helpers.regression import Regression, Spending, Tokens, close_to, fitted
+from tests_pytorch.helpers.sharded import strategy_for
+from tests_pytorch.helpers.steps import Stepping, contrastive, cross_entropy, fit, labelled
 from tests_pytorch.helpers.traced import quiet_trainer
 
 pytestmark = [on_linux, pytest.mark.timeout(120)]
@@ -126,3 +130,104 @@ def test_refused(flags, reason):
     trainer.strategy.connect(Regression())
     with pytest.raises(MisconfigurationException, match=reason):
         trainer._micro_batches.check()
+
+
+@needs_fsdp2
+@pytest.mark.parametrize("kind", ["fsdp1", "fsdp1 flat"])
+def test_fixed_size_under_fsdp(kind):
+    def weights(**flags):
+        def run(_):
+            model = Stepping(cross_entropy, dropout=0, dtype=torch.float64)
+            del model.attention, model.teacher, model.norm, model.scale, model.error, model.correlation
+            assert fit(model, labelled(64, dtype=torch.float64), devices=2, strategy=strategy_for(kind, 2), **flags) == []
+            return [x for parameter in model.trainer.model.parameters() for x in parameter.flatten().tolist()]
+
+        return sum(on_ranks(2, run), [])
+
+    assert weights(size=5, accumulate_grad_batches=2) == close_to(weights(size=None, accumulate_grad_batches=2))
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_step_is_the_mean_over_the_ranks_that_did_not_skip(accumulation):
+    skipped = {(1, 0), (0, 2), (1, 2), (0, 3), (1, 3), (0, 5)}  # pairs of a rank and a batch
+
+    def step(model, batch):
+        if (model.global_rank, model.trainer.fit_loop.batch_idx) in skipped:
+            return None
+        model.log("loss", loss := cross_entropy(model, batch), sync_dist=True)
+        return loss
+
+    x, y = next(iter(DataLoader(labelled(48, dtype=torch.float64).dataset, 48)))
+    batches = {(rank, index): (x[4 * (2 * index + rank) :][:4], y[4 * (2 * index + rank) :][:4]) for rank in (0, 1) for index in range(6)}
+
+    def run(rank):
+        model = Stepping(step, dropout=0, dtype=torch.float64)
+        loader = DataLoader([batches[rank, index] for index in range(6)], None)
+        strategy = DDPStrategy(find_unused_parameters=True)
+        fit(model, loader, "auto", devices=2, strategy=strategy, use_distributed_sampler=False, accumulate_grad_batches=accumulation)
+        return model.weights
+
+    expected = Stepping(None, dropout=0, dtype=torch.float64)
+    optimizer = expected.configure_optimizers()
+    for window in range(6 // accumulation):
+        optimizer.zero_grad()
+        if ran := [batch for key, batch in batches.items() if key[1] // accumulation == window and key not in skipped]:
+            (sum(cross_entropy(expected, batch) for batch in ran) / len(ran)).backward()
+        optimizer.step()
+    assert on_ranks(2, run) == [close_to(expected.weights)] * 2
+
+
+def test_skipping_without_micro_batches_names_the_remedy():
+    def run(_):
+        with pytest.raises(RuntimeError, match="returning None.*micro_batch_size"):
+            fit(Stepping(lambda *_: None), labelled(), None, devices=2, strategy=DDPStrategy())
+
+    on_ranks(2, run)
+
+
+def test_in_parts_with_embeddings_gathered_from_all_ranks():
+    def step(model, batch):
+        return contrastive(model, batch, lambda x: model.all_gather(model.in_parts(model.net, x), sync_grads=True).flatten(0, 1))
+
+    def run(size):
+        model = Stepping(step, dropout=0, dtype=torch.float64)
+        strategy = DDPStrategy(find_unused_parameters=True)
+        return fit(model, labelled(dtype=torch.float64), size, devices=2, strategy=strategy), model.weights
+
+    (found, weights), _ = on_ranks(2, lambda _: run(4))
+    assert (found, weights) == ([], close_to(on_ranks(2, lambda _: run(None))[0][1]))
+
+
+def test_one_rank_recomputes_alone():
+    def run(rank, room):
+        model = deep(cross_entropy, torch.nn.BatchNorm1d, room if rank else 10**9)
+        strategy = DDPStrategy(find_unused_parameters=True)
+        return fit(model, labelled(64, dtype=torch.float64), "auto", devices=2, strategy=strategy), model.weights
+
+    assert on_ranks(2, lambda rank: run(rank, 200)) == on_ranks(2, lambda rank: run(rank, 10**9))
+
+
+def test_reducer_is_handed_defined_gradients():
+    """For an undefined one, autograd makes no stream wait."""
+
+    def run(_):
+        model = Regression()
+        handed = []
+        model.on_before_backward = lambda _: handed.clear()
+        model.first.weight.register_hook(handed.append)
+        fitted(model, devices=2, strategy=DDPStrategy(), micro_batch_size=8, max_steps=1, limit_val_batches=0)
+        return [gradient is not None and bool(gradient.any()) for gradient in handed], handed[-1] is not None
+
+    assert on_ranks(2, run) == [([True, False], True)] * 2
+
+
+def test_memory_error_in_the_reduction_is_not_blamed_on_the_optimizer():
+    def fail(state, bucket):
+        raise RuntimeError("NCCL error: unhandled cuda error. Cuda failure 2 'out of memory'")
+
+    def run(_):
+        with pytest.raises(RuntimeError, match="Reducing the gradients across ranks ran out of memory"):
+            hooking = LambdaCallback(on_fit_start=lambda trainer, _: trainer.model.register_comm_hook(None, fail))
+            fitted(Regression(), devices=2, strategy=DDPStrategy(), micro_batch_size=8, callbacks=hooking)
+
+    on_ranks(2, run)

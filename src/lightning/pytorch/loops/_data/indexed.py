@@ -153,25 +153,25 @@ class _IndexedPosition(_Position):
                 stack.enter_context(internals._indices_from(loader, batches if seeded is None else seeded, generator))
             return stack
 
-        fetch = next if seeded is None else seeded.fetch
+        def fetch(watched: _WatchedIterator) -> Any:
+            return next(watched.iterator) if seeded is None else seeded.fetch(watched.iterator)
 
-        def fetch_first(iterator: Iterator[Any]) -> Any:
+        def fetch_first(watched: _WatchedIterator) -> Any:
             """A loader without workers, and a subclass's generator, turn to their sampler only now."""
             watched.fetch = fetch
             if seeded is None:
-                self._epoch.unwrap(watched, iterator)
+                self._epoch.unwrap(watched, watched.iterator)
             if place.order is None:
                 place.cut = self.cut
             with redirected():
-                return fetch(iterator)
+                return fetch(watched)
 
         with redirected():
             internals._renew_early_order(loader)
             iterator = iter(loader)
         with suppress(TypeError):  # an iterator of a subclass's own may allow no weak reference
             self._iterator = weakref.ref(iterator)
-        watched = _WatchedIterator(iterator, fetch_first)
-        return watched if is_redirected or seeded is not None else iterator
+        return _WatchedIterator(iterator, fetch_first) if is_redirected or seeded is not None else iterator
 
     def make_kept_iterator(self) -> None:
         """Has the loader make the iterator that it keeps from one pass to the next, without running the sampler."""

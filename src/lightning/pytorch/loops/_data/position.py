@@ -94,14 +94,14 @@ class _Position(Iterable):
 
 
 class _WatchedIterator(Iterator):
-    """Fetches each of an iterator's batches through ``fetch``."""
+    """Fetches each of an iterator's batches by calling ``fetch`` with itself."""
 
-    def __init__(self, iterator: Iterator[Any], fetch: Callable[[Iterator[Any]], Any]) -> None:
+    def __init__(self, iterator: Iterator[Any], fetch: Callable[["_WatchedIterator"], Any]) -> None:
         self.iterator = iterator
         self.fetch = fetch
 
     def __next__(self) -> Any:
-        return self.fetch(self.iterator)
+        return self.fetch(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return iter, ((),)  # a dataloader's iterator cannot be pickled either
@@ -204,11 +204,11 @@ class _CountedPosition(_Position):
         self._origin = [self._random_states()]
         return _WatchedIterator(iter(self.loader), self._fetch)
 
-    def _fetch(self, iterator: Iterator[Any]) -> Any:
+    def _fetch(self, watched: _WatchedIterator) -> Any:
         if len(self._origin) == 1:
             self._origin.append(self._random_states())
         before = _RandomState()
-        batch = next(iterator)
+        batch = next(watched.iterator)
         self._fetched += 1
         self._latest.append((self._fetched, before, _fingerprint(batch, _FINGERPRINT_ITEMS)))
         return batch

@@ -108,6 +108,8 @@ class _Search:
                 evidence = replace(evidence, trials=(), start=max(decision.size // 2, 1))
         if decision.size is not None:
             _log_answer(evidence, decision.size, options)
+            if evidence.length and any(result.keeps_last_batch for result in self._results):
+                decision = replace(decision, size=_without_last_batch_of_one(decision.size, evidence))
         self.report = BatchSizeReport(options.mode, decision.size, decision.reason, history)
 
     def _loader_lags(self) -> bool:
@@ -116,6 +118,16 @@ class _Search:
         live = tuple(map(_declared_size, getattr(loop._combined_loader, "flattened", ())))
         follows = [t.batch_size in r.loader_sizes for t, r in zip(self.report.trials, self._results) if t.passed]
         return bool(follows) and all(follows) and any(live) and self.report.batch_size not in live
+
+
+def _without_last_batch_of_one(size: int, evidence: _Evidence) -> int:
+    """BatchNorm cannot train on one sample."""
+    assert evidence.length is not None
+    smaller = (evidence.at_most(candidate) for candidate in range(size, 1, -1))
+    chosen = next((candidate for candidate in smaller if candidate > 1 and evidence.length % candidate != 1), size)
+    if chosen != size:
+        rank_zero_info(f"Reducing the batch size from {size} to {chosen}, so that BatchNorm gets no last batch of one")
+    return chosen
 
 
 def _for_the_report(size: int, result: _Result) -> BatchSizeTrial:

@@ -28,6 +28,7 @@ from lightning.pytorch.utilities._batch_size import _BatchSizeSetting, _declared
 from lightning.pytorch.utilities._memory import gauge
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _may_be_out_of_memory
 from lightning.pytorch.utilities._memory.onednn import _onednn_is_stuck
+from lightning.pytorch.utilities._snapshot.model import _training_batch_norms
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ class _Result:
     batches: int = 0
     seconds: float = 0.0
     loader_sizes: tuple[Optional[int], ...] = ()  # the batch sizes that the loaders really had
+    keeps_last_batch: bool = False  # a short one, of a model whose BatchNorm layers train
     shapes: set[_Shapes] = field(default_factory=set)  # of each batch's fields
 
 
@@ -156,6 +158,9 @@ class _SizeTrials:
             repeats = _Repeats(meter, sure_steps) if may_skip and len(validation.flattened) == 1 else None
             validation.serve(_Demand(evaluation_batches, is_needless=repeats))
         result.samples, result.loader_sizes = loader.samples, tuple(map(_declared_size, loader.flattened))
+        keeps_short = any(getattr(part, "drop_last", True) is False for part in loader.flattened)
+        has_batch_norm = is_training and bool(_training_batch_norms(trainer.lightning_module.modules()))
+        result.keeps_last_batch = keeps_short and has_batch_norm
         if result.samples is not None and 0 < result.samples < size:
             raise _TooFewSamples(result.samples)
 

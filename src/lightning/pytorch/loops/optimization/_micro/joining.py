@@ -26,7 +26,7 @@ from lightning.pytorch.utilities.warnings import MicroBatchWarning
 
 _Rule = Callable[[Sequence[Any], Sequence[_Part]], Any]  # raises `ValueError` for values that it does not apply to
 _SMALLEST_SCALE = 1e-2  # a value near zero may be what is left of larger terms, with their rounding errors
-_SIGNIFICANT = 10  # standard errors
+_SIGNIFICANT = 8  # standard errors
 
 
 def _is_number(value: Any) -> bool:

@@ -17,6 +17,7 @@ from typing import Any, Callable, Optional
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from lightning.pytorch.utilities._snapshot.undo import _Undo
 
@@ -56,11 +57,17 @@ def _has_children(module: nn.Module) -> bool:
     return next(module.children(), None) is not None
 
 
+def _has_several_layers(module: nn.Module) -> bool:
+    """A convolution with its norm and activation is one layer."""
+    return sum(is_lazy(parameter) or parameter.ndim > 1 for parameter in module.parameters()) > 1
+
+
 def _repeats_blocks(module: nn.Module) -> bool:
     """Returns whether ``module`` is a stage, which holds a list of blocks and is too large to be recomputed as one."""
-    for container in (inner for inner in module.modules() if isinstance(inner, _CONTAINERS)):
-        kinds = Counter(type(child) for child in container.children() if _has_children(child))
-        if any(count > 1 and not issubclass(kind, _CONTAINERS) for kind, count in kinds.items()):
+    for inner in module.modules():
+        kinds = Counter(type(child) for child in inner.children() if _has_several_layers(child))
+        most = 1 if isinstance(inner, _CONTAINERS) else 2  # a block may have two attention modules
+        if any(count > most and not issubclass(kind, _CONTAINERS) for kind, count in kinds.items()):
             return True
     return False
 

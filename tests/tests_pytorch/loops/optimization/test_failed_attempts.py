@@ -1,0 +1,271 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""`micro_batch_size="auto"` leaves a batch alone that fits, and an attempt that does not fit leaves nothing."""
+
+import gc
+import weakref
+from collections import UserDict, defaultdict
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+from torchmetrics import SumMetric
+
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.utilities import CombinedLoader
+from tests_pytorch.helpers.blocks import Device, run_out_above
+from tests_pytorch.helpers.capped import MIB, cap_memory, in_child, needs_cpu_scaler, on_linux
+from tests_pytorch.helpers.steps import ByTokens, Stepping, cross_entropy, fit, labelled, quiet_trainer, warnings_of
+
+X = torch.randn(32, 4, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize(
+    ("loader", "step"),
+    [
+        (CombinedLoader([DataLoader(X[:8], 4), DataLoader(X, 16)]), lambda m, b: m.net(torch.cat(b)).std()),
+        (DataLoader(X, 8, collate_fn=lambda s: torch.stack(s).to_sparse_csr()), lambda m, b: m.net(b.to_dense()).std()),
+        (DataLoader([{"x": X, "opaque": object()}], None), lambda m, b: m.net(b["x"]).std()),
+    ],
+)
+def test_batch_that_fits_gives_the_plain_run_bit_for_bit(loader, step):
+    def run(size):
+        model = Stepping(step)
+        return fit(model, loader, size, accumulate_grad_batches=3), model.weights, torch.rand(1)
+
+    assert run("auto") == run(None)
+
+
+@on_linux
+def test_large_buffer_that_never_changes_is_not_copied():
+    def capped():
+        model = Stepping(cross_entropy)
+        fit(model, labelled(), None)
+        model.register_buffer("quantised", torch.ones(200 * MIB, dtype=torch.uint8), persistent=False)
+        cap_memory(100 * MIB)
+        return fit(model, labelled(128), "auto", accumulate_grad_batches=8)
+
+    assert in_child(capped) == []
+
+
+def test_rare_long_batch_does_not_split_the_others():
+    def step(model, batch):
+        split.update([model.global_step] * (len(batch) < 32))
+        run_out_above(32 * 4, batch.shape[0] * batch.shape[1])
+        return model.net(batch).square().mean()
+
+    split = set()
+    fit(Stepping(step), DataLoader([torch.ones(32, 24 if i % 20 == 5 else 3, 4) for i in range(60)], None), "auto")
+    assert split == {5, 25, 45}
+
+
+def test_containers_metrics_and_the_batch_are_put_back():
+    def step(model, batch):
+        model.outputs["train"] += batch.tolist()
+        model.net[0].seen.append(len(batch))
+        model.metrics[0]["count"].update(len(batch))
+        model.total += len(batch)
+        model.bank[:10] += len(batch)
+        batch *= 2
+        run_out_above(2, len(batch))
+        return model.net(torch.as_tensor(batch).float()).mean()
+
+    model = Stepping(step)
+    model.outputs = defaultdict(list)
+    model.net[0].seen = [0] * 5000
+    model.metrics = ({"count": SumMetric()},)
+    model.total = torch.zeros(())
+    model.register_buffer("bank", torch.zeros(100_000))
+    assert fit(model, DataLoader([[1.0] * 4] * 8, 4, collate_fn=np.array), "auto") == []
+    assert (model.outputs, sum(model.net[0].seen)) == ({"train": [[1.0] * 4] * 8}, 8)
+    assert (model.metrics[0]["count"].compute(), model.total, model.bank[0]) == (8, 8, 8)
+
+
+@pytest.mark.parametrize("fails_at", [0, 2])
+@pytest.mark.parametrize("method", ["fit", "validate"])
+def test_large_batch_that_the_step_changes_in_place(method, fails_at):
+    def step(model, batch):
+        mean = batch.add_(1).mean()
+        run_out_above(2 if len(model.means) >= fails_at else 4, len(batch))
+        model.means.append(float(mean))
+        return model.scale * mean
+
+    model = Stepping(step)
+    model.means = []
+    getattr(quiet_trainer(micro_batch_size="auto", max_epochs=1, limit_val_batches=3 * (method != "fit")), method)(
+        model, DataLoader(torch.zeros(12, 5000), 4)
+    )
+    assert set(model.means) == {1}
+
+
+def test_write_that_could_not_be_put_back_is_reported():
+    def step(model, batch):
+        if model.global_step == 1:
+            model.bank += 1
+            run_out_above(8, len(batch[0]))
+        return cross_entropy(model, batch)
+
+    model = Stepping(step)
+    model.register_buffer("bank", torch.zeros(100_000))
+    assert "could not be put back" in fit(model, labelled(), "auto")[0]
+
+
+def test_lazy_modules_survive_a_retry():
+    def weights(fits, size):
+        def step(model, batch):
+            output = model.lazy(batch[0])
+            run_out_above(fits, len(output))
+            return output.square().mean()
+
+        model = Stepping(step)
+        model.lazy = nn.Sequential(nn.LazyLinear(3), nn.LazyLinear(1))
+        return fit(model, labelled(), size), model.weights
+
+    assert weights(8, "auto") == ([], pytest.approx(weights(16, None)[1], abs=1e-6))
+
+
+def test_graph_in_an_attribute_does_not_hold_the_failed_attempts_memory():
+    def step(model, batch):
+        hidden = model.net(batch[0])
+        for layer in model.layers:
+            hidden = device.spend(hidden)
+            layer.auxiliary_loss = hidden.square().mean()
+        return sum(layer.auxiliary_loss for layer in model.layers)
+
+    device = Device(room=400)
+    model = Stepping(step)
+    model.layers = nn.ModuleList(nn.Identity() for _ in range(12))
+    fit(model, labelled(), "auto")
+    assert model.trainer.micro_batch_size == 8
+
+
+def test_replayed_batch_has_the_attributes_that_its_own_hook_set():
+    class Scaled(Stepping):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.factor = self.net[0].factor = [1.0, 100.0][batch_idx]
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.ends.append(self.factor)
+
+    def run(size):
+        def step(model, batch):
+            output = model.net(batch[0]) * model.factor / model.net[0].factor ** 0.5
+            if size and model.factor > 1:
+                output.register_hook(lambda _: run_out_above(8, len(batch[0])))
+            return output.mean()
+
+        model = Scaled(step, dropout=0)
+        model.ends = [0] * 5000
+        fit(model, labelled(), size, accumulate_grad_batches=2)
+        return [*model.weights, *model.ends[4999:]]
+
+    assert run("auto") == pytest.approx(run(None), abs=1e-6)
+
+
+@pytest.mark.parametrize("size", [2, "auto"])
+def test_batch_norm_gets_no_part_of_one(size):
+    def step(model, batch):
+        run_out_above(3, len(batch))
+        return model.norm(model.net(batch)).square().mean()
+
+    model = Stepping(step)
+    model.norm.train()
+    fit(model, DataLoader(X[:14], 7), size)
+    assert model.global_step == 2
+
+
+def test_prediction_does_not_ask_for_weights():
+    assert len(quiet_trainer(micro_batch_size=2).predict(ByTokens(lambda m, b: m.net(b[0])), DataLoader(list(zip(X)), 4))[0]) == 4
+
+
+@needs_cpu_scaler
+def test_window_of_weight_zero_takes_no_step():
+    model = ByTokens(cross_entropy)
+    before = model.weights
+    plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    fit(model, DataLoader([(x, -100) for x in X], 8), 4, plugins=plugin, accumulate_grad_batches=2)
+    assert model.weights == before
+
+
+@pytest.mark.parametrize("weight", [-1, float("nan")])
+def test_weight_that_is_no_amount(weight):
+    model = type("Wrong", (Stepping,), {"micro_batch_weight": lambda self, batch: weight})(cross_entropy)
+    with pytest.raises(ValueError, match=f"`micro_batch_weight` must return a finite number of at least 0, got {weight}"):
+        fit(model, labelled(), "auto")
+
+
+def test_weight_hook_without_micro_batches():
+    with pytest.warns(UserWarning, match="`micro_batch_weight`, which has no effect without"):
+        quiet_trainer(max_steps=1, limit_val_batches=0).fit(ByTokens(cross_entropy), labelled())
+
+
+def test_size_and_retries_reach_the_logger_when_they_change():
+    def step(model, batch):
+        run_out_above(16 if model.global_step < 2 else 4, len(batch[0]))
+        return cross_entropy(model, batch)
+
+    logger = DummyLogger()
+    rows = []
+    logger.log_metrics = lambda metrics, step: rows.append((step, metrics))
+    fit(Stepping(step), labelled(48), "auto", logger=logger)
+    assert rows == [(2, {"micro_batch_size": 4, "micro_batch_retries": 2})]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR",
+    ],
+)
+def test_handle_that_could_not_be_allocated(message):
+    def run(fits):
+        def step(model, batch):
+            if len(batch[0]) > fits:
+                raise RuntimeError(message)
+            return cross_entropy(model, batch)
+
+        fit(model := Stepping(step), labelled(), "auto")
+        return model.global_step
+
+    assert run(fits=4) == 2
+    with pytest.raises(RuntimeError, match="STATUS"):
+        run(fits=0)
+
+
+def test_outputs_that_the_next_part_overwrites():
+    """As those of `torch.compile(mode="reduce-overhead")` are."""
+    static = torch.empty(16, 4)
+    model = Stepping(lambda m, b: static[: len(b)].copy_(b))
+    found = []
+    assert warnings_of(lambda: found.extend(quiet_trainer(micro_batch_size=4).predict(model, DataLoader(X, 16)))) == []
+    assert torch.equal(torch.cat(found), X)
+
+
+@pytest.mark.parametrize("size", [4, "auto"])
+def test_batch_that_moves_itself_leaves_no_part_on_the_device(size):
+    class MovesInPlace(UserDict):
+        def to(self, *_, **__):
+            self.data = {key: value.clone() for key, value in self.items()}
+            on_device.update(self.values())
+            return self
+
+    def step(model, batch):
+        gc.collect(0)
+        held.append(sum(map(len, on_device)) - len(batch["x"]))
+        run_out_above(4, len(batch["x"]))
+        return model.net(batch["x"]).mean()
+
+    on_device = weakref.WeakSet()
+    held = []
+    loader = DataLoader(X, 16, collate_fn=lambda samples: MovesInPlace(x=torch.stack(samples)))
+    fit(Stepping(step), loader, size, accumulate_grad_batches=2)
+    assert set(held) == {0}
