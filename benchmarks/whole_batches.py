@@ -108,7 +108,9 @@ def recomputing(cap: int = 800) -> None:
             break
         ratio = ours.seconds / size / (plain.seconds / fits)
         gap = weight_gap(ours, run(resnet50, None, size))
-        print(f"  'auto' takes {size} whole, in {ratio:.2f} times the time for each sample. Weights differ by {gap:.0e}")
+        print(
+            f"  'auto' takes {size} whole, in {ratio:.2f} times the time for each sample. Weights differ by {gap:.0e}"
+        )
 
 
 class Encoder(nn.Module):
@@ -164,7 +166,9 @@ def in_parts() -> None:
 def padded_texts(spread: float, is_collated: bool = True) -> Any:
     lengths = (32 * (spread * torch.randn(32 * 12)).exp()).clamp(2, 512).long()
     texts = [torch.randint(1, 1000, (length,)) for length in lengths]
-    loader = DataLoader(texts, 32, collate_fn=(lambda ids: pad_sequence(ids, batch_first=True)) if is_collated else None)
+    loader = DataLoader(
+        texts, 32, collate_fn=(lambda ids: pad_sequence(ids, batch_first=True)) if is_collated else None
+    )
     return Encoder(128, dropout=0.0), lambda model, ids: model.net(ids)[:, 0].sigmoid().mean(), loader
 
 

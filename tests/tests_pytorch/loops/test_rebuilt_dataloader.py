@@ -6,7 +6,8 @@
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
 import pytest
-from torch.utils.data import DataLoader
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.demos.boring_classes import BoringModel, RandomDataset
@@ -36,5 +37,34 @@ def test_dataloader_rebuilt_in_mid_epoch_is_used_in_that_epoch(tmp_path, hook):
     setattr(model, hook, model.rebuild)
     trainer = Trainer(default_root_dir=tmp_path, max_epochs=1, val_check_interval=3, limit_val_batches=1, logger=False)
     trainer.fit(model)
-    assert sizes == [8] * 3 + [4] * (trainer.num_training_batches - 3)
-    assert len(sizes) > 8
+    assert sizes == [8] * 3 + [4] * 10
+
+
+@pytest.mark.parametrize("size", [4, 5, 16, 50])
+@pytest.mark.parametrize("sampler", [SequentialSampler, lambda data: DistributedSampler(data, 1, 0)])
+def test_fixed_order_goes_on_at_the_unseen_samples(tmp_path, sampler, size):
+    samples = [[], [], []]
+    validated = []
+
+    class Model(BoringModel):
+        batch_size = 8
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            samples[self.current_epoch] += batch[:, 0].int().tolist()
+            if (self.current_epoch, batch_idx) == (1, 3):
+                self.batch_size = size
+                self.trainer.fit_loop._combined_loader = None
+                self.trainer.fit_loop.setup_data()
+
+        def on_validation_end(self):
+            validated.append(len(samples[self.current_epoch]))
+
+        def train_dataloader(self):
+            data = torch.arange(64.0)[:, None].expand(-1, 32)
+            return DataLoader(data, batch_size=self.batch_size, sampler=sampler(data))
+
+    flags = {"limit_val_batches": 1, "num_sanity_val_steps": 0, "logger": False, "enable_checkpointing": False}
+    Trainer(default_root_dir=tmp_path, max_epochs=3, **flags).fit(Model())
+    assert [set(epoch) for epoch in samples] == [set(range(64))] * 3
+    assert len(samples[1]) - size < len(samples[2]) == 64
+    assert validated == list(map(len, samples))

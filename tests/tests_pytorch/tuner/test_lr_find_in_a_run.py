@@ -17,6 +17,7 @@ from torch.optim import lr_scheduler as schedulers
 from torch.utils.data import DataLoader
 
 from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities._snapshot.generators import _generator_state, _plain_state
 from tests_pytorch.helpers.searching import at_hook
@@ -273,3 +274,18 @@ def test_generators_of_transforms_are_put_back():
     model = Rated()
     model.loader = lambda _: DataLoader(data, 8, collate_fn=functools.partial(collate, generator=generators[2]))
     assert unchanged_by_a_search(model, lambda: [_plain_state(_generator_state(g)) for g in generators])
+
+
+@pytest.mark.parametrize(
+    ("rate", "warns"), [(lambda m: 0.001, True), (lambda m: m.lr, False), (lambda m: m.lr / 3, False)]
+)
+def test_optimizer_that_ignores_the_attribute(rate, warns, recwarn):
+    class Model(BoringModel):
+        lr = 0.001
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=rate(self))
+
+    torch.manual_seed(0)
+    assert Tuner(quiet_trainer(max_epochs=1)).lr_find(Model()).suggestion()
+    assert any("`configure_optimizers` does not use it" in str(w.message) for w in recwarn) == warns

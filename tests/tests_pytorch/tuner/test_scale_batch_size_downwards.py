@@ -47,3 +47,22 @@ def test_nothing_fits(tmp_path, mode):
     with pytest.warns(UserWarning, match="No batch size fits in memory"):
         assert _search(tmp_path, model, mode=mode) is None
     assert model.batch_size == 7
+
+
+@pytest.mark.parametrize("mode", ["power", "binsearch"])
+@pytest.mark.parametrize("fits", [1, 15, 16, 20, 48])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"init_val": 64},
+        {"init_val": 32, "max_val": 32},
+        {"init_val": 40, "max_val": 16},
+        {"max_val": 21},
+        {"init_val": 32, "max_trials": 1},
+    ],
+    ids=str,
+)
+def test_size_that_is_returned_fits(tmp_path, mode, fits, options):
+    found = _search(tmp_path, LimitedModel(fits, batch_size=8), mode=mode, **options)
+    assert min(fits, options.get("max_val", 32)) / 2 <= found <= options.get("max_val", 64)
+    assert min(found, 48) <= fits

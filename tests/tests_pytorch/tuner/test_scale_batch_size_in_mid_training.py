@@ -6,6 +6,7 @@
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 from lightning.pytorch import Trainer
@@ -54,3 +55,50 @@ def test_search_at_each_epoch_runs_trials_and_training_goes_on(tmp_path, max_ste
     trainer.fit(GrowingModel())
     assert finder.found == [16, 4, 4]
     assert finder.steps == [6, 30, 54]
+
+
+@pytest.mark.parametrize("mode", ["power", "binsearch"])
+@pytest.mark.parametrize("batch_size", [2, 8])
+@pytest.mark.parametrize(
+    "hook", ["on_train_epoch_start", "on_train_batch_start", "on_train_batch_end", "on_train_epoch_end"]
+)
+def test_every_epoch_has_each_sample_once(tmp_path, hook, batch_size, mode):
+    samples = {0: [], 1: [], 2: []}
+    validated = []
+
+    class Model(BoringModel):
+        def training_step(self, batch, batch_idx):
+            if len(batch) > (4 if finder.is_searching and batch_size > 4 else 16):
+                raise RuntimeError("CUDA out of memory.")
+            if not finder.is_searching:
+                samples[self.current_epoch] += batch[:, 0].int().tolist()
+            return super().training_step(batch, batch_idx)
+
+        def on_validation_end(self):
+            validated.extend([] if finder.is_searching else [self.current_epoch])
+
+        def train_dataloader(self):
+            return DataLoader(torch.arange(48.0)[:, None].expand(-1, 32), batch_size=self.batch_size)
+
+    class Once(BatchSizeFinder):
+        is_searching = has_searched = False
+
+        def on_fit_start(self, *_):
+            pass
+
+        def search(self, trainer, model, *_):
+            is_due = trainer.current_epoch == 1 and ("epoch" in hook or trainer.fit_loop.batch_idx == 2)
+            if is_due and not self.has_searched:
+                self.is_searching = self.has_searched = True
+                self.scale_batch_size(trainer, model)
+                self.is_searching = False
+
+    finder = Once(mode, margin=0)
+    setattr(finder, hook, finder.search)
+    model = Model()
+    model.batch_size = batch_size
+    flags = {"limit_val_batches": 1, "num_sanity_val_steps": 0, "logger": False, "enable_checkpointing": False}
+    trainer = Trainer(default_root_dir=tmp_path, max_epochs=3, callbacks=finder, **flags)
+    trainer.fit(model)
+    assert (samples, validated) == (dict.fromkeys(range(3), list(range(48))), [0, 1, 2])
+    assert trainer.train_dataloader.batch_size == (4 if batch_size > 4 else 16)

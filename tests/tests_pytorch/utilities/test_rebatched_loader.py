@@ -14,7 +14,6 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities import RebatchedLoader
 from tests_pytorch.helpers.shards import Shards
 from tests_pytorch.helpers.traced import TracedModel, fit_on_ranks, quiet_trainer
@@ -138,14 +137,6 @@ def test_sampler_gets_the_epoch_and_a_plain_loader_has_no_state():
     assert (sampler.epoch, model.order(1)) == (1, list(sampler))
     assert not hasattr(loader, "state_dict")
     assert len(list(pickle.loads(pickle.dumps(loader)))) == 2
-
-
-def test_ranks_stop_together_and_say_what_is_left(tmp_path, recwarn):
-    model = TracedModel(loader=lambda _: RebatchedLoader(DataLoader(Shards(24, 29, by_rank=True), 8)))
-    note = LambdaCallback(on_train_epoch_end=lambda *_: setattr(model, "said", [str(w.message) for w in recwarn]))
-    ranks = fit_on_ranks(model, tmp_path, names=["events", "said"], callbacks=[note], max_epochs=2)
-    assert [[event[0] for event in rank["events"]] for rank in ranks] == [(["train"] * 3 + ["val"]) * 2] * 2
-    assert any("1 of 2 ran out of batches. At least 5 samples" in message for message in ranks[0]["said"])
 
 
 @pytest.mark.parametrize(("wrap", "graphs"), [(False, 3), (True, 1)])

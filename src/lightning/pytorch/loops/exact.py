@@ -172,6 +172,7 @@ class _ExactRun:
                 (max(saver._last_global_step_saved, saver._step_being_saved), saver._defer_save_until_validation)
                 for saver in self._savers()
             ],
+            step_before_batch=None if self._start else loop._step_before_batch,
             csv_rows=_count_csv_rows(trainer),
             inexact=[reason] if (reason := self._why_inexact()) else [],
         )
@@ -186,7 +187,7 @@ class _ExactRun:
         if self._start is None:
             if is_in_batch or (trainer.validating and model._current_fx_name != "on_validation_end"):
                 return "it was saved inside a batch or a validation run (on exceptions, use `OnExceptionCheckpoint`)"
-            if model._current_fx_name in _START_HOOKS:
+            if model._current_fx_name in _START_HOOKS or (trainer.validating and not loop.batch_progress.total.ready):
                 return "it was saved just before an epoch's first batch (save at the end of the epoch before)"
         elif is_in_batch and self._start.global_step != trainer.global_step:
             return "the batch that was cut short had already made an optimizer step (an earlier checkpoint is exact)"
@@ -321,6 +322,8 @@ class _ExactRun:
                 saver._last_global_step_saved = step
                 saver._defer_save_until_validation = is_deferred
         trainer.should_stop |= saved.should_stop
+        if saved.step_before_batch is not None:
+            self._loop.epoch_loop._step_before_batch = saved.step_before_batch
         return saved.hook
 
     def _call_later_savers(self, hook: str, *args: Any) -> None:
@@ -335,6 +338,7 @@ class _ExactRun:
                 if hook != "on_train_batch_end":
                     getattr(saver, hook)(self._trainer, model)
                 elif not is_overridden(hook, saver, pl.callbacks.ModelCheckpoint) or saver._every_n_train_steps:
+                    saver._step_at_last_batch = self._loop.epoch_loop._step_before_batch
                     pl.callbacks.ModelCheckpoint.on_train_batch_end(saver, self._trainer, model, *args)
 
     def resume_in_mid_epoch(self) -> None:

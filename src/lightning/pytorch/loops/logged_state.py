@@ -7,6 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """What a run has logged and its metrics have collected, as plain data."""
 
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -66,6 +67,7 @@ def _logged_state(trainer: "pl.Trainer") -> _LoggedState:
         metrics=list(map(_metric_state, metrics)),
         latest={name: _copied(dict(getattr(trainer._logger_connector, name))) for name in _LATEST_VALUES},
         validation_steps=dict(loop.val_loop._seen_batches_per_dataloader),
+        readers=deepcopy(trainer._logger_connector._readers),
     )
 
 
@@ -95,3 +97,4 @@ def _load_logged_state(trainer: "pl.Trainer", state: _LoggedState) -> None:
     for name, values in state.latest.items():
         getattr(trainer._logger_connector, name).update(on_device(values))
     loop.val_loop._seen_batches_per_dataloader.update(state.validation_steps)
+    trainer._logger_connector._readers = deepcopy(state.readers)

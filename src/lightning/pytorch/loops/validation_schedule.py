@@ -74,13 +74,6 @@ def _counts_across_epochs(trainer: "pl.Trainer") -> bool:
     return trainer.check_val_every_n_epoch is None and isinstance(trainer.val_check_interval, int)
 
 
-def _awaits_first_validation(loop: "_TrainingEpochLoop") -> bool:
-    """Whether a validation metric may be missing only because the interval has not come round yet."""
-    interval = loop.trainer.val_check_interval
-    once_an_epoch = isinstance(interval, float) and interval == 1.0
-    return loop.trainer.enable_validation and not once_an_epoch and not loop.val_loop._has_run
-
-
 @dataclass
 class _ScheduleRecord:
     step_before_batch: Optional[int]

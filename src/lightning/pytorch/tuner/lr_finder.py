@@ -11,13 +11,13 @@ import logging
 import math
 from typing import TYPE_CHECKING, Any, Optional, Union
 
-from lightning.pytorch.tuner._lr.apply import _shares, _use_new_rate
+from lightning.pytorch.tuner._lr.apply import _set_attribute, _shares, _use_new_rate
 from lightning.pytorch.tuner._lr.curve import _UNSTEADY_STEPS, _middle_of_fall
 from lightning.pytorch.tuner._lr.sweep import _check_may_sweep, _sweep
 from lightning.pytorch.tuner._plot import _pyplot
 from lightning.pytorch.tuner._trial.hyperparameters import _record_tuned
 from lightning.pytorch.utilities._arguments import _flag, _number, _whole_number
-from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr, lightning_setattr
+from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
@@ -160,10 +160,9 @@ def _lr_find(
     if (tried := len(finder.results["lr"])) < finder.num_training:
         log.info(f"LR finder stopped early, after {tried} of {finder.num_training} steps.")
     if name is not None and (rate := finder.suggestion()) is not None:
-        lightning_setattr(model, name, rate)
+        _set_attribute(trainer, name, rate)
         _record_tuned(trainer, name, rate)
-        _use_new_rate(
-            trainer, [rate * share for share in shares], as_base=sweep.is_warming_up or trainer.global_step == 0
-        )
+        as_base = sweep.is_warming_up or trainer.global_step == 0
+        _use_new_rate(trainer, [rate * share for share in shares], as_base, lead=rate)
         log.info(f"Learning rate set to {rate}")
     return finder

@@ -201,7 +201,9 @@ class _Collator:
         # a stream's samples cannot be loaded again, so they are sent unless the batch can be cut without them
         if count <= limit and _is_plainly_batch_first(batch, count):
             return _Delivery(self._key, batch, _Origin(count))
-        return _Delivery(self._key, batch, _Origin(count, packed=_pack(kept) if packed is None else packed, indices=indices))
+        return _Delivery(
+            self._key, batch, _Origin(count, packed=_pack(kept) if packed is None else packed, indices=indices)
+        )
 
     def collate(self, samples: list[Any]) -> Any:
         if self.changes_samples is not None:

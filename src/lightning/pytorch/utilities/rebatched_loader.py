@@ -7,15 +7,13 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """A dataloader wrapper whose batches all have one size."""
 
-import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Optional
+from typing import Any, Optional
 
-import torch
 from torch.utils.data import default_collate
 
 from lightning.fabric.utilities.types import _Stateful
@@ -25,10 +23,6 @@ from lightning.pytorch.utilities._collator import _Collator
 from lightning.pytorch.utilities._plain_data import _fingerprint
 from lightning.pytorch.utilities._records import _dump_record, _load_record, _require_counts
 from lightning.pytorch.utilities._snapshot.generators import _RandomState
-from lightning.pytorch.utilities.rank_zero import rank_zero_warn
-
-if TYPE_CHECKING:
-    import lightning.pytorch as pl
 
 _STATE_KEY = "rebatched_loader"
 
@@ -57,8 +51,7 @@ class RebatchedLoader(Iterable):
     Each worker of a dataloader batches its own share of an iterable dataset, so a worker that runs out early yields a
     short batch in the middle of the epoch. This wrapper fills such batches from the next ones, and loses no sample.
 
-    It is stateful if ``loader`` is, and passes other attributes on to ``loader``. It has no ``len()``. In training
-    under DDP, all ranks stop as soon as one has no batch left.
+    It is stateful if ``loader`` is, and passes other attributes on to ``loader``. It has no ``len()``.
 
     Args:
         loader: Yields tensors, arrays or lists of samples, also nested in dicts, tuples, named tuples and dataclasses.
@@ -76,7 +69,7 @@ class RebatchedLoader(Iterable):
 
     """
 
-    _OWN = ("loader", "batch_size", "drop_last", "_held", "_skip", "_trainer", "_layout")
+    _OWN = ("loader", "batch_size", "drop_last", "_held", "_skip", "_layout")
 
     def __new__(cls, loader: Any = None, *_: Any, **__: Any) -> "RebatchedLoader":
         # the Trainer takes any loader that has a `state_dict` for a resumable one
@@ -95,7 +88,6 @@ class RebatchedLoader(Iterable):
         self._held: deque[_Held] = deque()
         self._skip = 0  # samples of the next inner batch that were yielded before the state was saved
         self._layout: Optional[_Layout] = None
-        self._trainer: Optional[weakref.ref[pl.Trainer]] = None
 
     def __getattr__(self, name: str) -> Any:
         if name in self._OWN or name.startswith("__") or name in ("state_dict", "load_state_dict"):
@@ -110,7 +102,7 @@ class RebatchedLoader(Iterable):
             super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_trainer": None, "_held": deque()}
+        return {**vars(self), "_held": deque()}
 
     def __iter__(self) -> Iterator[Any]:
         held: deque[_Held] = deque()
@@ -129,8 +121,7 @@ class RebatchedLoader(Iterable):
                         held.append(_Held(batch, skip, size, state))
                         count += size - skip
                     skip = max(skip - size, 0)
-            has_batch = count >= (self.batch_size if self.drop_last else 1)
-            if not self._all_ranks_go_on(has_batch, count):
+            if count < (self.batch_size if self.drop_last else 1):
                 held.clear()
                 return
             assert self._layout is not None
@@ -176,24 +167,6 @@ class RebatchedLoader(Iterable):
                 " other, so `RebatchedLoader` cannot cut them. Stack them along a new dimension."
             )
         return layout
-
-    def _join_ranks(self, trainer: Optional["pl.Trainer"]) -> None:
-        self._trainer = None if trainer is None else weakref.ref(trainer)
-
-    def _all_ranks_go_on(self, has_batch: bool, samples: int) -> bool:
-        """A rank that ran one batch more would wait for ever for the others' gradients."""
-        trainer = self._trainer() if self._trainer is not None else None
-        if trainer is None or trainer.world_size == 1 or trainer.state.stopped:
-            return has_batch
-        votes = torch.tensor([not has_batch, samples * has_batch], device=trainer.strategy.root_device)
-        finished, left_out = trainer.strategy.reduce(votes, reduce_op="sum").tolist()
-        if finished and left_out:
-            rank_zero_warn(
-                f"`RebatchedLoader` stopped all ranks because {finished} of {trainer.world_size} ran out of batches. At"
-                f" least {left_out} samples of the others were left out of this epoch. To use them, give every rank the"
-                " same number of samples."
-            )
-        return not finished
 
 
 class _StatefulRebatchedLoader(RebatchedLoader):

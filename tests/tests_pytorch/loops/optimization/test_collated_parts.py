@@ -129,7 +129,9 @@ class Doubling(DataLoader):
 
 
 def test_subclass_that_works_on_batches_has_its_own_batches_cut():
-    assert_equals_whole(lambda m, b: m.net(b).square().mean(), Doubling(SERIES[:8], 4, collate_fn=torch.stack, num_workers=1), 2)
+    assert_equals_whole(
+        lambda m, b: m.net(b).square().mean(), Doubling(SERIES[:8], 4, collate_fn=torch.stack, num_workers=1), 2
+    )
     with pytest.raises(ValueError, match=r"`batch` has the shape \(6, 4, 4\), where 4 samples.*`split_batch`"):
         fit(Stepping(None), Doubling(SERIES, 4, collate_fn=lambda samples: torch.stack(samples, 1)), 2)
 
@@ -150,7 +152,10 @@ def test_loaders_of_a_combined_loader_get_the_same_number_of_parts():
         return model.net(batch["few"]).square().mean() + pooled(model, batch["graphs"])
 
     def loaders(few):
-        return CombinedLoader({"few": DataLoader(SERIES[:8], few), "graphs": DataLoader(RAGGED[:16], 8, collate_fn=as_graph)})
+        return CombinedLoader({
+            "few": DataLoader(SERIES[:8], few),
+            "graphs": DataLoader(RAGGED[:16], 8, collate_fn=as_graph),
+        })
 
     assert_equals_whole(step, loaders(4), 3)
     assert "do not divide into the same number" in fit(Stepping(step, dtype=torch.float64), loaders(3), 4)[0]
@@ -200,7 +205,9 @@ def test_step_that_collects_outputs_or_pairs_neighbours_is_not_regrouped():
 
 
 def test_loader_can_be_pickled_during_the_run():
-    look = LambdaCallback(on_train_batch_end=lambda trainer, *_: found.append(pickle.loads(pickle.dumps(trainer.train_dataloader))))
+    look = LambdaCallback(
+        on_train_batch_end=lambda trainer, *_: found.append(pickle.loads(pickle.dumps(trainer.train_dataloader)))
+    )
     found = []
     fit(ByTokens(token_mean), texts(), 4, callbacks=[look])
     torch.testing.assert_close(list(found[0]), list(texts()))

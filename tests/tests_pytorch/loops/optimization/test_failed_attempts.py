@@ -183,7 +183,14 @@ def test_batch_norm_gets_no_part_of_one(size):
 
 
 def test_prediction_does_not_ask_for_weights():
-    assert len(quiet_trainer(micro_batch_size=2).predict(ByTokens(lambda m, b: m.net(b[0])), DataLoader(list(zip(X)), 4))[0]) == 4
+    assert (
+        len(
+            quiet_trainer(micro_batch_size=2).predict(ByTokens(lambda m, b: m.net(b[0])), DataLoader(list(zip(X)), 4))[
+                0
+            ]
+        )
+        == 4
+    )
 
 
 @needs_cpu_scaler
@@ -198,7 +205,9 @@ def test_window_of_weight_zero_takes_no_step():
 @pytest.mark.parametrize("weight", [-1, float("nan")])
 def test_weight_that_is_no_amount(weight):
     model = type("Wrong", (Stepping,), {"micro_batch_weight": lambda self, batch: weight})(cross_entropy)
-    with pytest.raises(ValueError, match=f"`micro_batch_weight` must return a finite number of at least 0, got {weight}"):
+    with pytest.raises(
+        ValueError, match=f"`micro_batch_weight` must return a finite number of at least 0, got {weight}"
+    ):
         fit(model, labelled(), "auto")
 
 

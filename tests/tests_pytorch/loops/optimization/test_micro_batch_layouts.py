@@ -92,7 +92,10 @@ def test_batch_encoding():
 def test_ready_made_batch_that_cannot_be_split(batch, message):
     with pytest.raises(ValueError, match=f"{message}.*Override `split_batch`"):
         quiet_trainer(micro_batch_size=2).predict(Echo(), DataLoader([batch], batch_size=None, collate_fn=lambda b: b))
-    assert len(quiet_trainer(micro_batch_size="auto").predict(Echo(), DataLoader([batch], None, collate_fn=lambda b: b))) == 1
+    assert (
+        len(quiet_trainer(micro_batch_size="auto").predict(Echo(), DataLoader([batch], None, collate_fn=lambda b: b)))
+        == 1
+    )
 
 
 def test_hook_splits_graphs():
@@ -150,7 +153,13 @@ def test_hook_that_returns_an_empty_part():
         lambda x: len(x),
         lambda x: (x, x.sum(1).tolist()),
         lambda x: [x[:, :2], x[:, 2:]],
-        lambda x: {"correct": (x > 3).sum(), "histogram": (x > 3).sum(0), "largest": x.max(), "task": "name", "grid": torch.arange(2)},
+        lambda x: {
+            "correct": (x > 3).sum(),
+            "histogram": (x > 3).sum(0),
+            "largest": x.max(),
+            "task": "name",
+            "grid": torch.arange(2),
+        },
         lambda x: x[x > 5],
     ],
 )

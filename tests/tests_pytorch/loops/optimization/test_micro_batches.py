@@ -63,7 +63,9 @@ def test_earlier_batches_that_no_longer_fit_do_not_shrink_the_size_further():
     model = Regression(lambda m: 8 if m.trainer.fit_loop.batch_idx == 2 else 16, "backward", 48)
     fitted(model, micro_batch_size="auto", accumulate_grad_batches=3, max_epochs=1, limit_val_batches=0)
     assert (model.sizes, model.trainer.micro_batch_size) == ([16, 16, 8, 8], 8)
-    assert model.outcome == close_to(fitted(Regression(samples=48), accumulate_grad_batches=3, max_epochs=1, limit_val_batches=0).outcome)
+    assert model.outcome == close_to(
+        fitted(Regression(samples=48), accumulate_grad_batches=3, max_epochs=1, limit_val_batches=0).outcome
+    )
 
 
 def test_replayed_batches_draw_the_same_random_numbers():

@@ -139,7 +139,9 @@ def test_fixed_size_under_fsdp(kind):
         def run(_):
             model = Stepping(cross_entropy, dropout=0, dtype=torch.float64)
             del model.attention, model.teacher, model.norm, model.scale, model.error, model.correlation
-            assert fit(model, labelled(64, dtype=torch.float64), devices=2, strategy=strategy_for(kind, 2), **flags) == []
+            assert (
+                fit(model, labelled(64, dtype=torch.float64), devices=2, strategy=strategy_for(kind, 2), **flags) == []
+            )
             return [x for parameter in model.trainer.model.parameters() for x in parameter.flatten().tolist()]
 
         return sum(on_ranks(2, run), [])
@@ -158,13 +160,25 @@ def test_step_is_the_mean_over_the_ranks_that_did_not_skip(accumulation):
         return loss
 
     x, y = next(iter(DataLoader(labelled(48, dtype=torch.float64).dataset, 48)))
-    batches = {(rank, index): (x[4 * (2 * index + rank) :][:4], y[4 * (2 * index + rank) :][:4]) for rank in (0, 1) for index in range(6)}
+    batches = {
+        (rank, index): (x[4 * (2 * index + rank) :][:4], y[4 * (2 * index + rank) :][:4])
+        for rank in (0, 1)
+        for index in range(6)
+    }
 
     def run(rank):
         model = Stepping(step, dropout=0, dtype=torch.float64)
         loader = DataLoader([batches[rank, index] for index in range(6)], None)
         strategy = DDPStrategy(find_unused_parameters=True)
-        fit(model, loader, "auto", devices=2, strategy=strategy, use_distributed_sampler=False, accumulate_grad_batches=accumulation)
+        fit(
+            model,
+            loader,
+            "auto",
+            devices=2,
+            strategy=strategy,
+            use_distributed_sampler=False,
+            accumulate_grad_batches=accumulation,
+        )
         return model.weights
 
     expected = Stepping(None, dropout=0, dtype=torch.float64)
@@ -187,7 +201,9 @@ def test_skipping_without_micro_batches_names_the_remedy():
 
 def test_in_parts_with_embeddings_gathered_from_all_ranks():
     def step(model, batch):
-        return contrastive(model, batch, lambda x: model.all_gather(model.in_parts(model.net, x), sync_grads=True).flatten(0, 1))
+        return contrastive(
+            model, batch, lambda x: model.all_gather(model.in_parts(model.net, x), sync_grads=True).flatten(0, 1)
+        )
 
     def run(size):
         model = Stepping(step, dropout=0, dtype=torch.float64)

@@ -40,7 +40,9 @@ def test_one_warning_names_the_cause(name, precision):
     assert re.search(CAUSES.get(name, "the (loss|gradient) differs by"), message)
 
 
-@pytest.mark.parametrize("name", ["NumPy noise", "layer drop", "moving-average teacher", "counter", "logged means and counts"])
+@pytest.mark.parametrize(
+    "name", ["NumPy noise", "layer drop", "moving-average teacher", "counter", "logged means and counts"]
+)
 def test_check_leaves_no_trace(name, monkeypatch):
     def run():
         np.random.seed(0)
@@ -63,7 +65,9 @@ def test_check_that_cannot_run_says_so_and_training_goes_on():
 
 
 def test_step_is_not_checked_while_no_batch_is_split():
-    assert fit(Stepping(steps.contrastive), labelled(), 16) == fit(Stepping(steps.contrastive), labelled(), "auto") == []
+    assert (
+        fit(Stepping(steps.contrastive), labelled(), 16) == fit(Stepping(steps.contrastive), labelled(), "auto") == []
+    )
 
 
 def test_step_that_the_models_hook_splits_is_checked():

@@ -100,10 +100,16 @@ def test_model_that_recomputes_already_is_left_alone():
 
 def test_it_is_announced_and_kept_in_checkpoints(tmp_path, caplog):
     with caplog.at_level(logging.INFO), mock.patch.object(logging.getLogger("lightning.pytorch"), "propagate", True):
-        outcome(deep(cross_entropy, nn.BatchNorm1d, 200), enable_checkpointing=True, callbacks=ModelCheckpoint(tmp_path, "end"))
+        outcome(
+            deep(cross_entropy, nn.BatchNorm1d, 200),
+            enable_checkpointing=True,
+            callbacks=ModelCheckpoint(tmp_path, "end"),
+        )
     assert "the activations of 8 blocks are now recomputed" in caplog.text
     trainer = quiet_trainer(micro_batch_size="auto", max_epochs=2, limit_val_batches=0)
-    trainer.fit(deep(cross_entropy, nn.BatchNorm1d, 200), labelled(dtype=torch.float64), ckpt_path=tmp_path / "end.ckpt")
+    trainer.fit(
+        deep(cross_entropy, nn.BatchNorm1d, 200), labelled(dtype=torch.float64), ckpt_path=tmp_path / "end.ckpt"
+    )
     assert trainer._micro_batches._stages["train"].retries == 0
 
 
@@ -119,7 +125,9 @@ def test_transformer_with_a_key_value_cache():
             return loss.sqrt()
 
         model = Stepping(step)
-        config = transformers.LlamaConfig(vocab_size=20, hidden_size=8, intermediate_size=8, num_hidden_layers=4, num_attention_heads=2)
+        config = transformers.LlamaConfig(
+            vocab_size=20, hidden_size=8, intermediate_size=8, num_hidden_layers=4, num_attention_heads=2
+        )
         model.net = transformers.LlamaForCausalLM(config)
         assert list(_repeated_blocks(model.net)) == list(model.net.model.layers)
         return fit(model, DataLoader(torch.randint(20, (16, 5)), 8), size), model.weights
@@ -140,7 +148,10 @@ def encoded_in_parts(model, batch):
 @pytest.mark.parametrize("size", [4, 5, "auto"])
 def test_contrastive_loss_with_its_encoder_in_parts(size):
     found, weights, *_ = outcome(deep(encoded_in_parts, nn.LayerNorm, 8 * 4 * 5, dropout=0), size)
-    assert (found, weights) == ([], pytest.approx(outcome(deep(encoded_in_parts, nn.LayerNorm, ROOMY, dropout=0), None)[1], abs=1e-12))
+    assert (found, weights) == (
+        [],
+        pytest.approx(outcome(deep(encoded_in_parts, nn.LayerNorm, ROOMY, dropout=0), None)[1], abs=1e-12),
+    )
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
@@ -168,7 +179,10 @@ def test_gradients_are_those_of_the_parts_without_recomputing(precision):
         model.embedding = nn.Embedding(4, 4)
         return fit(model, labelled(), None if is_by_hand else 4, precision=precision), model.weights
 
-    assert run(is_by_hand=False) == ([], pytest.approx(run(is_by_hand=True)[1], abs=1e-6 if precision == "32-true" else 1e-2))
+    assert run(is_by_hand=False) == (
+        [],
+        pytest.approx(run(is_by_hand=True)[1], abs=1e-6 if precision == "32-true" else 1e-2),
+    )
 
 
 def test_in_parts_under_manual_optimization():

@@ -18,6 +18,7 @@ from lightning.pytorch.loops._data.order import _own_share, _unseen_indices
 from lightning.pytorch.loops._data.position import _NO_STATE, _Position, _StatefulPosition
 from lightning.pytorch.loops._data.record import (
     _KEY,
+    _are_ranks_together,
     _Count,
     _IndexedPlace,
     _Origin,
@@ -102,7 +103,11 @@ def _save_position(loop: "_FitLoop") -> dict[str, Any]:
 def _needs_saved_place(loop: "_FitLoop", part: _Position) -> bool:
     """Returns whether a stateful loader's own state would not bring it back to the present batch."""
     batches = loop.epoch_loop.batch_progress
-    is_in_batch = batches.current.ready > batches.current.processed or loop.trainer.interrupted
+    is_in_batch = (
+        batches.current.ready > batches.current.processed
+        or loop.trainer.interrupted
+        or _are_ranks_together(loop.trainer)
+    )
     is_under_way = batches.current.ready > 0 and (is_in_batch or not batches.is_last_batch)
     if isinstance(part, _StatefulPosition):
         # how many batches are left at another batch size does not follow from a stream's state

@@ -219,6 +219,9 @@ class _EpochPosition:
 
 
 def _saves_on_exception(trainer: "pl.Trainer") -> bool:
+    """Returns whether a checkpoint may be saved between the fetch of a batch and its end."""
+    if trainer.world_size > 1 and getattr(trainer.strategy.cluster_environment, "auto_requeue", False):  # type: ignore[attr-defined]
+        return True
     return any(
         isinstance(callback, pl.callbacks.OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False)
         for callback in trainer.callbacks

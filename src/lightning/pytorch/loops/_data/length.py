@@ -16,11 +16,15 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
 from lightning.pytorch.loops.validation_schedule import _counts_across_epochs, _crossed
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
+    import lightning.pytorch as pl
     from lightning.pytorch.loops.fetchers import _DataFetcher
     from lightning.pytorch.loops.fit_loop import _FitLoop
     from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
+
+_UNEVEN_REMEDY = "To use them, give every rank the same number of batches."
 
 
 def _set_length(loop: "_FitLoop", batches: Union[int, float]) -> None:
@@ -98,3 +102,19 @@ def _step_with_held_gradients(loop: "_TrainingEpochLoop") -> None:
     # the precision plugins take a closure that returns no loss for a skipped step
     result = ClosureResult(None if gradient is None else gradient.new_zeros(()))
     loop.automatic_optimization._optimizer_step(loop.batch_idx, Closure(lambda: result))
+
+
+def _fewest_batches(trainer: "pl.Trainer", batches: Union[int, float]) -> Union[int, float]:
+    """Returns the shortest of the ranks' epochs, so that schedules and validation intervals are the same on all."""
+    if not trainer._signal_connector.has_other_ranks:
+        return batches
+    own = torch.tensor(-1 if batches == math.inf else batches, device=trainer.strategy.root_device)
+    counts = trainer.strategy.all_gather(own).tolist()
+    if min(counts) < 0:  # the vote before each batch ends such an epoch
+        return batches
+    if min(counts) < max(counts):
+        rank_zero_warn(
+            f"The ranks have from {min(counts)} to {max(counts)} training batches, so the epoch ends on all of them after"
+            f" {min(counts)}. That leaves out {sum(counts) - len(counts) * min(counts)} batch(es). {_UNEVEN_REMEDY}"
+        )
+    return min(counts)

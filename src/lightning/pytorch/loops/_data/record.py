@@ -153,6 +153,7 @@ class _LoggedState:
     metrics: list[dict[str, Any]]
     latest: dict[str, dict[str, Any]]
     validation_steps: dict[int, int]
+    readers: dict[str, list[str]] = field(default_factory=dict)  # who has acted on each of the latest values
 
 
 @dataclass
@@ -173,6 +174,7 @@ class _Run:
     dataset_lengths: Optional[list[Optional[int]]] = None
     sample_seed: Optional[int] = None
     part_sizes: dict[str, Any] = field(default_factory=dict)  # of `micro_batch_size="auto"`
+    step_before_batch: Optional[int] = None
     csv_rows: Optional[list[int]] = None
     in_validation: bool = False  # an exception cut a validation run short
     inexact: list[str] = field(default_factory=list)  # the reasons that were known when it was saved
@@ -213,6 +215,11 @@ def _fit_loop_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
 
 
+def _are_ranks_together(trainer: "pl.Trainer") -> bool:
+    """Returns whether all ranks have agreed to stop or to save for a signal, just after they fetched a batch."""
+    return getattr(trainer._signal_connector, "ranks_are_together", False)
+
+
 def _gather_ranks(trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
     """Sends each rank's position to the rank that writes the file.
 
@@ -220,7 +227,9 @@ def _gather_ranks(trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
 
     """
     record = _fit_loop_state(checkpoint).get(_KEY)
-    if record is None or trainer.world_size == 1 or trainer.interrupted or not _distributed_is_initialized():
+    if record is None or trainer.world_size == 1 or not _distributed_is_initialized():
+        return
+    if trainer.interrupted and not _are_ranks_together(trainer):
         return
     # unpickling another rank's CUDA tensor would open a context on that rank's GPU
     own = apply_to_collection(record["ranks"], Tensor, lambda tensor: tensor.cpu())

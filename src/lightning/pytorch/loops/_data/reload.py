@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Optional, Union
 from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch.loops._data.indexed import _IndexedPosition
-from lightning.pytorch.loops._data.length import _end_early
+from lightning.pytorch.loops._data.length import _end_early, _fewest_batches
 from lightning.pytorch.loops._data.position import _StatefulPosition
 from lightning.pytorch.loops._data.record import _CountedPlace, _StatefulPlace, _UnknownPlace
 from lightning.pytorch.loops.fetchers import _DataFetcher
@@ -160,7 +160,7 @@ class _Reloader:
                 f" epoch may repeat samples. The position could not be carried over ({'; '.join(reasons)}). To avoid"
                 " that, reload from `on_train_epoch_start`."
             )
-        position.set_length(consumed + left)
+        position.set_length(_fewest_batches(trainer, consumed + left))
         fetcher = loop._data_fetcher
         assert fetcher is not None
         self._start(fetcher, old, consumed)

@@ -10,16 +10,22 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Optional
 
 from torch import Tensor
+
+from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
+from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
+from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_setattr
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
 # where schedulers keep the rates from which they compute the next one
-_GROUP_KEYS = ("initial_lr", "max_lr", "min_lr")
-_SCHEDULER_LISTS = ("base_lrs", "max_lrs")
+_GROUP_KEYS = ("initial_lr", "max_lr", "min_lr", "swa_lr")
+_SCHEDULER_LISTS = ("base_lrs", "max_lrs", "min_lrs")
+_SCHEDULER_RATES = ("eta_min", "default_min_lr")  # one for all groups
 
 
 def _set_rate(group: dict[str, Any], rate: float) -> None:
@@ -64,7 +70,7 @@ def _shares(trainer: "pl.Trainer", nominal: Any) -> list[float]:
     return [rate / rates[lead] if rates[lead] else 1.0 for rate in rates]
 
 
-def _use_new_rate(trainer: "pl.Trainer", rates: list[float], as_base: bool) -> None:
+def _use_new_rate(trainer: "pl.Trainer", rates: list[float], as_base: bool, lead: float) -> None:
     """Scales the whole schedule.
 
     Args:
@@ -72,15 +78,20 @@ def _use_new_rate(trainer: "pl.Trainer", rates: list[float], as_base: bool) -> N
         rates: The new rate of each parameter group.
         as_base: Makes them the ones that the schedule was built from, instead of the current ones. In a warm-up the
             current rate is a small part of the peak, and scaling by it would send the peak far too high.
+        lead: The rate that was found, whose group sets the scale of rates that all groups share.
 
     """
     schedulers = [inner for config in trainer.lr_scheduler_configs for inner in _nested(config.scheduler)]
+    lead_index = rates.index(lead) if lead in rates else 0
     for index, (group, rate) in enumerate(zip(trainer.optimizers[0].param_groups, rates)):
         current, base = float(group["lr"]), _base_rate(trainer, group)
         reference = base if as_base or not current else current
         _set_rate(group, rate * (current / reference) if reference else rate)
         scale = rate / reference if reference else 1.0
         group.update({key: group[key] * scale for key in _GROUP_KEYS if key in group})
+        for scheduler in schedulers if index == lead_index else ():
+            held = {name: getattr(scheduler, name, None) for name in _SCHEDULER_RATES}
+            vars(scheduler).update({name: value * scale for name, value in held.items() if value})
         lists = {id(v): v for s in schedulers for name in _SCHEDULER_LISTS if (v := getattr(s, name, None))}
         for values in lists.values():
             if index < len(values):  # a group that was added later has no entry
@@ -88,3 +99,34 @@ def _use_new_rate(trainer: "pl.Trainer", rates: list[float], as_base: bool) -> N
     for scheduler in schedulers:
         if hasattr(scheduler, "_last_lr"):
             scheduler._last_lr = [float(group["lr"]) for group in trainer.optimizers[0].param_groups]
+
+
+def _configured_rates(trainer: "pl.Trainer") -> Optional[list[float]]:
+    """Returns the rates that ``configure_optimizers`` gives now, or ``None`` if it cannot be called again."""
+    model = trainer.lightning_module
+    before = _Snapshot()
+    before.keep_random_state()
+    before.keep_items(vars(model))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            optimizers, _ = _init_optimizers_and_lr_schedulers(model)
+    except Exception:
+        return None
+    finally:
+        before.restore()
+    return [float(group.get("initial_lr", group["lr"])) for optimizer in optimizers for group in optimizer.param_groups]
+
+
+def _set_attribute(trainer: "pl.Trainer", name: str, rate: float) -> None:
+    """Warns if the optimizer does not follow it."""
+    model = trainer.lightning_module
+    nominal = lightning_getattr(model, name)
+    # in mid-run, training goes on with the optimizer that has been given the rate
+    before = _configured_rates(trainer) if trainer.global_step == 0 else None
+    lightning_setattr(model, name, rate)
+    if before is not None and rate != nominal and before == _configured_rates(trainer):
+        rank_zero_warn(
+            f"`lr_find` has set `{name}` to {rate:.3g}, but `configure_optimizers` does not use it, so the next"
+            f" `trainer.fit()` trains at {before[0]:.3g}. Build the optimizer from `{name}`, or pass `attr_name`."
+        )

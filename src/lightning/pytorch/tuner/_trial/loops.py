@@ -66,10 +66,6 @@ class _TrialEpochLoop(_TrainingEpochLoop):
     def update_lr_schedulers(self, *_: Any, **__: Any) -> None:
         """A trial near the end of the run would step a scheduler past its last step."""
 
-    @override
-    def _broadcast_sigterm_tensor(self) -> None:
-        """A rank that has run out of memory would never join this broadcast."""
-
 
 class _TrialFitLoop(_FitLoop):
     """One epoch from batch 0, at the real ``current_epoch`` and ``global_step``, then one validation run."""

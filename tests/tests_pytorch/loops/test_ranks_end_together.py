@@ -1,0 +1,200 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+import os
+import signal
+import warnings
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
+    BatchSizeScheduler,
+    ExactResume,
+    LambdaCallback,
+    OnExceptionCheckpoint,
+)
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import RebatchedLoader
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from tests_pytorch.helpers.capped import on_linux
+from tests_pytorch.helpers.ranks import on_ranks
+from tests_pytorch.helpers.resumed import Learner, fit, inexact_warnings
+
+pytestmark = [on_linux, pytest.mark.timeout(120)]
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(range(self.samples))
+
+
+class Overstated(Stream):
+    def __len__(self):
+        return 30
+
+
+class Validating(Learner):
+    def on_fit_start(self):
+        self.validated = []
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val", self.w.float(), sync_dist=True, batch_size=1)
+        self.validated += [self.global_step] * (batch_idx == 0)
+
+    def val_dataloader(self):
+        return DataLoader(range(6))
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+
+LOADERS = {
+    "stream": lambda samples: DataLoader(Stream(samples), 2),
+    "indexed": lambda samples: DataLoader(range(samples), 2),
+    "overstated length": lambda samples: DataLoader(Overstated(samples), 2),
+    "rebatched": lambda samples: RebatchedLoader(DataLoader(Stream(samples), 3), 2),
+    "two": lambda samples: [DataLoader(range(samples), 2), DataLoader(range(4), 2)],
+}
+
+
+@pytest.mark.parametrize(("ranks", "accumulation"), [(2, 1), (3, 2)])
+def test_uneven_data_gives_the_run_of_the_shortest_ranks_length(ranks, accumulation):
+    def run(rank):
+        def outcome(loader, samples, **flags):
+            model = Validating(lambda: LOADERS[loader](samples))
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                strategy = DDPStrategy()
+                flags.update(devices=ranks, strategy=strategy, use_distributed_sampler=False, max_epochs=2)
+                fit(model, accumulate_grad_batches=accumulation, **flags)
+            said = [str(w.message) for w in caught if "batch(es)" in str(w.message) or "promised" in str(w.message)]
+            return (model.validated, model.trainer.optimizers[0].param_groups[0]["lr"], model.weight), said
+
+        for loader in LOADERS:
+            for flags in ({}, {"val_check_interval": 0.5}) if loader == "indexed" else ({},):
+                found, said = outcome(loader, [14, 10, 12][rank], **flags)
+                assert found == outcome(loader, 10, **flags)[0], loader
+                assert len(found[0]) >= 2
+                assert len(said) == (rank == 0), said
+
+    on_ranks(ranks, run)
+
+
+def test_reload_on_ranks_of_uneven_length():
+    def run(rank):
+        model = Validating(lambda: DataLoader(range(12 + 12 * rank), model.batch_size))
+        flags = {"devices": 2, "strategy": DDPStrategy(), "use_distributed_sampler": False, "val_check_interval": 0.5}
+        return fit(model, BatchSizeScheduler({1: 1}), max_epochs=1, **flags).validated
+
+    assert on_ranks(2, run) == [[5, 10]] * 2
+
+
+def test_a_step_has_one_collective_besides_ddps():
+    def run(_):
+        def count(steps):
+            names = ("all_reduce", "broadcast", "all_gather", "barrier", "all_gather_object", "broadcast_object_list")
+            calls = Counter()
+            with mock.patch.multiple(dist, **{name: counted(calls, name) for name in names}):
+                trainer = Trainer(accelerator="cpu", devices=2, strategy=DDPStrategy(), max_steps=steps, barebones=True)
+                trainer.fit(Learner(lambda: RebatchedLoader(DataLoader(Stream(40), 2))))
+            return calls
+
+        return count(9) - count(4)
+
+    def counted(calls, name):
+        original = getattr(dist, name)
+        return lambda *args, **kwargs: calls.update([name]) or original(*args, **kwargs)
+
+    assert on_ranks(2, run) == [{"all_reduce": 5}] * 2
+
+
+def sending(number, rank, hook, batch):
+    def send(trainer, *_):
+        if (trainer.global_rank, trainer.fit_loop.total_batch_idx) == (rank, batch):
+            os.kill(os.getpid(), number)
+
+    return LambdaCallback(**{hook: send})
+
+
+@pytest.mark.parametrize("loader", [lambda: DataLoader(range(24), 3, shuffle=True), lambda: DataLoader(Stream(12), 3)])
+def test_preempted_run_resumes_bit_for_bit(loader):
+    def run(_):
+        def outcome(*callbacks, at=None):
+            model = Validating(loader)
+            flags = {"devices": 2, "strategy": DDPStrategy(), "accumulate_grad_batches": 3}
+            fit(model, ExactResume(), OnExceptionCheckpoint("saved", "stop"), *callbacks, at=at, **flags)
+            return model.weight
+
+        whole = outcome()
+        moments = [
+            (0, "on_before_backward", 1),
+            (1, "on_train_batch_end", 3),
+            (1, "on_validation_batch_start", 7),
+            (0, "on_train_epoch_start", 3),
+        ]
+        for moment in moments:
+            with inexact_warnings() as caught:
+                with pytest.raises(SIGTERMException):
+                    outcome(sending(signal.SIGTERM, *moment))
+                assert outcome(at="stop") == whole, moment
+            assert caught == []
+
+    on_ranks(2, run)
+
+
+def test_requeued_run_resumes_bit_for_bit():
+    def run(rank):
+        def outcome(*callbacks):
+            flags = {"devices": 2, "strategy": DDPStrategy(), "plugins": SLURMEnvironment(), "default_root_dir": "job"}
+            return fit(Learner(), ExactResume(), *callbacks, **flags)
+
+        os.environ.update(SLURM_NTASKS="2", SLURM_NTASKS_PER_NODE="2", SLURM_JOB_ID="7", SLURM_NODEID="0")
+        os.environ.update(SLURM_PROCID=str(rank), SLURM_LOCALID=str(rank))
+        with mock.patch("lightning.pytorch.trainer.connectors.signal_connector.call", return_value=0):
+            whole = outcome(sending(signal.SIGUSR1, 1, "on_before_backward", 2))
+        resumed = outcome()
+        assert (resumed.seen, resumed.weight) == (whole.seen[3:], whole.weight)
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("during", ["search", "retry"])
+def test_signal_during_a_search_or_a_retry(during):
+    class Interrupted(Learner):
+        def forward(self, x):
+            if self.global_rank == 1 and len(x) > 2:
+                os.kill(os.getpid(), signal.SIGTERM)
+                raise torch.cuda.OutOfMemoryError
+            return x
+
+    class Late(BatchSizeFinder):
+        def on_fit_start(self, *_):
+            pass
+
+        def on_train_epoch_start(self, trainer, model):
+            self.scale_batch_size(trainer, model)
+
+    def run(_):
+        model = Interrupted()
+        options = {"micro_batch_size": "auto"} if during == "retry" else {}
+        with pytest.raises(SIGTERMException):
+            fit(model, *[Late()] * (during == "search"), devices=2, strategy=DDPStrategy(), **options)
+        return model.global_step
+
+    assert on_ranks(2, run) == [int(during == "retry")] * 2
