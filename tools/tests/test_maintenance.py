@@ -66,7 +66,7 @@ def test_fix_to_a_file_that_we_replace_can_be_edited(project, python):
 def test_small_pull_requests_are_small_and_apply_alone(tmp_path):
     checkout = tmp_path / "checkout"
     tree.start(checkout, upstream.base_wheel(), ignored=[])
-    for mail in filter(series.stands_alone, series.export(tmp_path / "out")):
+    for mail in series.export(tmp_path / "out")[:11]:
         counts = tree.git(checkout, "apply", "--numstat", "--include=src/*.py", str(mail)).splitlines()
         assert 0 < sum(int(line.split()[0]) for line in counts) < 100
         tree.git(checkout, "apply", "--check", "--include=src/*.py", str(mail))

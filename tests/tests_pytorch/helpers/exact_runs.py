@@ -169,7 +169,7 @@ def case(seed):
     loader = pick(list(LOADERS))
     can_reload = loader not in ("stream", "batches", "tensors")
     ranks = 1 if loader in ("endless", "tensors") else pick([1] * 7 + [2])
-    micro = None if loader == "two" else pick([None, 2, "auto"])
+    micro = pick([None, 2, "auto"])
     return {
         "loader": loader,
         "workers": pick([{}] * 6 + [{"num_workers": 1}, {"num_workers": 2, "persistent_workers": loader != "stream"}]),
@@ -248,7 +248,7 @@ class Model(LightningModule):
 
 class Weighted(Model):
     def micro_batch_weight(self, batch):
-        return batch.sum() + 1
+        return (torch.cat(batch) if isinstance(batch, list) else batch).sum() + 1
 
 
 def run_out_of_memory(_):

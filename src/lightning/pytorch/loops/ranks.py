@@ -35,7 +35,7 @@ def _fetch_together(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> Any:
         loop._has_run_dry |= bool(dry)  # which would give a second warning, about `len()`
         loop._warning_cache.warn(
             f"{dry or done} of {ranks} ranks ran out of training batches first, so the epoch ends on all of them. At"
-            f" least {unseen + (ranks - dry if dry else 0)} batch(es) of the others are left out of it. {_UNEVEN_REMEDY}"
+            f" least {unseen + (ranks - dry if dry else 0)} batch(es) of the others are left out. {_UNEVEN_REMEDY}"
         )
     if done:
         fetcher.done = True

@@ -142,9 +142,9 @@ class _Resume:
         if (window := self.position.own.window) is not None:
             self._epoch_loop._window.load(window, with_size=self.position.record.pending_accumulation is not None)
             self._loop._position.pending_accumulation = self.position.record.pending_accumulation
-        has_rest = self._batches.current.processed > 0 and not self._was_last_batch
-        if self.mid_epoch and (has_rest or self.position.has_places):
-            self.position.seek(epoch, has_rest or self._batch_in_flight)
+        has_begun = self._batches.current.processed > 0 and not self._was_last_batch
+        if self.mid_epoch and (has_begun or self.position.has_places):
+            self.position.seek(epoch, batches_remain=not self._was_last_batch)
 
     def before_epoch(self) -> None:
         if self._run is not None and self.position.own.window is not None:

@@ -134,7 +134,8 @@ class _UnpaddedRun:
 
 
 def _count_as_updated(metric: Metric) -> None:
-    """Or torchmetrics would warn that it is computed before any update."""
+    """Has a metric compute and sync anew, as it does on the ranks that have updated it, and without a warning."""
+    metric._computed = None
     if not getattr(metric, "_update_count", 1):
         metric._update_count = 1
 

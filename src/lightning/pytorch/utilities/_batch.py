@@ -227,9 +227,10 @@ class _Layout:
             known = [sizes for sizes in map(_possible_sizes, node) if sizes is not None]
             if not known or (len(node) == size and any(size not in sizes for sizes in known)):
                 sample_lists.add(path)
-            elif is_strict and size is not None and len(node) in sizes and len(node) in (_possible_sizes(node) or ()):
-                # more rows than an image has channels, in fewer items than that, are fields
-                if size != size_hint and size <= max(len(node), _MOST_CHANNELS) or len(node) == size:
+            elif is_strict and size is not None and len(node) in sizes & (_possible_sizes(node) or set()):
+                # items with more rows than an image has channels, and than there are items, are fields
+                are_fields = size != len(node) and (size == size_hint or size > max(len(node), _MOST_CHANNELS))
+                if not are_fields:
                     raise ValueError(f"`{path}` may hold {len(node)} samples, or {len(node)} fields of {size} samples.")
         return cls(sample_lists)
 

@@ -231,7 +231,7 @@ class _Collator:
 
 
 def _is_plainly_batch_first(batch: Any, count: int) -> bool:
-    """Returns whether each field has the ``count`` samples as its first dimension, and could not have them as another."""
+    """Returns whether each field has ``count`` as its first dimension, and as no other."""
     try:
         layout = _Layout.from_shapes(batch, count, is_strict=True)
         is_counted = layout.size(batch, is_strict=True) == count

@@ -163,8 +163,8 @@ class RebatchedLoader(Iterable):
         has_rows_per_sample = size > len(samples) and size % len(samples) == 0
         if has_rows_per_sample and _fingerprint(layout.take(doubled, range(size))) != _fingerprint(batch):
             raise ValueError(
-                f"The `collate_fn` makes {size} rows of {len(samples)} samples, and a sample's rows are not next to each"
-                " other, so `RebatchedLoader` cannot cut them. Stack them along a new dimension."
+                f"The `collate_fn` makes {size} rows of {len(samples)} samples, and a sample's rows are not next to"
+                " each other, so `RebatchedLoader` cannot cut them. Stack them along a new dimension."
             )
         return layout
 

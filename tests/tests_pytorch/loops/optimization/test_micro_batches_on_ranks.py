@@ -242,8 +242,8 @@ def test_memory_error_in_the_reduction_is_not_blamed_on_the_optimizer():
         raise RuntimeError("NCCL error: unhandled cuda error. Cuda failure 2 'out of memory'")
 
     def run(_):
+        hooking = LambdaCallback(on_fit_start=lambda trainer, _: trainer.model.register_comm_hook(None, fail))
         with pytest.raises(RuntimeError, match="Reducing the gradients across ranks ran out of memory"):
-            hooking = LambdaCallback(on_fit_start=lambda trainer, _: trainer.model.register_comm_hook(None, fail))
             fitted(Regression(), devices=2, strategy=DDPStrategy(), micro_batch_size=8, callbacks=hooking)
 
     on_ranks(2, run)

@@ -114,7 +114,7 @@ def _fewest_batches(trainer: "pl.Trainer", batches: Union[int, float]) -> Union[
         return batches
     if min(counts) < max(counts):
         rank_zero_warn(
-            f"The ranks have from {min(counts)} to {max(counts)} training batches, so the epoch ends on all of them after"
-            f" {min(counts)}. That leaves out {sum(counts) - len(counts) * min(counts)} batch(es). {_UNEVEN_REMEDY}"
+            f"The ranks have from {min(counts)} to {max(counts)} training batches, so the epoch ends on all of them"
+            f" after {min(counts)}. That leaves out {sum(counts) - len(counts) * min(counts)} batch(es). {_UNEVEN_REMEDY}"
         )
     return min(counts)

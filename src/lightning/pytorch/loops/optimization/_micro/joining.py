@@ -263,9 +263,7 @@ class _Joiner:
         for name in [name for name in known if name in rules] + list(rules):
             if name.startswith("dim") and _is_ragged(values, int(name[4:])) and path not in self._fills:
                 if name not in known:
-                    _warn(
-                        f"`{path}` has other shapes in one micro-batch than in the next, so it becomes a list of samples."
-                    )
+                    _warn(f"`{path}` has other shapes in each micro-batch, so it becomes a list of samples.")
                     return _extend([list(value) for value in values], parts)
                 _warn(f"`{path}` holds zeros where the whole batch would have had more padding than a micro-batch.")
             try:

@@ -133,8 +133,9 @@ class _Selection:
 
     def draw(self, size: int, seed: int) -> "_Selection":
         """Returns up to ``size`` samples, the same number from each loader."""
+        generator = random.Random(seed)  # noqa: S311
         size = min(size, *map(len, self.indices))
-        indices: list[Sequence[int]] = [sorted(random.Random(seed).sample(own, size)) for own in self.indices]
+        indices: list[Sequence[int]] = [sorted(generator.sample(own, size)) for own in self.indices]
         return _Selection(self.sources, indices, self.assemble)
 
     def rotated(self) -> "_Selection":
