@@ -21,13 +21,15 @@ import lightning as L
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.memory import is_oom_error
 
-SAMPLES, TRIAL_STEPS = 8192, 3
+SAMPLES = 8192
+TRIAL_STEPS = 3
 
 
 class Recurrent(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.embed, self.head = nn.Embedding(1000, 128), nn.Linear(256, 2)
+        self.embed = nn.Embedding(1000, 128)
+        self.head = nn.Linear(256, 2)
         self.lstm = nn.LSTM(128, 256, num_layers=2, batch_first=True)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -39,7 +41,9 @@ class Counted(L.LightningModule):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.batch_size, self.samples, self.sizes = 2, 0, []
+        self.batch_size = 2
+        self.samples = 0
+        self.sizes = []
         if name == "convnet":
             blocks = [(nn.Conv2d(c, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()) for c in (3, 32, 32)]
             self.net = nn.Sequential(*sum(blocks, ()), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 2))

@@ -61,8 +61,10 @@ def data(task: str) -> tuple[TensorDataset, TensorDataset]:
     else:
         pixels, labels = load_digits(return_X_y=True)
         x = torch.tensor(pixels, dtype=torch.float32) / 16
-    order, y = torch.randperm(len(x), generator=torch.Generator().manual_seed(0)), torch.tensor(labels)
-    held_out, train = order[: len(x) // 3], order[len(x) // 3 :]
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
+    y = torch.tensor(labels)
+    held_out = order[: len(x) // 3]
+    train = order[len(x) // 3 :]
     return TensorDataset(x[train], y[train]), TensorDataset(x[held_out], y[held_out])
 
 
@@ -77,7 +79,8 @@ def pretrained() -> nn.Module:
 class RowByRow(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.gru, self.head = nn.GRU(8, 64, batch_first=True), nn.Linear(64, 10)
+        self.gru = nn.GRU(8, 64, batch_first=True)
+        self.head = nn.Linear(64, 10)
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.head(self.gru(pixels.view(-1, 8, 8))[0][:, -1])
@@ -87,7 +90,8 @@ class Classifier(L.LightningModule):
     def __init__(self, task: str, seed: int, lr: float = 1e-3) -> None:
         super().__init__()
         L.seed_everything(seed, verbose=False)
-        self.task, self.lr = task, lr
+        self.task = task
+        self.lr = lr
         if task == "transformer":
             self.net = deepcopy(pretrained()).train()
             self.net.classifier.reset_parameters()
@@ -123,7 +127,8 @@ def trainer(steps: int) -> L.Trainer:
 
 def accuracy(task: str, seed: int, lr: float | None) -> float:
     """Without a rate, that of the untrained model."""
-    model, (x, y) = Classifier(task, seed, lr or 0), data(task)[1].tensors
+    model = Classifier(task, seed, lr or 0)
+    (x, y) = data(task)[1].tensors
     if lr:
         trainer(TASKS[task][1]).fit(model)
     with torch.no_grad():

@@ -22,7 +22,10 @@ from torch.utils.data import DataLoader, Dataset
 import lightning as L
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
-BATCH, STEPS, CAP_MIB, ROUNDS = 128, 10, 80, 20
+BATCH = 128
+STEPS = 10
+CAP_MIB = 80
+ROUNDS = 20
 M_MMAP_THRESHOLD = -3
 
 
@@ -31,7 +34,8 @@ class Encoder(L.LightningModule):
 
     def __init__(self, cap: int, returns_memory: bool) -> None:
         super().__init__()
-        self.cap, self.returns_memory = cap, returns_memory
+        self.cap = cap
+        self.returns_memory = returns_memory
         self.net = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 512, batch_first=True), 3)
 
     def on_train_start(self) -> None:
@@ -105,7 +109,8 @@ def fit(rank: int, port: int, size: int, cap: int, flags: dict[str, Any]) -> flo
 
 
 def run(size: int = BATCH, cap: int = 0, **flags: Any) -> float:
-    ranks, port = flags.get("devices", 1), find_free_network_port()
+    ranks = flags.get("devices", 1)
+    port = find_free_network_port()
     with ProcessPoolExecutor(ranks, multiprocessing.get_context("fork")) as pool:
         return list(pool.map(partial(fit, port=port, size=size, cap=cap, flags=flags), range(ranks)))[0]
 
@@ -136,7 +141,8 @@ def best_by_hand(**flags: Any) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    auto, ddp = {"micro_batch_size": "auto"}, {"devices": 2, "strategy": "ddp"}
+    auto = {"micro_batch_size": "auto"}
+    ddp = {"devices": 2, "strategy": "ddp"}
     print("The noise, a plain run against itself:", speed({}, {}), flush=True)
     print("With room, against a plain run:", speed(auto, {}), flush=True)
     for name, model in (("2,000 modules", ManyModules), ("the loader as the bottleneck", LoaderBound)):

@@ -18,7 +18,9 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from lightning.pytorch import Trainer, callbacks
 from lightning.pytorch.demos.boring_classes import BoringModel
 
-STEPS, ROUNDS, PROCESSES = 500, 2, 8
+STEPS = 500
+ROUNDS = 2
+PROCESSES = 8
 
 
 class Timed(BoringModel):
@@ -39,7 +41,8 @@ def step_seconds(kind: str, folder: str) -> float:
     chosen = [callbacks.ModelCheckpoint(folder, every_n_train_steps=2 * STEPS)]
     chosen += [callbacks.OnExceptionCheckpoint(folder)] if "exception" in kind else []
     chosen += [callbacks.ExactResume()] if "exact" in kind else []
-    model, loader = Timed(), (StatefulDataLoader if kind == "stateful" else DataLoader)
+    model = Timed()
+    loader = StatefulDataLoader if kind == "stateful" else DataLoader
     trainer(callbacks=chosen).fit(model, loader(torch.randn(STEPS, 32), shuffle=True))
     return model.seconds / STEPS
 
@@ -54,7 +57,8 @@ def serve() -> None:
 
 def ratios() -> dict[str, float]:
     options: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command, stock_env = [sys.executable, __file__, "serve"], {**os.environ, "PYTHONPATH": str(stock_path())}
+    command = [sys.executable, __file__, "serve"]
+    stock_env = {**os.environ, "PYTHONPATH": str(stock_path())}
 
     def once(*sides: tuple[Any, str]) -> float:
         """Both run at the same time, so that a busy machine slows them alike."""

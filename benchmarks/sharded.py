@@ -17,13 +17,15 @@ from tests_pytorch.helpers.ranks import on_ranks
 from tests_pytorch.helpers.searching import finder_at
 from tests_pytorch.helpers.sharded import Sharded, fit_sharded
 
-SIZE, MIB = 64, 2**20
+SIZE = 64
+MIB = 2**20
 
 
 class Measured(Sharded):
     def __init__(self, kind: str) -> None:
         super().__init__(kind, SIZE, fails="nowhere", width=2048)
-        self.gauge, self.real_peak = _gauge_for(torch.device("cpu"), 2), 0
+        self.gauge = _gauge_for(torch.device("cpu"), 2)
+        self.real_peak = 0
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return super().forward(x.repeat(16, 1))
@@ -42,7 +44,8 @@ def peaks(kind: str) -> tuple[float, float]:
     CDLL(None).mallopt(-3, 2**16)  # M_MMAP_THRESHOLD: freed tensors leave the process, so the peak is theirs alone
     gauge = _gauge_for(torch.device("cpu"), 2)
     # after a real step, since the host counts DDP's buckets only once they have been written to
-    base, finder = gauge.read().in_use, finder_at("on_train_batch_end", init_val=SIZE, max_val=SIZE)
+    base = gauge.read().in_use
+    finder = finder_at("on_train_batch_end", init_val=SIZE, max_val=SIZE)
     model = fit_sharded(kind, 2, finder, model_class=Measured, flags={"limit_val_batches": 0})[0]
     return (finder.report.trials[0].peak_memory - base) / MIB, (model.real_peak - base) / MIB
 

@@ -97,7 +97,8 @@ def resnet50(size: int) -> Any:
 
 
 def recomputing(cap: int = 800) -> None:
-    fits, fails = 1, 64
+    fits = 1
+    fails = 64
     while fails - fits > 1:
         middle = (fits + fails) // 2
         fits, fails = (middle, fails) if run(resnet50, None, middle, cap=cap) else (fits, middle)
@@ -136,7 +137,8 @@ def in_parts_step(model: Any, batch: Any) -> torch.Tensor:
 def cached_step(model: Any, batch: Any) -> None:
     """A gradient cache: embeds without a graph, takes the loss's gradient, and then runs each part again."""
     parts = [part for ids in batch for part in ids.split(16)]
-    states, embeddings = [], []
+    states = []
+    embeddings = []
     with torch.no_grad():
         for part in parts:
             states.append(torch.get_rng_state())

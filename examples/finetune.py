@@ -15,7 +15,8 @@ import lightning as L
 from lightning.pytorch.callbacks import BackboneFinetuning, BatchSizeFinder
 
 CAP = 160 * 2**20  # bytes beyond what is in use when training starts
-UNFREEZE_AT, EPOCHS = 2, 8
+UNFREEZE_AT = 2
+EPOCHS = 8
 
 
 class Classifier(L.LightningModule):

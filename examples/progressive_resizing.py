@@ -20,7 +20,8 @@ class Classifier(L.LightningModule):
             nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(256, 10)
         )
         digits = load_digits()
-        self.images, self.labels = torch.tensor(digits.images).float()[:, None] / 16, torch.tensor(digits.target)
+        self.images = torch.tensor(digits.images).float()[:, None] / 16
+        self.labels = torch.tensor(digits.target)
         self.seen: Counter[int] = Counter()
 
     def train_dataloader(self) -> DataLoader:

@@ -63,7 +63,8 @@ if __name__ == "__main__":
     parser.add_argument("--whole-batches", action="store_true")
     flags = {} if parser.parse_args().whole_batches else {"micro_batch_size": "auto"}
     L.seed_everything(0)
-    model, trainer = Classifier(), L.Trainer(accelerator="cpu", max_steps=12, barebones=True, **flags)
+    model = Classifier()
+    trainer = L.Trainer(accelerator="cpu", max_steps=12, barebones=True, **flags)
     model.collate([("starts the tokenizer's threads", 0)])
     cap_memory(1000)
     trainer.fit(model)

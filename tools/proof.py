@@ -62,7 +62,9 @@ def _base(checkout: Path) -> Path:
 
 def prove() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        stacked, alone, built = _base(Path(folder, "stacked")), _base(Path(folder, "alone")), Path(folder, "built")
+        stacked = _base(Path(folder, "stacked"))
+        alone = _base(Path(folder, "alone"))
+        built = Path(folder, "built")
         for patch, mail in zip(tree.patches(), series.export(Path(folder, "series"), with_checkout_edits=False)):
             if series.stands_alone(patch):
                 check_fails_before(patch, alone)
@@ -75,7 +77,8 @@ def prove() -> None:
                 git(stacked, "am", str(mail))
                 _check_passes(patch, stacked, "at its place in the series")
         tree.build(built)
-        ours, theirs = series.package_files(built), series.package_files(stacked)
+        ours = series.package_files(built)
+        theirs = series.package_files(stacked)
         if differing := sorted(name for name in {*ours, *theirs} if ours.get(name) != theirs.get(name)):
             raise ForkError(f"The series differs from the built package in {', '.join(differing)}.")
     print("The series equals the built package but for the version.")

@@ -109,7 +109,8 @@ def base_wheel(flavour: Flavour = LIGHTNING) -> Path:
         raise ForkError(f"{WHEEL_VARIABLE}={local} is not a file. Give the wheel's absolute path, or unset it.")
     pins = release()
     wheel = Path(local) if local else download(flavour, pins["base"])
-    found, expected = sha256(wheel), pins["sha256"][flavour.distribution]
+    found = sha256(wheel)
+    expected = pins["sha256"][flavour.distribution]
     if found != expected:
         raise ForkError(
             f"Wrong hash: {wheel} has sha256 {found}, but {flavour.distribution} {pins['base']} has {expected}."

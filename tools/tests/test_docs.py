@@ -39,6 +39,11 @@ class Model(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), self.lr)
 
 
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def run(snippets, monkeypatch, model, steps):
     """A snippet's Trainer is cut to ``steps``."""
 

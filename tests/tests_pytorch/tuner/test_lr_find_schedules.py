@@ -51,6 +51,8 @@ def test_schedule_is_that_of_a_run_which_starts_with_the_found_rate(tmp_path, sc
         trainer.fit(model)
         return model.lr, trainer.optimizers[0].param_groups[0]["lr"]
 
-    found, last = fit(1.0, LearningRateFinder(min_lr=1e-4, max_lr=0.1, num_training_steps=60, early_stop_threshold=None))
+    found, last = fit(
+        1.0, LearningRateFinder(min_lr=1e-4, max_lr=0.1, num_training_steps=60, early_stop_threshold=None)
+    )
     assert found < 0.1
     assert last == pytest.approx(fit(found)[1])

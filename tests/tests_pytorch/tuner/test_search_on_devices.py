@@ -20,9 +20,9 @@ from lightning.pytorch.callbacks import BatchSizeFinder
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.tuner import Tuner
-from lightning.pytorch.tuner._trial.device_randomness import _device_randomness_set_aside
 from lightning.pytorch.tuner._trial.ranks import _Ranks
-from lightning.pytorch.utilities._snapshot.generators import _RandomState
+from lightning.pytorch.tuner._trial.run_state import _preserve_device_rng
+from lightning.pytorch.utilities._snapshot.generators import _RNGState
 from tests_pytorch.helpers.capped import MIB, cuda_cap, needs_cpu_scaler, needs_cuda
 from tests_pytorch.helpers.fake_device import FakeDevice, OnDevice
 from tests_pytorch.helpers.searching import Hungry, Limited, finder_at
@@ -161,7 +161,7 @@ def test_cuda_paged_state_is_let_go():
 
 def test_workspace_of_a_first_call_is_not_taken_for_growth():
     tries = mock.Mock(return_value=True)
-    with mock.patch.multiple("lightning.pytorch.tuner._batch_size.meter", _tries_algorithms=tries):
+    with mock.patch.multiple("lightning.pytorch.tuner._batch_size.meter", _uses_cudnn_benchmark=tries):
         report = search(OnDevice(FakeDevice(500 * MIB), workspace=0.9), mode="estimate")
     assert 450 <= report.batch_size < 500
     assert all(trial.passed for trial in report.trials)
@@ -265,7 +265,7 @@ def test_trials_neither_move_nor_reseed_cudnns_dropout():
 
     generator, rnn = Generator(), torch.nn.LSTM(2, 2, 2, dropout=0.5)
     trainer = SimpleNamespace(strategy=SimpleNamespace(root_device=torch.device("cuda:0")), lightning_module=rnn)
-    with mock.patch("torch.cuda.default_generators", [generator]), _device_randomness_set_aside(trainer):
+    with mock.patch("torch.cuda.default_generators", [generator]), _preserve_device_rng(trainer):
         generator.state[0] += 4
         assert rnn.dropout == 0
     assert (generator.state, rnn.dropout) == ([0], 0.5)
@@ -274,7 +274,7 @@ def test_trials_neither_move_nor_reseed_cudnns_dropout():
 def test_mps_state_is_read_as_torch_2_1_asks():
     states = []
     with mock.patch.multiple(torch.mps, get_rng_state=lambda: torch.ones(1), set_rng_state=states.append):
-        _RandomState(torch.device("mps", 0)).restore()
+        _RNGState(torch.device("mps", 0)).restore()
     assert states == [1]
 
 

@@ -53,7 +53,7 @@ def test_persistent_workers_take_one_pass_from_elsewhere_and_can_be_stopped():
     with internals._indices_from(loader, BatchSampler([3], 2, False), torch.Generator()):
         iterator = iter(loader)
     assert [next(iterator).tolist(), next(iterator, None), lists(loader)] == [[3], None, [[0, 1], [2, 3]]]
-    internals._stop_workers(internals._kept_iterator(loader))
+    internals._stop_workers(internals._cached_iterator(loader))
     assert not any(worker.is_alive() for worker in iterator._workers)
 
 

@@ -10,9 +10,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from torch.nn.modules.batchnorm import _BatchNorm
-
 from lightning.pytorch.utilities._records import _dump_record, _load_record
+from lightning.pytorch.utilities._torch_internals import _is_batch_norm
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -25,10 +24,10 @@ class _FinetuningRecord:
     requires_grad: dict[str, bool]
 
 
-class _Trainable:
-    """Those in a group that was added to an optimizer are.
+class _TrainableParameters:
+    """Tracks which parameters are trainable.
 
-    A checkpoint names only the others that have changed.
+    Parameters in a group that was added to an optimizer are assumed to be, so a checkpoint lists only the exceptions.
 
     """
 
@@ -52,7 +51,8 @@ class _Trainable:
         return {name: self._at_start.get(name, p.requires_grad) or id(p) in added for name, p in parameters}
 
     def save(self, trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
-        expected, parameters = self._expected(trainer), trainer.lightning_module.named_parameters()
+        expected = self._expected(trainer)
+        parameters = trainer.lightning_module.named_parameters()
         if changed := {name: p.requires_grad for name, p in parameters if p.requires_grad != expected[name]}:
             checkpoint[_KEY] = _dump_record(_FinetuningRecord(changed))
 
@@ -62,11 +62,11 @@ class _Trainable:
         )
 
     def restore(self, trainer: "pl.Trainer") -> None:
-        """Called once the optimizers have their groups back."""
+        """Sets ``requires_grad`` as it was, once the optimizers have their groups back."""
         flags = {**self._expected(trainer), **self._saved}
         for name, parameter in trainer.lightning_module.named_parameters():
             if parameter.requires_grad != flags[name]:
                 parameter.requires_grad = flags[name]
                 module = trainer.lightning_module.get_submodule(name.rpartition(".")[0])
-                if isinstance(module, _BatchNorm):
-                    module.track_running_stats = flags[name]
+                if _is_batch_norm(module):
+                    module.track_running_stats = flags[name]  # type: ignore[assignment]

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import lightning.pytorch as pl
     from lightning.pytorch.callbacks import ModelCheckpoint
 
-_PUT_BACK = ("save_last", "_last_global_step_saved", "_last_checkpoint_saved", "_is_catching_up")
+_RESTORED_ATTRIBUTES = ("save_last", "_last_global_step_saved", "_last_checkpoint_saved", "_is_catching_up")
 
 
 def _last_is_behind(saver: "ModelCheckpoint", trainer: "pl.Trainer") -> bool:
@@ -29,16 +29,19 @@ def _catch_up_last(saver: "ModelCheckpoint", trainer: "pl.Trainer", candidates: 
     The step does not count as saved, so that a better value which is still to come at this step is kept.
 
     """
+    if not _last_is_behind(saver, trainer):
+        return
     moment = (trainer.global_step, trainer.lightning_module._current_fx_name)
-    if not _last_is_behind(saver, trainer) or saver._caught_up_at == moment:
+    if saver._caught_up_at == moment:
         return
     if trainer.is_global_zero and os.path.islink(saver.last_model_path):
         os.remove(saver.last_model_path)  # or the best checkpoint would be overwritten through it
-    before = {name: getattr(saver, name) for name in _PUT_BACK}
+    before = {name: getattr(saver, name) for name in _RESTORED_ATTRIBUTES}
     saver._caught_up_at = moment
     saver._is_catching_up = True
     saver.save_last = True
     try:
         saver._save_last_checkpoint(trainer, candidates)
     finally:
-        vars(saver).update(before)
+        for name, value in before.items():
+            setattr(saver, name, value)

@@ -76,7 +76,7 @@ class BatchSizeScheduler(Callback):
         self._follow(trainer, trainer.global_step)
         places = trainer.fit_loop._position.places() if trainer.fit_loop._position.was_reloaded else []
         size = self._size_at(trainer.global_step)
-        if size is not None and any(getattr(place, "cut", (size,))[0] != size for place in places):
+        if size is not None and any(getattr(place, "batch_size", size) != size for place in places):
             # the resumed epoch has the checkpoint's batch size, which may predate this step's entry
             trainer.fit_loop._reloader.request(train=True, val=False)
 

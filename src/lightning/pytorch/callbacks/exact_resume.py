@@ -13,10 +13,10 @@ from typing import Any
 from typing_extensions import override
 
 import lightning.pytorch as pl
+from lightning.pytorch.callbacks._exact_run import _ExactRun
 from lightning.pytorch.callbacks.callback import Callback
 from lightning.pytorch.loops._data.indexed import _IndexedPosition
 from lightning.pytorch.loops._data.record import _fit_loop_state, _read_record
-from lightning.pytorch.loops.exact import _ExactRun
 from lightning.pytorch.utilities._arguments import _flag
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
@@ -28,7 +28,7 @@ _BATCH_HOOKS = (
 
 
 class ExactResume(Callback):
-    """With it, a run that is resumed from a checkpoint ends as the uninterrupted run does, bit for bit.
+    """Makes a run that is resumed from a checkpoint end as the uninterrupted run does, bit for bit.
 
     Checkpoints then also hold, for each rank: the random state of Python, NumPy, torch and the accelerator, the place
     in every training dataloader, logged values and metrics, and the gradients of an open accumulation window. Pass it
@@ -63,7 +63,9 @@ class ExactResume(Callback):
             trainer.fit_loop._position.exact = _ExactRun(trainer.fit_loop, self.seed_samples)
             trainer.fit_loop._position.records_order = True
             # the Trainer skips a hook that is `None`. Calling these in vain would cost several percent of a small step
-            vars(self).update({hook: None for hook in _BATCH_HOOKS if not is_overridden(hook, self, Callback)})
+            for hook in _BATCH_HOOKS:
+                if not is_overridden(hook, self, Callback):
+                    setattr(self, hook, None)
 
     @override
     def on_load_checkpoint(

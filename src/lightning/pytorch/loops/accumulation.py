@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class _WindowState:
+    """Describes an accumulation window in a checkpoint."""
+
     start: int
     size: int  # `accumulate_grad_batches` when it was saved
     initial_size: int  # and when that `fit` began
@@ -26,7 +28,7 @@ class _WindowState:
     skipped: float = 0.0
 
     def __post_init__(self) -> None:
-        _require_counts(self, "size", "initial_size", least=1)
+        _require_counts(self, "size", "initial_size", minimum=1)
         _require_counts(self, "weight", "scale", "skipped")
 
 
@@ -63,7 +65,9 @@ class _AccumulationWindow:
         self._initial_size = self.size
 
     def clear(self) -> None:
-        self.weight = self.scale = self.skipped = 0.0
+        self.weight = 0.0
+        self.scale = 0.0
+        self.skipped = 0.0
         self.weighed_batch = None
 
     def resize(self, size: int, start: int) -> None:

@@ -16,7 +16,9 @@ from torchmetrics import Metric
 
 from lightning.pytorch.loops._data.record import _LoggedResult, _LoggedState
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
-from lightning.pytorch.utilities._snapshot.model import _modules
+from lightning.pytorch.utilities._metric_internals import _set_metric_states
+from lightning.pytorch.utilities._snapshot.model import _modules_and_metrics
+from lightning.pytorch.utilities._snapshot.module_state import _clone_tensors, _copy_metric_states
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -32,22 +34,11 @@ _OPTIONS = (
     "add_dataloader_idx",
     "metric_attribute",
 )
-_METRIC_ATTRIBUTES = ("_update_count", "_update_called", "_forward_cache")  # whichever this torchmetrics has
 _LATEST_VALUES = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 
 
-def _copied(value: Any) -> Any:
-    return apply_to_collection(value, Tensor, lambda tensor: tensor.detach().clone())
-
-
 def _metrics(trainer: "pl.Trainer") -> list[Metric]:
-    return [module for module in _modules(trainer.lightning_module) if isinstance(module, Metric)]
-
-
-def _metric_state(metric: Metric) -> dict[str, Any]:
-    # a list's items are never changed, and can be many
-    values = ((name, vars(metric)[name]) for name in (*metric._defaults, *_METRIC_ATTRIBUTES) if name in vars(metric))
-    return {name: list(value) if isinstance(value, list) else _copied(value) for name, value in values}
+    return [module for module in _modules_and_metrics(trainer.lightning_module) if isinstance(module, Metric)]
 
 
 def _logged_state(trainer: "pl.Trainer") -> _LoggedState:
@@ -60,12 +51,12 @@ def _logged_state(trainer: "pl.Trainer") -> _LoggedState:
         metric = None if result.is_tensor else indices.get(id(getattr(result, "value", None)))
         if result.is_tensor or metric is not None:
             options = {**{name: getattr(meta, name) for name in _OPTIONS}, "reduce_fx": meta.reduce_fx.__name__}
-            state = {**_metric_state(result), "has_reset": result.has_reset}
+            state = {**_copy_metric_states(result), "has_reset": result.has_reset}
             results[key] = _LoggedResult(options, (meta.sync.should, meta.sync.rank_zero_only), metric, state)
     return _LoggedState(
         results=results,
-        metrics=list(map(_metric_state, metrics)),
-        latest={name: _copied(dict(getattr(trainer._logger_connector, name))) for name in _LATEST_VALUES},
+        metrics=list(map(_copy_metric_states, metrics)),
+        latest={name: _clone_tensors(dict(getattr(trainer._logger_connector, name))) for name in _LATEST_VALUES},
         validation_steps=dict(loop.val_loop._seen_batches_per_dataloader),
         readers=deepcopy(trainer._logger_connector._readers),
     )
@@ -81,7 +72,7 @@ def _load_logged_state(trainer: "pl.Trainer", state: _LoggedState) -> None:
     if not has_same_metrics:
         trainer.fit_loop._position.inexact.append("the model has other torchmetrics, so they start anew")
     for metric, values in zip(metrics, state.metrics) if has_same_metrics else ():
-        vars(metric).update(on_device(values), _computed=None)
+        _set_metric_states(metric, on_device(values))
     for key, saved in state.results.items():
         if saved.metric is not None and not has_same_metrics:
             continue
@@ -89,11 +80,12 @@ def _load_logged_state(trainer: "pl.Trainer", state: _LoggedState) -> None:
         should_sync = should_sync and trainer._accelerator_connector.is_distributed
         meta = _Metadata(**saved.options)
         meta.sync = _Sync(_should=should_sync, fn=trainer.strategy.reduce, rank_zero_only=rank_zero_only)
-        result = loop._results[key] = _ResultMetric(meta, is_tensor=saved.metric is None)
+        result = _ResultMetric(meta, is_tensor=saved.metric is None)
+        loop._results[key] = result
         result.to(trainer.strategy.root_device)
-        vars(result).update(
-            on_device(saved.state), **({} if saved.metric is None else {"value": metrics[saved.metric]})
-        )
+        _set_metric_states(result, on_device(saved.state))
+        if saved.metric is not None:
+            object.__setattr__(result, "value", metrics[saved.metric])  # and not as a submodule
     for name, values in state.latest.items():
         getattr(trainer._logger_connector, name).update(on_device(values))
     loop.val_loop._seen_batches_per_dataloader.update(state.validation_steps)

@@ -27,12 +27,12 @@ def _fetch_together(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> Any:
     """Fetches a batch, and tells the other ranks whether it was this rank's last, in the vote on signals."""
     trainer = loop.trainer
     fetched = next(fetcher, fetcher)
-    is_dry = fetched is fetcher
+    is_exhausted = fetched is fetcher
     unseen = 0 if fetcher.done else 1 if fetcher.length is None else fetcher.length - fetcher.fetched
-    dry, done, unseen = trainer._signal_connector.act_on_signals(is_dry, fetcher.done, unseen)
+    dry, done, unseen = trainer._signal_connector.act_on_signals(is_exhausted, fetcher.done, unseen)
     ranks = trainer.world_size
     if 0 < (dry or done) < ranks:
-        loop._has_run_dry |= bool(dry)  # which would give a second warning, about `len()`
+        loop._data_ended_early |= bool(dry)  # which would give a second warning, about `len()`
         loop._warning_cache.warn(
             f"{dry or done} of {ranks} ranks ran out of training batches first, so the epoch ends on all of them. At"
             f" least {unseen + (ranks - dry if dry else 0)} batch(es) of the others are left out. {_UNEVEN_REMEDY}"

@@ -19,10 +19,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
-import lightning.pytorch as pl
+from lightning.pytorch.callbacks.callback import Callback
+from lightning.pytorch.callbacks.checkpoint import Checkpoint
+from lightning.pytorch.callbacks.lambda_function import LambdaCallback
 from lightning.pytorch.loops._data.checkpoint import _SavedPosition
 from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities._snapshot.snapshot import _use_callbacks
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 if TYPE_CHECKING:
@@ -44,7 +47,11 @@ _MISSING_DATA_WORDS = re.compile(
 
 
 class _Resume:
-    """Lives from the start of a resumed ``fit`` to the end of its first epoch."""
+    """Brings a resumed ``fit`` to the point at which the checkpoint was saved.
+
+    It lives from the start of that ``fit`` to the end of its first epoch.
+
+    """
 
     def __init__(self, loop: "_FitLoop") -> None:
         self._loop = loop
@@ -72,7 +79,7 @@ class _Resume:
         self.mid_epoch = self._in_epoch or (self._cut_short and epochs.processed > 0)
         # the end of a cut epoch has been announced, and programs count on a start after it
         was_announced = epochs.processed == epochs.completed or loop.max_steps == -1
-        self._announces_epoch = self.mid_epoch and self._cut_short and was_announced
+        self._calls_epoch_start = self.mid_epoch and self._cut_short and was_announced
         self._batches_before = self._batches.total.processed
         self._was_last_batch = self._batches.is_last_batch and not self._batch_in_flight
 
@@ -114,9 +121,10 @@ class _Resume:
         self._build_loaders(epoch)
         self._seek(epoch)
         if self.mid_epoch and self._cut_short and batches.current.ready >= loop.max_batches:
-            self.mid_epoch = self._announces_epoch = False
+            self.mid_epoch = False
+            self._calls_epoch_start = False
             epoch += 1
-            loop._position.start_afresh()
+            loop._position.reset_for_new_epoch()
         self._set_epoch(epoch)
         if self.mid_epoch:
             self._close_batch()
@@ -162,14 +170,14 @@ class _Resume:
         is_protected = self.mid_epoch and self._exact is not None and self._exact.repeats_epoch_start
         callbacks = [callback for callback in trainer.callbacks if _sets_up_epochs(callback)]
         if not is_protected or not (callbacks or is_overridden("on_train_epoch_start", trainer.lightning_module)):
-            if self._announces_epoch:
+            if self._calls_epoch_start:
                 self._call_epoch_start(trainer.callbacks)
             return
         was_pending = position.reload_is_pending
         was_reloaded = position.was_reloaded
         position.reload_is_pending = False
         with self._exact.protecting_saved_state(callbacks), _as_of_epoch_start(self._loop):
-            self._call_epoch_start(trainer.callbacks if self._announces_epoch else callbacks)
+            self._call_epoch_start(trainer.callbacks if self._calls_epoch_start else callbacks)
         has_asked_for_reload = position.reload_is_pending
         if has_asked_for_reload:  # which in the first run came before the epoch's first batch
             self._loop._reloader.rebuild()
@@ -182,12 +190,8 @@ class _Resume:
 
     def _call_epoch_start(self, callbacks: list[Any]) -> None:
         trainer = self._loop.trainer
-        listed = trainer.callbacks
-        trainer.callbacks = callbacks
-        try:
+        with _use_callbacks(trainer, callbacks):
             call._call_callback_hooks(trainer, "on_train_epoch_start")
-        finally:
-            trainer.callbacks = listed
         call._call_lightning_module_hook(trainer, "on_train_epoch_start")
 
     def start_epoch(self, fetcher: "_DataFetcher") -> None:
@@ -212,19 +216,14 @@ class _Resume:
         if reasons and is_first:
             warnings.warn(f"The resumed run is not exact: {'; '.join(reasons)}.", stacklevel=1)
 
-    def forgiving(self, hook: Callable, name: str) -> Callable:
+    def tolerate_missing_batches(self, hook: Callable, name: str) -> Callable:
         """Lets a hook fail that expects the epoch's batches, while none of them has run in this process."""
         owner = getattr(hook, "__self__", None)
         has_trained = self._batches.total.started > self._batches_before
-        if (
-            has_trained
-            or not self.mid_epoch
-            or name not in _AFTER_BATCHES
-            or isinstance(owner, pl.callbacks.Checkpoint)
-        ):
+        if has_trained or not self.mid_epoch or name not in _AFTER_BATCHES or isinstance(owner, Checkpoint):
             return hook
 
-        def forgiven(*args: Any, **kwargs: Any) -> None:
+        def tolerant_hook(*args: Any, **kwargs: Any) -> None:
             try:
                 hook(*args, **kwargs)
             except Exception as error:
@@ -237,7 +236,7 @@ class _Resume:
                     stacklevel=1,
                 )
 
-        return forgiven
+        return tolerant_hook
 
     def finish_batch(self, fetcher: "_DataFetcher") -> None:
         """Does what was still to follow the checkpoint's batch.
@@ -264,8 +263,10 @@ class _Resume:
     def _set_epoch(self, epoch: int) -> None:
         progress: Any = self._loop.epoch_progress
         for tracker in (progress.current, progress.total):
-            tracker.ready = tracker.started = epoch + self.mid_epoch
-            tracker.processed = tracker.completed = epoch
+            tracker.ready = epoch + self.mid_epoch
+            tracker.started = epoch + self.mid_epoch
+            tracker.processed = epoch
+            tracker.completed = epoch
 
     def _close_batch(self) -> None:
         """Counts a batch that was processed as completed, and takes back one that was not."""
@@ -319,9 +320,9 @@ def _sets_up_epochs(callback: Any) -> bool:
     Lightning's own callbacks, and those built on them, resume by themselves.
 
     """
-    bases = (kind for kind in type(callback).__mro__ if kind not in (pl.Callback, pl.callbacks.LambdaCallback))
-    is_built_in = any(kind.__module__.startswith(pl.callbacks.__name__) for kind in bases)
-    return not is_built_in and is_overridden("on_train_epoch_start", callback, pl.Callback)
+    bases = (kind for kind in type(callback).__mro__ if kind not in (Callback, LambdaCallback))
+    is_built_in = any(kind.__module__.startswith(Callback.__module__.rpartition(".")[0]) for kind in bases)
+    return not is_built_in and is_overridden("on_train_epoch_start", callback, Callback)
 
 
 def _may_be_missing_data(error: BaseException) -> bool:
@@ -334,7 +335,7 @@ def _may_be_missing_data(error: BaseException) -> bool:
 
 
 def _last_val_reload(epoch: int, reload_every: int, validate_every: int) -> Optional[int]:
-    """The latest epoch up to ``epoch`` that both validates and finds its validation loaders out of date."""
+    """Returns the latest epoch up to ``epoch`` that validates and finds its validation loaders out of date."""
     first = validate_every - 1
     period = math.ceil(reload_every / validate_every) * validate_every
     return None if epoch < first else epoch - (epoch - first) % period

@@ -23,7 +23,8 @@ import lightning.pytorch as pl
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
 from lightning.pytorch.utilities._ddp_internals import _broadcast_buffers
-from lightning.pytorch.utilities._snapshot.model import _modules
+from lightning.pytorch.utilities._metric_internals import _is_reduced, _mark_as_updated, _metric_states, _was_updated
+from lightning.pytorch.utilities._snapshot.model import _modules_and_metrics
 from lightning.pytorch.utilities._unpadded_sampler import _UnpaddedSampler
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
@@ -45,14 +46,14 @@ def _is_unpadded(trainer: "pl.Trainer") -> bool:
     return trainer._is_unpadded is True and trainer.world_size > 1 and not trainer.tuning
 
 
-def _refusal(reason: str, remedy: str) -> MisconfigurationException:
+def _unsupported(reason: str, remedy: str) -> MisconfigurationException:
     return MisconfigurationException(
         f"`use_distributed_sampler='unpadded'` cannot be used where {reason}, because a rank with fewer batches would"
         f" leave the others waiting. {remedy}, or pass `use_distributed_sampler=True`."
     )
 
 
-def _own_length(loader: Any) -> Union[int, float]:
+def _local_length(loader: Any) -> Union[int, float]:
     sampler = getattr(loader, "sampler", None)
     is_own = isinstance(sampler, DistributedSampler) and not isinstance(sampler, _UnpaddedSampler)
     if is_own and sized_len(sampler) is not None and getattr(sampler, "total_size", None) != sized_len(sampler.dataset):  # type: ignore[union-attr]
@@ -63,31 +64,38 @@ def _own_length(loader: Any) -> Union[int, float]:
     return math.inf if (length := sized_len(loader)) is None else length
 
 
-def _syncs(trainer: "pl.Trainer", name: str, value: Any, sync_dist: bool, on_step: bool, rank_zero_only: bool) -> bool:
+def _should_sync(
+    trainer: "pl.Trainer", name: str, value: Any, sync_dist: bool, on_step: bool, rank_zero_only: bool
+) -> bool:
     """Returns whether a value that a step logs is reduced over the ranks, which an epoch's value always is."""
     if not _is_unpadded(trainer) or rank_zero_only or isinstance(value, Metric):
         return sync_dist
     if on_step and sync_dist:
-        raise _refusal(f"the step logs {name!r} with `on_step=True` and `sync_dist=True`", "Log it for the epoch")
+        raise _unsupported(f"the step logs {name!r} with `on_step=True` and `sync_dist=True`", "Log it for the epoch")
     return not on_step
 
 
 class _UnpaddedRun:
-    """One validation or test run."""
+    """Keeps the ranks' logged values in agreement during one validation or test run."""
 
     def __init__(self, loop: "_EvaluationLoop") -> None:
         self._loop = loop
-        self._trainer = trainer = loop.trainer
-        self._metrics = [module for module in _modules(trainer.lightning_module) if isinstance(module, Metric)]
+        trainer = loop.trainer
+        self._trainer = trainer
+        self._metrics = [
+            module for module in _modules_and_metrics(trainer.lightning_module) if isinstance(module, Metric)
+        ]
         self._count = loop.num_dataloaders if loop._is_sequential else 1
         self._finished = 0  # dataloaders
         kinds = pl.strategies
         if not isinstance(trainer.strategy, kinds.DDPStrategy) or isinstance(
             trainer.strategy, (kinds.DeepSpeedStrategy, kinds.XLAStrategy)
         ):
-            raise _refusal(f"`{type(trainer.strategy).__name__}` has the ranks communicate inside the step", "Use DDP")
+            raise _unsupported(
+                f"`{type(trainer.strategy).__name__}` has the ranks communicate inside the step", "Use DDP"
+            )
         if any(metric.dist_sync_on_step for metric in self._metrics):
-            raise _refusal("a metric has `dist_sync_on_step=True`", "Turn that off")
+            raise _unsupported("a metric has `dist_sync_on_step=True`", "Turn that off")
         _broadcast_buffers(trainer.model)  # DDP would do so in the first batch, which a rank may not have
 
     def finish_loaders_before(self, dataloader_idx: int) -> None:
@@ -112,12 +120,12 @@ class _UnpaddedRun:
             if result.meta.on_epoch and not result.meta.sync.rank_zero_only
         }
         gathered: list[Any] = [None] * self._trainer.world_size
-        torch.distributed.all_gather_object(gathered, (logged, list(map(_forms_of_lists, self._metrics))))
+        torch.distributed.all_gather_object(gathered, (logged, list(map(_list_state_specs, self._metrics))))
         everyones = {key: description for theirs, _ in gathered for key, description in theirs.items()}
         for key in sorted(everyones):
             result = results.pop(key) if key in results else self._empty_result(*everyones[key])
             result.has_reset = False
-            _count_as_updated(result)
+            _mark_as_updated(result)
             results[key] = result
         for _, forms in gathered:
             for metric, form in zip(self._metrics, forms):
@@ -129,29 +137,22 @@ class _UnpaddedRun:
         meta.sync = _Sync(_should=should_sync, fn=trainer.strategy.reduce)
         result = _ResultMetric(meta, is_tensor).to(trainer.strategy.root_device)
         if not is_tensor:
-            result.value = trainer.lightning_module.get_submodule(meta.metric_attribute or "")  # type: ignore[assignment]
+            result.value = trainer.lightning_module.get_submodule(meta.metric_attribute or "")
         return result
 
 
-def _count_as_updated(metric: Metric) -> None:
-    """Has a metric compute and sync anew, as it does on the ranks that have updated it, and without a warning."""
-    metric._computed = None
-    if not getattr(metric, "_update_count", 1):
-        metric._update_count = 1
-
-
-def _forms_of_lists(metric: Metric) -> Any:
+def _list_state_specs(metric: Metric) -> Any:
     """Returns the dtype and row shape of each state that is a list of tensors, or ``None`` for an unused metric."""
-    states = {name: getattr(metric, name) for name in metric._defaults if metric._reductions[name] is not None}
+    states = {name: state for name, state in _metric_states(metric).items() if _is_reduced(metric, name)}
     lists = {name: state[0] for name, state in states.items() if isinstance(state, list) and state}
     forms = {name: (first.dtype, first.shape[1:]) for name, first in lists.items() if isinstance(first, torch.Tensor)}
-    return forms if getattr(metric, "_update_count", 1) else None
+    return forms if _was_updated(metric) else None
 
 
 def _add_empty_rows(metric: Metric, forms: Any, device: torch.device) -> None:
-    """Gathering a list needs a tensor of the same kind on every rank."""
+    """Adds an empty tensor to each empty list state, because gathering needs one on every rank."""
     if forms is not None:
-        _count_as_updated(metric)
+        _mark_as_updated(metric)
     for name, (dtype, shape) in (forms or {}).items():
         if not getattr(metric, name):
             getattr(metric, name).append(torch.empty(0, *shape, dtype=dtype, device=device))

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
 _KEY = "validation_schedule"
+_VALIDATED_KEY = "validated"
 _DURATION_KEYS = ("weeks", "days", "hours", "minutes", "seconds", "milliseconds", "microseconds")
 
 
@@ -49,19 +50,20 @@ def _parse_step_interval(interval: Any, check_val_every_n_epoch: Optional[int]) 
 
 
 def _crossed(before: int, after: int, interval: int) -> bool:
-    """Whether a multiple of ``interval`` lies in ``(before, after]``."""
+    """Returns whether a multiple of ``interval`` lies in ``(before, after]``."""
     return after // interval > before // interval
 
 
 def _is_due_by_steps(loop: "_TrainingEpochLoop", interval: int) -> bool:
-    step, step_before = loop.global_step, loop._step_before_batch
+    step = loop.global_step
+    step_before = loop._step_before_batch
     if step_before is None:  # the batch ran before the checkpoint was saved
         step_before = step if loop._should_accumulate() else max(step - 1, 0)
     return _crossed(step_before, step, interval)
 
 
 def _is_due_after(loop: "_TrainingEpochLoop", batches: int, step: int) -> bool:
-    """Whether validation will follow once the epoch has had ``batches``, as far as counting can tell."""
+    """Returns whether validation will follow once the epoch has had ``batches``, as far as counting can tell."""
     trainer = loop.trainer
     if not loop._should_check_val_epoch():
         return False
@@ -76,11 +78,13 @@ def _counts_across_epochs(trainer: "pl.Trainer") -> bool:
 
 @dataclass
 class _ScheduleRecord:
+    """Describes the checkpoint key ``validation_schedule``."""
+
     step_before_batch: Optional[int]
 
 
 def _schedule_state(loop: "_TrainingEpochLoop") -> dict[str, Any]:
-    """What a checkpoint needs to tell if a check is due.
+    """Returns what a checkpoint needs to tell whether validation is due.
 
     Only a manual step can move ``global_step`` by several.
 
@@ -93,3 +97,20 @@ def _schedule_state(loop: "_TrainingEpochLoop") -> dict[str, Any]:
 
 def _saved_step_before_batch(loop_state: dict[str, Any]) -> Optional[int]:
     return _load_record(_ScheduleRecord, loop_state[_KEY], _KEY).step_before_batch if _KEY in loop_state else None
+
+
+@dataclass
+class _ValidatedRecord:
+    """Describes the checkpoint key ``validated``."""
+
+    step: Optional[int]  # the `global_step` of the latest validation run
+
+
+def _validated_state(step: Optional[int]) -> dict[str, Any]:
+    return {_VALIDATED_KEY: _dump_record(_ValidatedRecord(step))}
+
+
+def _saved_validated_step(loop_state: dict[str, Any]) -> Optional[int]:
+    if _VALIDATED_KEY not in loop_state:
+        return None
+    return _load_record(_ValidatedRecord, loop_state[_VALIDATED_KEY], _VALIDATED_KEY).step

@@ -11,7 +11,7 @@ import logging
 import math
 from typing import TYPE_CHECKING, Any, Optional, Union
 
-from lightning.pytorch.tuner._lr.apply import _set_attribute, _shares, _use_new_rate
+from lightning.pytorch.tuner._lr.apply import _relative_rates, _set_attribute, _use_new_rate
 from lightning.pytorch.tuner._lr.curve import _UNSTEADY_STEPS, _middle_of_fall
 from lightning.pytorch.tuner._lr.sweep import _check_may_sweep, _sweep
 from lightning.pytorch.tuner._plot import _pyplot
@@ -48,7 +48,10 @@ class _LRFinder:
     def __init__(self, mode: str, lr_min: float, lr_max: float, num_training: int) -> None:
         if mode not in ("linear", "exponential"):
             raise ValueError(f"`mode` must be 'linear' or 'exponential', got {mode!r}.")
-        self.mode, self.lr_min, self.lr_max, self.num_training = mode, lr_min, lr_max, num_training
+        self.mode = mode
+        self.lr_min = lr_min
+        self.lr_max = lr_max
+        self.num_training = num_training
         self.results: dict[str, Any] = {}
         self._total_batch_idx = 0
         self._optimal_idx: Optional[int] = None
@@ -70,7 +73,8 @@ class _LRFinder:
         """
         if skip_begin is None:
             skip_begin = _UNSTEADY_STEPS if self.mode == "exponential" else 0
-        rates, losses = self.results["lr"], self.results["loss"]
+        rates = self.results["lr"]
+        losses = self.results["loss"]
         finite = [i for i in range(len(losses) - skip_end) if math.isfinite(losses[i])]
         skipped = sum(i < skip_begin for i in finite)
         self._optimal_idx = None
@@ -103,7 +107,8 @@ class _LRFinder:
         """
         plt = _pyplot()
         axes = plt.subplots()[1] if ax is None else ax
-        rates, losses = self.results["lr"], self.results["loss"]
+        rates = self.results["lr"]
+        losses = self.results["loss"]
         axes.plot(rates, losses)
         axes.set(xlabel="Learning rate", ylabel="Loss", xscale="log" if self.mode == "exponential" else "linear")
         if suggest and (rate := self.suggestion()) is not None:
@@ -145,7 +150,8 @@ def _lr_find(
     if trainer.fast_dev_run:
         rank_zero_warn("Skipping learning rate finder since `fast_dev_run` is enabled.")
         return None
-    min_lr, max_lr = _number("min_lr", min_lr), _number("max_lr", max_lr)
+    min_lr = _number("min_lr", min_lr)
+    max_lr = _number("max_lr", max_lr)
     if early_stop_threshold is not None:
         early_stop_threshold = _number("early_stop_threshold", early_stop_threshold)
     finder = _LRFinder(mode, min_lr, max_lr, _whole_number("num_training", num_training))
@@ -154,9 +160,12 @@ def _lr_find(
     name = _determine_lr_attr_name(model, attr_name) if _flag("update_attr", update_attr) else None
     _check_may_sweep(trainer)
     names = (attr_name,) if attr_name else _USUAL_NAMES
-    shares = _shares(trainer, next((lightning_getattr(model, n) for n in names if lightning_hasattr(model, n)), None))
+    shares = _relative_rates(
+        trainer, next((lightning_getattr(model, n) for n in names if lightning_hasattr(model, n)), None)
+    )
     sweep = _sweep(trainer, list(map(finder._rate, range(finder.num_training))), shares, early_stop_threshold)
-    finder.results, finder._total_batch_idx = sweep.results, sweep.last_batch_idx
+    finder.results = sweep.results
+    finder._total_batch_idx = sweep.last_batch_idx
     if (tried := len(finder.results["lr"])) < finder.num_training:
         log.info(f"LR finder stopped early, after {tried} of {finder.num_training} steps.")
     if name is not None and (rate := finder.suggestion()) is not None:

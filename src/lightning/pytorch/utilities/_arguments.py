@@ -14,16 +14,20 @@ from typing import Any, cast
 
 
 def _number(name: str, value: Any) -> float:
-    """YAML reads ``1e-5`` as a string."""
+    """Returns ``value`` as a float.
+
+    It accepts strings, because YAML reads ``1e-5`` as one.
+
+    """
     with suppress(TypeError, ValueError):
         if not isinstance(value, bool) and not math.isnan(float(value)):
             return float(value)
     raise ValueError(f"`{name}` must be a number, got {value!r}.")
 
 
-def _whole_number(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Real) or value % 1 != 0 or value < least:
-        raise ValueError(f"`{name}` must be a whole number of at least {least}, got {value!r}.")
+def _whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Real) or value % 1 != 0 or value < minimum:
+        raise ValueError(f"`{name}` must be a whole number of at least {minimum}, got {value!r}.")
     return int(cast(float, value))
 
 

@@ -19,15 +19,16 @@ from typing import Any, Callable, Optional
 
 import torch
 from lightning_utilities.core.apply_func import is_dataclass_instance, is_namedtuple
-from torch.utils._pytree import SUPPORTED_NODES, _get_node_type
 from torch.utils.data import DataLoader, Dataset
 
+from lightning.pytorch.utilities._library_internals import _ENCODINGS
 from lightning.pytorch.utilities._plain_data import _is_numpy
+from lightning.pytorch.utilities._torch_internals import _pytree_handler
 
 _SHARED = (type(None), Number, str, bytes, Enum, PurePath, torch.device, torch.dtype)  # by all samples of a batch
 _SCALARS = frozenset((type(None), bool, int, float, str, bytes))
-_MOST_VISITED = 4096  # items of one container. A longer one is taken for data that holds no further objects
-_MOST_CHANNELS = 4
+_MAX_VISITED = 4096  # items of one container. A longer one is taken for data that holds no further objects
+_MAX_CHANNELS = 4
 _REMEDY = "Give every field the batch as its first dimension, or batch in the dataset and pass `batch_size=None`."
 
 
@@ -50,17 +51,16 @@ def _open(node: Any) -> Optional[_Node]:
     registering a type would change ``torch.compile`` and ``CombinedLoader`` for the whole process.
 
     """
-    if (kind := SUPPORTED_NODES.get(_get_node_type(node))) is not None:
+    if (kind := _pytree_handler(node)) is not None:
         values, context = kind.flatten_fn(node)
         keys = node._fields if is_namedtuple(node) else node if isinstance(node, dict) else range(len(values))
         return _Node(dict(zip(keys, values)), lambda new: kind.unflatten_fn(new, context))
     if isinstance(node, (list, tuple)):
         return _Node(dict(enumerate(node)), type(node))
-    if isinstance(node, Mapping) and isinstance(encodings := getattr(node, "_encodings", None), list):
-        # Transformers' `BatchEncoding` keeps one more list beside its items
+    if isinstance(node, Mapping) and isinstance(encodings := getattr(node, _ENCODINGS, None), list):
         return _Node(
-            {**node, "_encodings": encodings},
-            lambda new: _with_attributes(_with_items(node, dict(zip(node, new))), {"_encodings": new[-1]}),
+            {**node, _ENCODINGS: encodings},
+            lambda new: _with_attributes(_with_items(node, dict(zip(node, new))), {_ENCODINGS: new[-1]}),
         )
     if isinstance(node, Mapping):
         return _Node(dict(node), lambda new: _with_items(node, dict(zip(node, new))))
@@ -116,7 +116,7 @@ def _contents(*values: Any, into_objects: bool = True) -> Iterator[Any]:
             items = node if node and not (type(node[0]) in _SCALARS and type(node[-1]) in _SCALARS) else ()
         else:
             items = (vars(node),) if into_objects and _holds_data(node) else ()
-        if len(items) <= _MOST_VISITED:
+        if len(items) <= _MAX_VISITED:
             waiting += [(item, depth + 1) for item in items if type(item) not in _SCALARS]
 
 
@@ -146,7 +146,7 @@ def _data_size(value: Any) -> int:
 
 
 def _leading_size(batch: Any) -> Optional[int]:
-    """The length of the first field, which is cheap to find and is the batch size in a usual batch."""
+    """Returns the length of the first field, which is cheap to find and is usually the batch size."""
     while not isinstance(batch, torch.Tensor):
         if isinstance(batch, (list, tuple)) and batch and not isinstance(batch[0], (str, bytes)):
             batch = batch[0]
@@ -160,11 +160,7 @@ def _leading_size(batch: Any) -> Optional[int]:
 
 
 def _possible_sizes(node: Any) -> Optional[set[int]]:
-    """The batch sizes that ``node`` could have.
-
-    ``None`` for a value that belongs to no sample.
-
-    """
+    """Returns the batch sizes that ``node`` could have, or ``None`` for a value that belongs to no sample."""
     if _is_array(node):
         return {len(node)}
     fields = _fields(node)
@@ -179,7 +175,9 @@ def _possible_sizes(node: Any) -> Optional[set[int]]:
 
 
 class _Layout:
-    """Which fields of a batch run over its samples. A list may hold either fields or one item for each sample.
+    """Knows which fields of a batch run over its samples.
+
+    A list may hold fields, or an item for each sample.
 
     Args:
         sample_lists: The paths of the lists that hold one item for each sample.
@@ -191,7 +189,7 @@ class _Layout:
 
     @classmethod
     def of_fields(cls, batch: Any) -> "_Layout":
-        """For a batch of ``default_collate``, in which only strings are left in lists of samples."""
+        """Returns the layout of a ``default_collate`` batch, in which only strings are left in lists of samples."""
         return cls({path for path, node in _lists(batch) if not _holds_sized(node)})
 
     @classmethod
@@ -209,7 +207,7 @@ class _Layout:
 
     @classmethod
     def from_shapes(cls, batch: Any, size_hint: Optional[int], is_strict: bool) -> "_Layout":
-        """For a batch whose making is unknown.
+        """Infers the layout of a batch whose ``collate_fn`` is unknown.
 
         Args:
             batch: A collated batch.
@@ -229,7 +227,7 @@ class _Layout:
                 sample_lists.add(path)
             elif is_strict and size is not None and len(node) in sizes & (_possible_sizes(node) or set()):
                 # items with more rows than an image has channels, and than there are items, are fields
-                are_fields = size != len(node) and (size == size_hint or size > max(len(node), _MOST_CHANNELS))
+                are_fields = size != len(node) and (size == size_hint or size > max(len(node), _MAX_CHANNELS))
                 if not are_fields:
                     raise ValueError(f"`{path}` may hold {len(node)} samples, or {len(node)} fields of {size} samples.")
         return cls(sample_lists)
@@ -274,8 +272,11 @@ class _Layout:
         return found
 
     def size(self, batch: Any, is_strict: bool = False) -> int:
-        """``is_strict`` refuses an object that may hold samples in a way of its own, instead of passing it on
-        whole."""
+        """Returns the number of samples.
+
+        ``is_strict`` refuses an object that may hold samples in a way of its own, instead of passing it on whole.
+
+        """
         if is_strict and (opaque := self._opaque(batch, "batch")):
             raise ValueError(f"`{opaque[0]}` is a `{opaque[1]}`, whose samples cannot be told.")
         sizes: dict[int, str] = {}
@@ -302,7 +303,11 @@ class _Layout:
 
 
 def _select(field: Any, indices: Sequence[int]) -> Any:
-    """A ``range`` of a dense array gives a view."""
+    """Returns some samples of a field.
+
+    A ``range`` of a dense array gives a view.
+
+    """
     if isinstance(field, torch.Tensor) and field.layout != torch.strided:
         rows = field.to_sparse_coo().index_select(0, torch.tensor(indices, device=field.device))
         return rows if field.is_sparse else rows.to_sparse(layout=field.layout)

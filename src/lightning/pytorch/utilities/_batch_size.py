@@ -66,7 +66,8 @@ def _resize(loader: Any, size: int) -> None:
     if isinstance(loader, RebatchedLoader):
         loader.batch_size = size
         return
-    attributes, old = vars(loader), loader.batch_sampler
+    attributes = vars(loader)  # a `DataLoader` refuses to have these set
+    old = loader.batch_sampler
     if type(old) is BatchSampler or _is_torchdata(old, "BatchSampler"):
         attributes["batch_sampler"] = type(old)(old.sampler, size, old.drop_last)
     else:
@@ -79,18 +80,21 @@ def _resize(loader: Any, size: int) -> None:
 
 
 def _change_saved_argument(owner: Any, size: int) -> None:
-    """For the Trainer, which builds an object anew from these to give it a distributed sampler."""
-    saved = [vars(owner).get(f"__pl_saved_{name}") for name in ("args", "kwargs", "default_kwargs", "arg_names")]
+    """Updates the constructor arguments from which the Trainer rebuilds a loader or sampler for DDP."""
+    names = ("args", "kwargs", "default_kwargs", "arg_names")
+    saved: list[Any] = [getattr(owner, f"__pl_saved_{name}", None) for name in names]
     if saved[0] is not None:
         _, args, kwargs = _replace_value_in_saved_args("batch_size", size, saved[0], dict(saved[1]), *saved[2:])
-        vars(owner).update({"__pl_saved_args": args, "__pl_saved_kwargs": kwargs})
+        object.__setattr__(owner, "__pl_saved_args", args)
+        object.__setattr__(owner, "__pl_saved_kwargs", kwargs)
 
 
 class _BatchSizeSetting:
     """Reads and sets the batch size wherever the run has it."""
 
     def __init__(self, trainer: "pl.Trainer", name: str, train: bool = True, val: bool = True) -> None:
-        self._model, self._name = trainer.lightning_module, name
+        self._model = trainer.lightning_module
+        self._name = name
         self._holders = _lightning_get_all_attr_holders(self._model, name)
         self._loaders = _given_loaders(trainer, train, val)
         for loader in self._loaders:

@@ -30,32 +30,38 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 from lightning.pytorch.utilities._batch import _SCALARS, _contents, _Layout
 from lightning.pytorch.utilities._loader_internals import _indices_being_collated, _load_samples, _pinned
 from lightning.pytorch.utilities._plain_data import _bytes_as_tensor, _fingerprint, _is_numpy
-from lightning.pytorch.utilities._snapshot.generators import _RandomState
+from lightning.pytorch.utilities._snapshot.generators import _RNGState
+from lightning.pytorch.utilities._torch_internals import _tensor_version
 
 _NEVER = 2**62
-_MOST_MARKED = 512  # objects of a batch
+_MAX_MARKED = 512  # objects of a batch
 _FINGERPRINT_ITEMS = 1024  # of each array or list in a sample
 _installed: "weakref.WeakValueDictionary[tuple[int, int], _Collator]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-def _mark(batch: Any) -> list[Any]:
+def _signature(batch: Any) -> list[Any]:
     """Returns a value that changes when anything in ``batch`` is replaced or written to, but not when it is pinned."""
     marks: list[Any] = []
-    for node in itertools.islice(_contents(batch), _MOST_MARKED):
+    for node in itertools.islice(_contents(batch), _MAX_MARKED):
         if isinstance(node, Tensor) and not node.is_inference():
-            marks.append((id(node), node._version))
+            marks.append((id(node), _tensor_version(node)))
         elif isinstance(node, Tensor) or _is_numpy(node):
-            marks.append((id(node), _fingerprint(node, most_items=16)))
+            marks.append((id(node), _fingerprint(node, max_items=16)))
         elif isinstance(node, (list, tuple, dict)):
-            items = itertools.islice(node.values() if isinstance(node, dict) else node, _MOST_MARKED)
+            items = itertools.islice(node.values() if isinstance(node, dict) else node, _MAX_MARKED)
             marks.append([item for item in items if type(item) in _SCALARS])
     return marks
 
 
 class _SamplePickler(pickle.Pickler):
+    """Pickles only a tensor's own values.
+
+    Torch would pickle the whole dataset for a view of it.
+
+    """
+
     def reducer_override(self, value: Any) -> Any:
-        """Torch would pickle the whole dataset for a sample that is a view of it."""
         if type(value) is not Tensor:
             return NotImplemented
         with suppress(TypeError, RuntimeError):
@@ -64,7 +70,7 @@ class _SamplePickler(pickle.Pickler):
 
 
 def _pack(samples: list[Any]) -> Optional[Tensor]:
-    """One pickle travels several times faster than many small tensors."""
+    """Returns the samples as one pickle, which travels several times faster than many small tensors."""
     file = io.BytesIO()
     with suppress(pickle.PicklingError, TypeError, AttributeError):
         _SamplePickler(file, protocol=4).dump(samples)
@@ -76,8 +82,8 @@ def _unpack(packed: Tensor) -> list[Any]:
     return pickle.loads(ctypes.string_at(packed.data_ptr(), len(packed)))  # noqa: S301
 
 
-class _Origin:
-    """What one batch was made from: its samples, their pickle, or their indices."""
+class _BatchOrigin:
+    """Holds what one batch was made from: its samples, their pickle, or their indices."""
 
     def __init__(self, count: int, samples: Any = None, packed: Optional[Tensor] = None, indices: Any = None) -> None:
         self.count = count
@@ -90,7 +96,7 @@ class _Origin:
         if self._packed is not None:
             return _unpack(self._packed)
         if self._samples is None and self._indices is not None:
-            before = _RandomState()
+            before = _RNGState()
             with suppress(Exception):  # the dataset may work only in a worker that has been set up
                 self._samples = _load_samples(self.collator.dataset, self._indices)
             before.restore()
@@ -103,12 +109,12 @@ class _Origin:
 
 
 @dataclass(eq=False)
-class _Waiting:
+class _PendingBatch:
     """A batch that has been collated, and has not reached the loop."""
 
     batch: Any
     mark: list[Any]
-    origin: _Origin
+    origin: _BatchOrigin
 
 
 class _Delivery:
@@ -121,7 +127,7 @@ class _Delivery:
         return _deliver, self._arguments
 
 
-def _deliver(key: tuple[int, int], batch: Any, origin: _Origin) -> Any:
+def _deliver(key: tuple[int, int], batch: Any, origin: _BatchOrigin) -> Any:
     collator = _installed.get(key)
     return batch if collator is None else collator.note(batch, origin)
 
@@ -133,21 +139,17 @@ class _Collator:
 
     """
 
-    collate_fn: Callable[[Any], Any]
+    _OWN = ("collate_fn", "dataset", "changes_samples", "_key", "_pins", "_sends_above", "_waiting")
 
     def __init__(self, loader: DataLoader, sends_above: int) -> None:
+        self.collate_fn: Callable[[Any], Any] = loader.collate_fn
+        self.dataset = loader.dataset
+        self.changes_samples: Optional[bool] = None  # as by popping their labels. The first call tells
+        self._key = (os.getpid(), next(_numbers))
+        self._pins = loader.pin_memory and torch.cuda.is_available()
         with torch.inference_mode(False):
-            limit = torch.tensor(sends_above).share_memory_()
-        own = {
-            "collate_fn": loader.collate_fn,
-            "dataset": loader.dataset,
-            "changes_samples": None,  # as by popping their labels, or padding them in place. The first call tells
-            "_key": (os.getpid(), next(_numbers)),
-            "_pins": loader.pin_memory and torch.cuda.is_available(),
-            "_sends_above": limit,
-            "_waiting": deque(maxlen=loader.num_workers * (loader.prefetch_factor or 0) + 3),
-        }
-        vars(self).update(own)
+            self._sends_above = torch.tensor(sends_above).share_memory_()
+        self._waiting: deque[_PendingBatch] = deque(maxlen=loader.num_workers * (loader.prefetch_factor or 0) + 3)
         _installed[self._key] = self
 
     @classmethod
@@ -163,7 +165,11 @@ class _Collator:
         return loader.collate_fn
 
     def uninstall(self, loader: DataLoader) -> None:
-        """Workers that are running go on calling this, and send no more than the batch."""
+        """Gives the loader its ``collate_fn`` back.
+
+        Running workers go on calling this one, and send only batches.
+
+        """
         if loader.collate_fn is self:
             loader.collate_fn = self.collate_fn
         self.send_above(-1)
@@ -173,12 +179,15 @@ class _Collator:
         self._sends_above.fill_(count)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "collate_fn" not in vars(self):
+        if name.startswith("__") or name in self._OWN:
             raise AttributeError(name)
         return getattr(self.collate_fn, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.collate_fn, name, value)
+        if name in self._OWN:
+            super().__setattr__(name, value)
+        else:
+            setattr(self.collate_fn, name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_waiting": deque(maxlen=0)}
@@ -192,17 +201,17 @@ class _Collator:
         count = len(samples)
         is_in_worker = get_worker_info() is not None
         if is_in_worker and count <= limit and (indices is not None or limit != _NEVER):
-            return _Delivery(self._key, self.collate_fn(samples), _Origin(count, indices=indices))
+            return _Delivery(self._key, self.collate_fn(samples), _BatchOrigin(count, indices=indices))
         kept = list(samples)  # a `collate_fn` may sort them
         packed = None if self.changes_samples is False else _pack(kept)
         batch = self.collate(samples)
         if not is_in_worker:
-            return self.note(batch, _Origin(count, kept, packed if self.changes_samples else None))
+            return self.note(batch, _BatchOrigin(count, kept, packed if self.changes_samples else None))
         # a stream's samples cannot be loaded again, so they are sent unless the batch can be cut without them
-        if count <= limit and _is_plainly_batch_first(batch, count):
-            return _Delivery(self._key, batch, _Origin(count))
+        if count <= limit and _is_batch_first(batch, count):
+            return _Delivery(self._key, batch, _BatchOrigin(count))
         return _Delivery(
-            self._key, batch, _Origin(count, packed=_pack(kept) if packed is None else packed, indices=indices)
+            self._key, batch, _BatchOrigin(count, packed=_pack(kept) if packed is None else packed, indices=indices)
         )
 
     def collate(self, samples: list[Any]) -> Any:
@@ -211,18 +220,18 @@ class _Collator:
         kept = list(samples)
         before = _fingerprint(kept, _FINGERPRINT_ITEMS)
         batch = self.collate_fn(samples)
-        vars(self)["changes_samples"] = _fingerprint(kept, _FINGERPRINT_ITEMS) != before
+        self.changes_samples = _fingerprint(kept, _FINGERPRINT_ITEMS) != before
         return batch
 
-    def note(self, batch: Any, origin: _Origin) -> Any:
+    def note(self, batch: Any, origin: _BatchOrigin) -> Any:
         batch = _pinned(batch) if self._pins else batch  # or the loader would replace its tensors with pinned ones
         origin.collator = self
-        self._waiting.append(_Waiting(batch, _mark(batch), origin))
+        self._waiting.append(_PendingBatch(batch, _signature(batch), origin))
         return batch
 
-    def claim(self, batch: Any) -> Optional[_Origin]:
+    def claim(self, batch: Any) -> Optional[_BatchOrigin]:
         """Returns the origin of ``batch``, unless a loader's subclass has changed it since it was collated."""
-        mark = _mark(batch)
+        mark = _signature(batch)
         for entry in self._waiting.copy():  # the thread that pins batches may be adding one
             if entry.mark == mark and (entry.batch is batch or self._pins):
                 self._waiting.remove(entry)
@@ -230,7 +239,7 @@ class _Collator:
         return None
 
 
-def _is_plainly_batch_first(batch: Any, count: int) -> bool:
+def _is_batch_first(batch: Any, count: int) -> bool:
     """Returns whether each field has ``count`` as its first dimension, and as no other."""
     try:
         layout = _Layout.from_shapes(batch, count, is_strict=True)

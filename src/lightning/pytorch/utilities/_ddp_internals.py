@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any, Callable, Optional
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning.pytorch.utilities._snapshot.snapshot import _swapped
+from lightning.pytorch.utilities._snapshot.snapshot import _override_attributes
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
 
 @contextmanager
-def _ddp_put_back(trainer: "pl.Trainer") -> Iterator[None]:
+def _preserve_ddp_state(trainer: "pl.Trainer") -> Iterator[None]:
     """Puts back what the wrapper remembers from one batch to the next."""
     ddp = trainer.model
     if not isinstance(ddp, DistributedDataParallel):
@@ -46,10 +46,11 @@ def _ddp_put_back(trainer: "pl.Trainer") -> Iterator[None]:
 
 
 @contextmanager
-def _gradients_as_in_buckets(ddp: Any) -> Iterator[None]:
-    """With ``gradient_as_bucket_view``, a real step keeps no gradient beside the buckets, which Python cannot reach.
+def _simulate_bucket_views(ddp: Any) -> Iterator[None]:
+    """Makes a trial's gradients take as little memory as they do with ``gradient_as_bucket_view``.
 
-    So here all gradients of a kind share one block of zeros, as long as the largest of them.
+    A real step then keeps no gradient beside the buckets, which Python cannot reach. So here all gradients of a kind
+    share one block of zeros, as long as the largest of them.
 
     """
     is_viewing = isinstance(ddp, DistributedDataParallel) and ddp.gradient_as_bucket_view
@@ -70,8 +71,12 @@ def _gradients_as_in_buckets(ddp: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _wrapper_bypassed(strategy: "pl.strategies.Strategy") -> Iterator[None]:
-    """DDP's forward pass broadcasts buffers, also under ``no_sync``, and makes the backward pass reduce gradients."""
+def _bypass_ddp(strategy: "pl.strategies.Strategy") -> Iterator[None]:
+    """Runs steps on the bare model.
+
+    DDP's forward pass broadcasts buffers, also under ``no_sync``, and makes the backward pass reduce gradients.
+
+    """
     wrapper = strategy.model
     if isinstance(wrapper, DistributedDataParallel):
         strategy.model = strategy.lightning_module
@@ -81,8 +86,8 @@ def _wrapper_bypassed(strategy: "pl.strategies.Strategy") -> Iterator[None]:
         strategy.model = wrapper
 
 
-class _Reach(torch.autograd.Function):
-    """Its backward pass adds zeros to the gradients, which has DDP reduce what they hold.
+class _TriggerReduction(torch.autograd.Function):
+    """Adds zeros to the gradients in its backward pass, which makes DDP reduce what they hold.
 
     For an undefined gradient, autograd would not make the side stream on which DDP was built wait for the current one.
     The copy into the buckets could then race with earlier writes to the gradients.
@@ -101,8 +106,8 @@ class _Reach(torch.autograd.Function):
         )
 
 
-def _through_the_wrapper(ddp: DistributedDataParallel, forward: Callable[[Any], Any]) -> Any:
-    with _swapped(ddp.module, forward=forward):
+def _call_through_ddp(ddp: DistributedDataParallel, forward: Callable[[Any], Any]) -> Any:
+    with _override_attributes(ddp.module, forward=forward):
         return ddp(0)  # on a GPU it needs an argument
 
 
@@ -112,11 +117,16 @@ def _reduce_gradients(ddp: Any) -> None:
         used = [parameter for parameter in ddp.parameters() if parameter.requires_grad and parameter.grad is not None]
         # a rank whose parts all had weight 0 has no gradient, and joins in with zeros
         reached = used or [parameter for parameter in ddp.parameters() if parameter.requires_grad]
-        _through_the_wrapper(ddp, lambda _: _Reach.apply(*reached)).backward()
+        _call_through_ddp(ddp, lambda _: _TriggerReduction.apply(*reached)).backward()
 
 
 def _broadcast_buffers(ddp: Any) -> None:
-    """As DDP does in the first forward pass after an optimizer step."""
+    """Broadcasts the buffers, as DDP does in the first forward pass after an optimizer step."""
     if isinstance(ddp, DistributedDataParallel) and ddp.will_sync_module_buffers():
         with torch.no_grad():
-            _through_the_wrapper(ddp, lambda _: None)
+            _call_through_ddp(ddp, lambda _: None)
+
+
+def _steps_inside_ddp(optimizer: Any) -> bool:
+    """Returns whether it is a ``ZeroRedundancyOptimizer`` with ``overlap_with_ddp=True``."""
+    return getattr(optimizer, "_overlap_with_ddp", False)

@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The only code that intercepts torch's operators, for the check of a step."""
+"""The only code that intercepts torch's operators, to measure memory and to check a step."""
 
 from typing import Any, Callable, Optional
 
@@ -18,6 +18,19 @@ _FIXED_VALUES = {
     **dict.fromkeys(("bernoulli", "bernoulli_"), 1.0),
     **dict.fromkeys(("rand", "rand_like", "randn", "randn_like"), 0.5),
 }
+
+
+class _AfterEachOperation(TorchDispatchMode):
+    """Calls ``callback`` after each operator."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        super().__init__()
+        self._callback = callback
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Optional[dict] = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._callback()
+        return result
 
 
 class _Observer(TorchDispatchMode):

@@ -38,12 +38,14 @@ def _reset_fsdp2(model: Module) -> None:
     for state in states:
         state._training_state = type(state._training_state).IDLE
         state._modules_to_run_forward.clear()
-        state._state_ctx.iter_forward_root, state._state_ctx.post_backward_final_callback_queued = None, False
+        state._state_ctx.iter_forward_root = None
+        state._state_ctx.post_backward_final_callback_queued = False
         _drop(
             state._comm_ctx, "all_gather_state", "reduce_scatter_state", "reduce_scatter_states", "post_forward_order"
         )
         for group in _groups(state):
-            group._training_state, group._sharded_state = state._training_state, type(group._sharded_state).SHARDED
+            group._training_state = state._training_state
+            group._sharded_state = type(group._sharded_state).SHARDED
             _drop(group, "_all_gather_result", "_all_reduce_state", "_partial_reduce_output", "_post_forward_indices")
             for parameter in group.fsdp_params:
                 parameter.unsharded_accumulated_grad = None
@@ -59,15 +61,21 @@ def _drop(owner: Any, *names: str) -> None:
 
 def _reset_fsdp1(model: Module) -> None:
     for state in _instances(model, "FullyShardedDataParallel"):
-        state.training_state, state._post_backward_callback_queued = type(state.training_state).IDLE, False
+        state.training_state = type(state.training_state).IDLE
+        state._post_backward_callback_queued = False
         if (handle := state._handle) is None or state._is_root is None:
             continue
-        flat, handle._training_state = handle.flat_param, type(handle._training_state).IDLE
-        handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = handle._prefetched = False
-        handle._needs_pre_forward_unshard, handle._post_forward_index = False, None
+        flat = handle.flat_param
+        handle._training_state = type(handle._training_state).IDLE
+        handle._ran_pre_backward_hook = False
+        handle._needs_pre_backward_unshard = False
+        handle._prefetched = False
+        handle._needs_pre_forward_unshard = False
+        handle._post_forward_index = None
         if hasattr(flat, "_post_backward_hook_state"):
             vars(flat).pop("_post_backward_hook_state")[-1].remove()
-        flat.grad, flat._post_backward_called = None, False
+        flat.grad = None
+        flat._post_backward_called = False
         _drop(flat, "_saved_grad_shard")
         handle.reshard(True)
         handle.post_reshard()
@@ -80,9 +88,10 @@ def _end_failed_step(model: Module) -> None:
 
 
 @contextmanager
-def _fsdp_put_back(model: Module, store: _TensorStore) -> Iterator[None]:
+def _preserve_fsdp_state(model: Module, store: _TensorStore) -> Iterator[None]:
     """Leaves each parameter as a shard, for the snapshot, and afterwards puts back what only FSDP knows."""
-    kept, wrappers = _Snapshot(), _instances(model, "FullyShardedDataParallel")
+    kept = _Snapshot()
+    wrappers = _instances(model, "FullyShardedDataParallel")
     for module in _instances(model, "FSDPModule"):
         module.reshard()
         for parameter in (p for group in _groups(module._get_fsdp_state()) for p in group.fsdp_params):
@@ -96,13 +105,17 @@ def _fsdp_put_back(model: Module, store: _TensorStore) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(kept.restore)
         for handle in filter(None, (wrapper._handle for wrapper in wrappers)):
-            stack.enter_context(_gradients_set_aside(handle.flat_param, store))
+            stack.enter_context(_offload_gradients(handle.flat_param, store))
         yield
 
 
 @contextmanager
-def _gradients_set_aside(flat: Any, store: _TensorStore) -> Iterator[None]:
-    """FSDP1's are views of one another, in other shapes than their parameters, so the very tensors have to return."""
+def _offload_gradients(flat: Any, store: _TensorStore) -> Iterator[None]:
+    """Moves FSDP1's gradients to ``store``, and afterwards restores the very same tensors.
+
+    They are views of one another, in other shapes than their parameters, so they cannot be rebuilt.
+
+    """
     gradients = [(p, p.grad) for p in (flat, *(flat._params or ())) if p.grad is not None]
     shard = getattr(flat, "_saved_grad_shard", None)
     storages = list(
@@ -121,7 +134,8 @@ def _gradients_set_aside(flat: Any, store: _TensorStore) -> Iterator[None]:
             storage.resize_(size)
             store.get(handle, _as_bytes(storage))
         for parameter, gradient in gradients:
-            data, parameter.data = parameter.data, gradient  # for the check of the shape
+            data = parameter.data  # for the check of the shape
+            parameter.data = gradient
             parameter.grad = gradient
             parameter.data = data
         if shard is not None:

@@ -33,8 +33,8 @@ def _is_torchdata(value: Any, name: str) -> bool:
     return type(value).__module__.startswith("torchdata.stateful_dataloader") and type(value).__name__ == name
 
 
-def _kept_iterator(loader: Any) -> Any:
-    """The iterator that a loader with persistent workers, or one of torchdata's, holds on to."""
+def _cached_iterator(loader: Any) -> Any:
+    """Returns the iterator that a loader with persistent workers, or one of torchdata's, holds on to."""
     return vars(loader).get("_iterator") if isinstance(loader, DataLoader) else None
 
 
@@ -49,22 +49,26 @@ def _stop_workers(*iterators: Any) -> None:
             iterator._shutdown_workers()
 
 
-def _start_afresh(loader: Any) -> None:
+def _reset_loader(loader: Any) -> None:
     """Makes a loader forget its workers and any state that was loaded into it, without ending them."""
     if isinstance(loader, DataLoader):
         fresh = {"_iterator": None, "next_iter_state": None, "_initial_iter_for_state_dict": False, "restore": False}
         vars(loader).update({name: value for name, value in fresh.items() if name in vars(loader)})
 
 
-def _take_up_loaded_state(loader: Any) -> None:
+def _apply_loaded_state(loader: Any) -> None:
     """Starts the pass that a loaded state is in, and loads no batch."""
     iterator = iter(loader)
     if getattr(getattr(loader, "batch_sampler", None), "next_yielded", None) is not None:
         next(iterator._sampler_iter, None)  # before torchdata 0.11, the state waits for the first indices
 
 
-def _renew_early_order(loader: DataLoader) -> None:
-    """Before torchdata 0.11, a batch sampler takes its first order when it is built, and misses ``set_epoch``."""
+def _restart_batch_sampler(loader: DataLoader) -> None:
+    """Restarts an old torchdata batch sampler.
+
+    Before torchdata 0.11, a batch sampler takes its first order when it is built, and misses ``set_epoch``.
+
+    """
     batches: Any = loader.batch_sampler
     if _is_torchdata(batches, "BatchSampler") and getattr(batches, "samples_yielded", None) == 0:
         batches.sampler_iter = iter(batches.sampler)
@@ -86,7 +90,7 @@ def _inner_sampler(sampler: Any) -> Any:
 
 
 def _indices_being_collated() -> Any:
-    """Called from a ``collate_fn``, it returns the indices of its samples, if a loader's fetcher has called that."""
+    """Returns the indices of the samples, if a loader's fetcher has called the ``collate_fn`` that asks."""
     caller = sys._getframe(2).f_locals
     return caller.get("possibly_batched_index") if "Map" in type(caller.get("self")).__name__ else None
 
@@ -125,18 +129,17 @@ def _set_undrawn(iterator: Any, source: Iterable[Any]) -> None:
 
 @contextmanager
 def _indices_from(loader: DataLoader, source: Any, generator: Optional[torch.Generator]) -> Iterator[None]:
-    """An iterator that is made or reset in this context takes one pass from ``source``, and seeds from
-    ``generator``."""
+    """Makes an iterator that starts in this context read ``source``, and seed from ``generator``."""
     attributes = vars(loader)
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     before = {name: attributes[name], "generator": loader.generator}
     if attributes.get("_initial_iter_for_state_dict"):  # torchdata would hand out one that it has made already
-        _stop_workers(_kept_iterator(loader))
-        _start_afresh(loader)
+        _stop_workers(_cached_iterator(loader))
+        _reset_loader(loader)
 
     def point_at(attributes_to_set: dict[str, Any]) -> None:
         attributes.update(attributes_to_set)
-        if hasattr(kept := _kept_iterator(loader), "_index_sampler") and loader.persistent_workers:
+        if hasattr(kept := _cached_iterator(loader), "_index_sampler") and loader.persistent_workers:
             kept._index_sampler = attributes[name]
 
     point_at({name: source, "generator": generator})
@@ -155,7 +158,7 @@ def _end_restored_pass(loader: Any) -> None:
     """Makes a loader forget a loaded state that it would otherwise apply to later passes as well."""
     if getattr(loader, "restore", None) is True:  # litdata forgets it only in a pass that runs into `StopIteration`
         loader.restore = False
-    dataset = getattr(loader, "__dict__", {}).get("dataset")
+    dataset: Any = getattr(loader, "__dict__", {}).get("dataset")
     if getattr(dataset, "__dict__", {}).get("_starting_state_dict"):  # Hugging Face's `datasets` never does
         dataset._starting_state_dict = None
 
@@ -167,13 +170,13 @@ def _workers_keep_loaded_state(loader: Any) -> bool:
 
 
 def _main_state(state: Any) -> Optional[dict[str, Any]]:
-    """The part of a torchdata loader's state that describes its sampler."""
+    """Returns the part of a torchdata loader's state that describes its sampler."""
     main = state.get("_snapshot", {}).get("_main_snapshot", state) if isinstance(state, dict) else None
     return main if isinstance(main, dict) and "_sampler_iter_yielded" in main else None
 
 
 def _sampler_progress(state: Any) -> Optional[tuple[int, int, Optional[torch.Tensor]]]:
-    """From a torchdata loader's state: the pass's batches and samples so far, and the state that shuffled it."""
+    """Returns a torchdata state's batches and samples so far, and the RNG state that shuffled them."""
     main = _main_state(state) or {}
     sampler: Any = next((main[key] for key in _SAMPLER_STATES if main.get(key)), {})
     if "samples_yielded" not in sampler or state.get("_steps_since_snapshot"):
@@ -184,17 +187,19 @@ def _sampler_progress(state: Any) -> Optional[tuple[int, int, Optional[torch.Ten
 
 
 def _without_order(state: Any) -> Any:
-    """A torchdata loader's state, less its place in the sampler.
+    """Returns a torchdata loader's state without its place in the sampler.
 
     The states of its dataset and workers remain.
 
     """
     if _main_state(state) is None:
         return state
-    state = main = copy(state)
+    state = copy(state)
+    main = state
     if "_snapshot" in state:
         state["_snapshot"] = copy(state["_snapshot"])
-        main = state["_snapshot"]["_main_snapshot"] = copy(state["_snapshot"]["_main_snapshot"])
+        main = copy(state["_snapshot"]["_main_snapshot"])
+        state["_snapshot"]["_main_snapshot"] = main
     is_old = "samples_yielded" in (main.get("_index_sampler_state") or {})  # before 0.11, the batch sampler needs one
     main.update(dict.fromkeys(_SAMPLER_STATES), _sampler_iter_yielded=0)
     if is_old:
@@ -204,12 +209,12 @@ def _without_order(state: Any) -> Any:
 
 
 def _pass_has_ended(state: Any) -> Optional[bool]:
-    """Whether a torchdata loader ran into the end of its data."""
+    """Returns whether a torchdata loader ran into the end of its data."""
     return state.get("_iterator_finished") if isinstance(state, dict) else None
 
 
 def _counts_batches_only(state: Any) -> bool:
-    """Whether this is torchdata's state of a stream that has none, which it restores by skipping batches."""
+    """Returns whether torchdata restores this state by skipping batches, since the stream has none."""
     if not isinstance(state, dict):
         return False
     if "fetcher_state" in state:

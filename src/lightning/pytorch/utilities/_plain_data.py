@@ -87,36 +87,40 @@ def _decode(plain: Any) -> Any:
     return _CONTAINERS[kind](items.tolist() if isinstance(items, Tensor) else map(_decode, items))
 
 
-def _fingerprint(value: Any, most_items: Optional[int] = None, checksum: int = 0) -> int:
+def _fingerprint(value: Any, max_items: Optional[int] = None, checksum: int = 0) -> int:
     """Returns a checksum that is the same in every process.
 
     Args:
         value: Numbers, strings, arrays and tensors, also inside containers and other objects.
-        most_items: If given, about this many evenly spaced items are read of each array and sequence.
+        max_items: If given, about this many evenly spaced items are read of each array and sequence.
         checksum: That of the values before this one.
 
     """
     if _is_numpy(value) and value.dtype.kind in "biuf":
         flat = value.reshape(-1)
-        return zlib.crc32(flat[:: _stride(len(flat), most_items)].tobytes(), checksum)
+        return zlib.crc32(flat[:: _stride(len(flat), max_items)].tobytes(), checksum)
     if isinstance(value, Tensor) and value.layout == torch.strided and not (value.is_nested or value.is_meta):
         flat = value.detach().reshape(-1)
-        flat = flat[:: _stride(len(flat), most_items)].cpu().contiguous()
+        flat = flat[:: _stride(len(flat), max_items)].cpu().contiguous()
         return zlib.crc32(ctypes.string_at(flat.data_ptr(), flat.numel() * flat.element_size()), checksum)
     if isinstance(value, (*_SCALARS, bytes, range)):
         return zlib.crc32(repr(value).encode(), checksum)
     items = _items(value)
-    items = items[:: _stride(len(items), most_items)]
+    items = items[:: _stride(len(items), max_items)]
     if all(type(item) is int and abs(item) < 2**63 for item in items):
         return zlib.crc32(array.array("q", items), checksum)
     for item in items:
-        checksum = _fingerprint(item, most_items, checksum)
+        checksum = _fingerprint(item, max_items, checksum)
     return checksum
 
 
-def _stride(length: int, most_items: Optional[int]) -> int:
-    """It is odd, so that it seldom meets the same column of every row."""
-    return 1 if most_items is None else (length // most_items) | 1
+def _stride(length: int, max_items: Optional[int]) -> int:
+    """Returns the step between sampled items.
+
+    It is odd, so it seldom meets the same column of every row.
+
+    """
+    return 1 if max_items is None else (length // max_items) | 1
 
 
 def _items(value: Any) -> list[Any]:

@@ -42,7 +42,8 @@ def _dump_record(record: Any) -> dict[str, Any]:
 def _dump(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         plain = {}
-        for name, (kind, is_required) in _saved_fields(type(value)).items():
+        record_type: Any = type(value)
+        for name, (kind, is_required) in _saved_fields(record_type).items():
             item = getattr(value, name)
             if item is not None or is_required:
                 plain[name] = _dump(item) if _holds_records(kind) else item
@@ -85,8 +86,8 @@ def _load(kind: Any, value: Any, path: str) -> Any:
     if kind is Any:
         return value
     if get_origin(kind) is Union:
-        return _load(max(get_args(kind), key=lambda option: _likeness(option, value)), value, path)
-    if not _likeness(kind, value):
+        return _load(max(get_args(kind), key=lambda option: _match_score(option, value)), value, path)
+    if not _match_score(kind, value):
         raise _damaged(path, "is missing" if value is None else f"holds a {type(value).__name__}")
     if dataclasses.is_dataclass(kind):
         return _load_fields(kind, value, path)
@@ -116,18 +117,18 @@ def _load_fields(kind: Any, value: dict[str, Any], path: str) -> Any:
         raise _damaged(path, f"has {error}") from None
 
 
-def _likeness(kind: Any, value: Any) -> int:
+def _match_score(kind: Any, value: Any) -> int:
     """Returns 0 if ``value`` cannot be of that type, and more for each field of a dataclass that it has."""
-    if dataclasses.is_dataclass(kind):
-        return 1 + len(value.keys() & _saved_fields(kind).keys()) if isinstance(value, dict) else 0
     accepted: Any = get_origin(kind) or kind
+    if dataclasses.is_dataclass(kind):
+        return 1 + len(value.keys() & _saved_fields(accepted).keys()) if isinstance(value, dict) else 0
     accepted = {float: (int, float), tuple: (list, tuple)}.get(accepted, accepted)
     return int(isinstance(value, accepted))
 
 
-def _require_counts(record: Any, *names: str, least: int = 0) -> None:
+def _require_counts(record: Any, *names: str, minimum: int = 0) -> None:
     """Checks, for a ``__post_init__``, that fields which count something are in range."""
     for name in names:
         value = getattr(record, name)
-        if value is not None and not value >= least:
+        if value is not None and not value >= minimum:
             raise ValueError(f"`{name}` = {value}")

@@ -20,13 +20,17 @@ from typing import Any, Optional
 import torch
 from torch.utils.data import DataLoader
 
-from lightning.pytorch.utilities._snapshot.generators import _RandomState
+from lightning.pytorch.utilities._snapshot.generators import _RNGState
 
 _SEEDS_PER_BATCH = 2**20  # for a custom batch sampler, whose batches have no fixed size
 
 
 def _seed_generators(seed: int) -> None:
-    """Each gets another number, because torch and NumPy would otherwise give related values."""
+    """Seeds Python's, NumPy's and torch's CPU generators.
+
+    Each gets another number, because torch and NumPy would otherwise give related values.
+
+    """
     torch.default_generator.manual_seed((seed ^ 0x9E3779B9) % 2**64)  # `torch.manual_seed` would seed devices too
     random.seed(seed)
     if (numpy := sys.modules.get("numpy")) is not None:
@@ -82,7 +86,7 @@ class _SeededSource:
         self._counts_samples = counts_samples
         self._first_seed = int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8], "little")
         self._first_seed += start * (1 if counts_samples else _SEEDS_PER_BATCH + 1)
-        self._run_state: Optional[_RandomState] = None
+        self._run_state: Optional[_RNGState] = None
 
     def __iter__(self) -> Iterator[Any]:
         return self._with_seeds(self._source)
@@ -93,7 +97,7 @@ class _SeededSource:
             if self._has_workers:
                 yield _SeededInWorker(indices, seed, self._yields_batches)
             else:
-                self._run_state = self._run_state or _RandomState()
+                self._run_state = self._run_state or _RNGState()
                 yield _seeded(indices, seed, self._yields_batches)
             seed += len(indices) if self._counts_samples else _SEEDS_PER_BATCH + 1
 

@@ -17,7 +17,11 @@ from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 
 
 class _UnpaddedSampler(DistributedSamplerWrapper):
-    """The last ranks may get one sample fewer than the first, or none."""
+    """Gives each sample to one rank.
+
+    The last ranks may get one sample fewer than the first, or none.
+
+    """
 
     @override
     def __len__(self) -> int:

@@ -22,13 +22,15 @@ from lightning.pytorch.utilities._batch import _Layout
 from lightning.pytorch.utilities._collator import _Collator
 from lightning.pytorch.utilities._plain_data import _fingerprint
 from lightning.pytorch.utilities._records import _dump_record, _load_record, _require_counts
-from lightning.pytorch.utilities._snapshot.generators import _RandomState
+from lightning.pytorch.utilities._snapshot.generators import _RNGState
 
 _STATE_KEY = "rebatched_loader"
 
 
 @dataclass
 class _RebatchedRecord:
+    """Describes the key ``rebatched_loader`` in a loader's state."""
+
     skip: int  # samples of the wrapped loader's next batch that were already yielded
 
     def __post_init__(self) -> None:
@@ -106,15 +108,17 @@ class RebatchedLoader(Iterable):
 
     def __iter__(self) -> Iterator[Any]:
         held: deque[_Held] = deque()
-        skip, self._skip, self._held = self._skip, 0, held
+        skip = self._skip
+        self._skip = 0
+        self._held = held
         inner = self._inner_batches()
         count = 0
-        is_dry = False
+        is_exhausted = False
         while True:
-            while count < self.batch_size and not is_dry:
+            while count < self.batch_size and not is_exhausted:
                 state, batch = next(inner, (None, held))
-                is_dry = batch is held
-                if not is_dry:
+                is_exhausted = batch is held
+                if not is_exhausted:
                     assert self._layout is not None
                     size = self._layout.size(batch)
                     if size > skip:
@@ -155,7 +159,7 @@ class RebatchedLoader(Iterable):
         origin = collator and collator.claim(batch)
         if origin is None or (samples := origin.samples()) is None:
             return _Layout.from_shapes(batch, getattr(self.loader, "batch_size", None), is_strict=False)
-        before = _RandomState()
+        before = _RNGState()
         doubled = origin.collate([*samples, *samples])
         before.restore()
         layout = _Layout.from_doubling(batch, doubled)
@@ -170,7 +174,7 @@ class RebatchedLoader(Iterable):
 
 
 class _StatefulRebatchedLoader(RebatchedLoader):
-    """Its state is the inner loader's from before the oldest held batch, and how much of that batch was yielded."""
+    """Saves the inner loader's state from before the oldest held batch, and how much of that is used."""
 
     def state_dict(self) -> dict[str, Any]:
         held = self._held
@@ -186,7 +190,8 @@ class _StatefulRebatchedLoader(RebatchedLoader):
             else _RebatchedRecord(0)
         )
         self.loader.load_state_dict({key: value for key, value in state.items() if key != _STATE_KEY})
-        self._held, self._skip = deque(), own.skip
+        self._held = deque()
+        self._skip = own.skip
 
 
 def _take(held: deque[_Held], size: int, layout: _Layout) -> Any:
@@ -196,7 +201,8 @@ def _take(held: deque[_Held], size: int, layout: _Layout) -> Any:
         stop = min(oldest.size, oldest.start + size)
         is_whole = (oldest.start, stop) == (0, oldest.size)
         parts.append(oldest.batch if is_whole else layout.take(oldest.batch, range(oldest.start, stop)))
-        size, oldest.start = size - (stop - oldest.start), stop
+        size = size - (stop - oldest.start)
+        oldest.start = stop
         if stop == oldest.size:
             held.popleft()
     return parts[0] if len(parts) == 1 else layout.join(parts)

@@ -53,7 +53,7 @@ def test_check_leaves_no_trace(name, monkeypatch):
 
     checked = run()
     check = "lightning.pytorch.loops.optimization._micro.step_check"
-    monkeypatch.setattr(f"{check}._StepCheck.run", lambda *_: __import__(check, fromlist=[""])._Verdict())
+    monkeypatch.setattr(f"{check}._StepCheck.run", lambda *_: __import__(check, fromlist=[""])._CheckResult())
     assert run() == checked
 
 

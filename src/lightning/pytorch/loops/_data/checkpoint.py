@@ -14,17 +14,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 
 from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
 from lightning.pytorch.loops._data.indexed import _IndexedPosition, _listed_indices
-from lightning.pytorch.loops._data.order import _own_share, _unseen_indices
+from lightning.pytorch.loops._data.order import _shard_for_rank, _unseen_indices
 from lightning.pytorch.loops._data.position import _NO_STATE, _Position, _StatefulPosition
 from lightning.pytorch.loops._data.record import (
     _KEY,
-    _are_ranks_together,
     _Count,
     _IndexedPlace,
     _Origin,
     _Place,
     _PositionRecord,
     _RankPosition,
+    _ranks_stopped_together,
     _SamplerKind,
     _StatefulPlace,
     _UnknownPlace,
@@ -40,20 +40,22 @@ if TYPE_CHECKING:
 _END = object()
 
 
-class _Moment(NamedTuple):
-    """Where the loaders stood, and the batches that had been read from them and not trained on."""
+class _LoaderPositions(NamedTuple):
+    """Holds the loaders' places, and the batches that were prefetched from them and not trained on."""
 
     places: list[_Place]
     generators: list[list[Any]]
     read_ahead: list[Any]
 
 
-def _present_moment(loop: "_FitLoop", read_ahead: list[Any]) -> _Moment:
+def _current_positions(loop: "_FitLoop", read_ahead: list[Any]) -> _LoaderPositions:
     position = loop._position
     before = position.ahead
     position.ahead = len(read_ahead)
     try:
-        return _Moment(position.places(), [part.generator_states() for part in position.parts], deepcopy(read_ahead))
+        return _LoaderPositions(
+            position.places(), [part.generator_states() for part in position.parts], deepcopy(read_ahead)
+        )
     finally:
         position.ahead = before
 
@@ -66,7 +68,7 @@ def _save_position(loop: "_FitLoop") -> dict[str, Any]:
         return {}
     if [id(part.loader) for part in position.parts] != list(map(id, loop._combined_loader.flattened)):
         return {"combined_loader": states} if (states := loop._combined_loader._state_dicts()) else {}
-    moment = position.exact and position.exact.earlier_moment()
+    moment = position.exact and position.exact.positions_at_start()
     read_ahead = moment.read_ahead if moment else _read_ahead_to_save(loop)
     states = position.states.states_at(position.consumed() + len(read_ahead))
 
@@ -74,7 +76,7 @@ def _save_position(loop: "_FitLoop") -> dict[str, Any]:
     needs_places = position.exact is not None or position.was_reloaded
     needs_places = needs_places or any(_needs_saved_place(loop, part) for part in position.stateful)
     if needs_places or own.states:
-        now = moment or _present_moment(loop, read_ahead)
+        now = moment or _current_positions(loop, read_ahead)
         places = [part.place_to_save(place) for part, place in zip(position.parts, now.places)]
         own.places_for_other_ranks = None if needs_places else places
     if needs_places:
@@ -106,7 +108,7 @@ def _needs_saved_place(loop: "_FitLoop", part: _Position) -> bool:
     is_in_batch = (
         batches.current.ready > batches.current.processed
         or loop.trainer.interrupted
-        or _are_ranks_together(loop.trainer)
+        or _ranks_stopped_together(loop.trainer)
     )
     is_under_way = batches.current.ready > 0 and (is_in_batch or not batches.is_last_batch)
     if isinstance(part, _StatefulPosition):
@@ -135,7 +137,7 @@ def _read_ahead_to_save(loop: "_FitLoop") -> list[Any]:
 
 
 class _SavedPosition:
-    """This rank's share of a checkpoint's position.
+    """Applies this rank's share of a checkpoint's position to the dataloaders.
 
     A rank that the checkpoint does not hold takes the first one's.
 
@@ -165,62 +167,63 @@ class _SavedPosition:
         if not batches_remain:
             position.set_length(self.own.batches or loop.max_batches)
             return
-        self._take_for_one_process_if_shuffled()
-        is_reshared = self.record.world_size != loop.trainer.world_size
-        if not (self.has_places or is_reshared):
-            self._follow_loaded_states()
+        self._infer_single_process()
+        is_resharded = self.record.world_size != loop.trainer.world_size
+        if not (self.has_places or is_resharded):
+            self._track_loaded_states()
             return
         self.load_sampler_states(in_mid_pass=True)
         for part in position.parts:
             _set_sampler_epoch(part.loader, epoch)
-        places = self._reshared_places() if is_reshared else self._own_places()
+        places = self._resharded_places() if is_resharded else self._own_places()
         self.has_places = True
-        position.keeps_saved_size = position.was_reloaded and not is_reshared
-        position.was_reloaded |= is_reshared
+        position.keeps_saved_size = position.was_reloaded and not is_resharded
+        position.was_reloaded |= is_resharded
         left, reasons = position.seek(places)
-        if any(_NO_STATE not in reason for reason in reasons) or (reasons and self.own.run and not is_reshared):
+        if any(_NO_STATE not in reason for reason in reasons) or (reasons and self.own.run and not is_resharded):
             self.reasons.append(
                 f"the order of this epoch could not be replayed from the checkpoint ({'; '.join(reasons)}), so the"
                 " training dataloader starts from its first sample (to keep the order, define the dataset, the sampler"
                 " and its seed as they were)"
             )
-        is_resized = is_reshared or any(map(self._is_resized, position.parts, places))
+        is_resized = is_resharded or any(map(self._is_resized, position.parts, places))
         length = position.consumed() + left if is_resized and not reasons else self.own.batches or loop.max_batches
         if length != loop.max_batches:
             position.set_length(length)
 
     def _is_resized(self, part: _Position, place: _Place) -> bool:
         if isinstance(part, _IndexedPosition) and isinstance(place, _IndexedPlace):
-            return not self._position.keeps_saved_size and place.cut != part.cut
+            return not self._position.keeps_saved_size and place.cut != part.batching
         is_stream = isinstance(part, _StatefulPosition) and isinstance(place, _StatefulPlace)
-        return is_stream and place.anchor is None and place.size != part.size  # type: ignore[attr-defined,union-attr]
+        return is_stream and place.anchor is None and place.size != part.size  # type: ignore[union-attr]
 
     def _own_places(self) -> list[_Place]:
         places = list(self.own.places or [])
         if not self.is_own and not all(isinstance(place, _IndexedPlace) and place.origin for place in places):
             self.reasons.append("the checkpoint holds the position of one rank only, as after an exception")
         for index, (part, place) in enumerate(zip(self._position.parts, places)):
-            places[index] = place = self._up_to_date(part, place)
+            place = self._migrate_place(part, place)
+            places[index] = place
             if not self.is_own and isinstance(place, _IndexedPlace):
                 # this rank's sampler gives other indices from the same origin
                 places[index] = replace(place, head=None, indices=None, pass_start=None)
         return places
 
-    def _up_to_date(self, part: _Position, place: _Place) -> _Place:
+    def _migrate_place(self, part: _Position, place: _Place) -> _Place:
         """Moves a place of 2.6.6+tuner.1 on to the batch of the checkpoint."""
         if not isinstance(place, (_IndexedPlace, _StatefulPlace)) or place.anchor is None:
             return place
         batches = self._position.consumed() - place.anchor
         if isinstance(place, _StatefulPlace):
             return replace(place, share=place.share + batches * getattr(part, "share_per_batch", 0))
-        samples = batches * place.cut[0]
+        samples = batches * place.batch_size
         listed = _listed_indices(place)
         return replace(place, consumed=place.consumed + samples, indices=listed and listed[samples:])
 
-    def _take_for_one_process_if_shuffled(self) -> None:
-        """Without our key the number of ranks is unknown.
+    def _infer_single_process(self) -> None:
+        """Detects a checkpoint from one process that lacks our key, and so does not say how many ranks there were.
 
-        But torchdata's own shuffling ends under DDP, so a state that has it is from one process.
+        torchdata does not shuffle by itself under DDP, so a state with its shuffling is from one process.
 
         """
         parts = self._position.parts
@@ -232,18 +235,18 @@ class _SavedPosition:
             if shuffle is None or not isinstance(part, _IndexedPosition) or hasattr(part.sampler, "generator"):
                 return
             length = len(part.loader.dataset)
-            place = _IndexedPlace(samples, length, length, part.cut, is_own_order=False, samples=length)
+            place = _IndexedPlace(samples, length, length, part.batching, is_own_order=False, samples=length)
             places.append(replace(place, origin=_Origin(True, shuffle), sampler=_SamplerKind("RandomSampler", None)))
         self.record = replace(self.record, world_size=1, ranks={0: _RankPosition(places_for_other_ranks=places)})
 
-    def _reshared_places(self) -> list[_Place]:
+    def _resharded_places(self) -> list[_Place]:
         trainer = self._loop.trainer
         saved = [own.places or own.places_for_other_ranks or [] for _, own in sorted(self.record.ranks.items())]
         places = []
         for index, part in enumerate(self._position.parts):
             theirs = [own[index] for own in saved if index < len(own)]
             if isinstance(part, _IndexedPosition):
-                places.append(self._reshared_indices(part, theirs))
+                places.append(self._resharded_indices(part, theirs))
                 continue
             places.append(theirs[trainer.global_rank % len(theirs)] if theirs else _UnknownPlace())
             places[-1] = places[-1] if isinstance(places[-1], _StatefulPlace) else _UnknownPlace()
@@ -255,7 +258,7 @@ class _SavedPosition:
             )
         return places
 
-    def _reshared_indices(self, part: _IndexedPosition, theirs: list[Any]) -> _Place:
+    def _resharded_indices(self, part: _IndexedPosition, theirs: list[Any]) -> _Place:
         if not theirs or not all(isinstance(place, _IndexedPlace) for place in theirs):
             return _UnknownPlace()
         rests = list(map(_listed_indices, theirs))
@@ -263,21 +266,21 @@ class _SavedPosition:
         if unseen is None:
             return _UnknownPlace()
         shards = self._loop.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-        share = _own_share(unseen, shards["rank"], shards["num_replicas"])
-        place = _IndexedPlace(0, len(share), sized_len(part.sampler), part.cut, is_own_order=False, indices=share)
+        share = _shard_for_rank(unseen, shards["rank"], shards["num_replicas"])
+        place = _IndexedPlace(0, len(share), sized_len(part.sampler), part.batching, is_own_order=False, indices=share)
         return replace(place, is_cycled=theirs[0].is_cycled)
 
-    def _follow_loaded_states(self) -> None:
+    def _track_loaded_states(self) -> None:
         position = self._position
         assert self._loop._combined_loader is not None
-        lefts = [limit - position.consumed() for limit in self._loop._combined_loader.limits or []]
+        remaining = [limit - position.consumed() for limit in self._loop._combined_loader.limits or []]
         is_resized = False
         for part, state in zip(position.stateful, self._states):
             if isinstance(part, _IndexedPosition) and (left := part.note_loaded_state(state)) is not None:
-                lefts[position.parts.index(part)] = left
+                remaining[position.parts.index(part)] = left
                 is_resized = True
         if is_resized:
-            position.set_length(position.consumed() + position.combine(lefts))
+            position.set_length(position.consumed() + position.combine(remaining))
 
     def load_sampler_states(self, in_mid_pass: bool = False) -> None:
         """Sets the generators and samplers, on which the orders of later passes depend."""
@@ -323,7 +326,7 @@ class _SavedPosition:
             if isinstance(part, _StatefulPosition):
                 part.loader.state_dict()
             elif isinstance(part, _IndexedPosition) and (part.loader.persistent_workers or part in position.stateful):
-                part.make_kept_iterator()
+                part.create_cached_iterator()
         self.load_sampler_states()
 
     def start(self, fetcher: Any) -> None:
@@ -361,4 +364,4 @@ def _load_between_passes(loader: Any, state: Any, batches_run: Optional[_Count])
     if ended is None:  # for loaders other than torchdata's, the length tells
         ended = batches_run == (sized_len(loader) or math.inf)
     if batches_run is not None and not ended:
-        internals._take_up_loaded_state(loader)  # the epoch stopped inside this pass, which the next `iter()` replaces
+        internals._apply_loaded_state(loader)  # the epoch stopped inside this pass, which the next `iter()` replaces

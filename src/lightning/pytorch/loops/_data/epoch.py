@@ -15,28 +15,34 @@ from typing import TYPE_CHECKING, Any, Optional
 
 from torch.utils.data import DataLoader
 
-import lightning.pytorch as pl
 from lightning.fabric.utilities.data import has_iterable_dataset, sized_len
 from lightning.fabric.utilities.types import _Stateful
+from lightning.pytorch.callbacks.checkpoint import Checkpoint
+from lightning.pytorch.callbacks.on_exception_checkpoint import OnExceptionCheckpoint
 from lightning.pytorch.loops._data.indexed import _IndexedPosition
-from lightning.pytorch.loops._data.length import _end_early, _ran_dry, _set_length
+from lightning.pytorch.loops._data.length import _data_ran_out, _end_early, _set_length
 from lightning.pytorch.loops._data.position import _CountedPosition, _Position, _StatefulPosition
 from lightning.pytorch.loops._data.record import _Count, _Place
 from lightning.pytorch.loops.fetchers import _DataFetcher, _DataLoaderIterDataFetcher
 from lightning.pytorch.loops.validation_schedule import _is_due_after
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities._loader_internals import _end_restored_pass, _kept_iterator, _stop_workers
+from lightning.pytorch.utilities._loader_internals import _cached_iterator, _end_restored_pass, _stop_workers
 from lightning.pytorch.utilities._snapshot.samplers import _SamplerStates
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 
 if TYPE_CHECKING:
+    import lightning.pytorch as pl
     from lightning.pytorch.loops.fit_loop import _FitLoop
 
 _KEPT_STATES = 2  # one batch is prefetched, and one is in `training_step`
 
 
 class _EpochPosition:
-    """In a run without a reload or a resume, it is called when an epoch begins and ends, and never for a batch."""
+    """Tracks where the epoch stands in each dataloader, and how long the epoch is.
+
+    In a run without a reload or a resume, it is called when an epoch begins and ends, and never for a batch.
+
+    """
 
     def __init__(self, loop: "_FitLoop") -> None:
         self.loop = loop
@@ -76,7 +82,7 @@ class _EpochPosition:
         return [part for part in self.parts if isinstance(part.loader, _Stateful)]
 
     def unwrap(self, wrapper: Iterator[Any], iterator: Iterator[Any]) -> None:
-        """Has the fetcher call ``iterator`` directly from now on."""
+        """Makes the fetcher call ``iterator`` directly from now on."""
         running = self._running("iterators")
         running[:] = [iterator if found is wrapper else found for found in running]
 
@@ -84,7 +90,7 @@ class _EpochPosition:
         return getattr(getattr(self.loop._combined_loader, "_iterator", None), name, [])
 
     def before_setup_iter(self) -> None:
-        """Takes on the loaders that ``setup_data`` has built.
+        """Wraps the loaders that ``setup_data`` has built.
 
         A resume starts them later, once it has placed them.
 
@@ -94,7 +100,7 @@ class _EpochPosition:
         loader = loop._combined_loader
         assert loader is not None
         self.parts = [self._position_in(part) for part in loader.flattened]
-        loader._stand_ins = self.parts
+        loader._proxies = self.parts
         self.full_length = None
         if self.records_order:
             self.samplers.track([part.sampler for part in self.indexed])
@@ -114,7 +120,8 @@ class _EpochPosition:
     def after_setup_iter(self) -> None:
         if self.is_deferring and self.loop._data_fetcher is not None:
             self.loop._data_fetcher.reset()  # it has found the loaders empty
-        self.is_deferring = self.states.is_paused = False
+        self.is_deferring = False
+        self.states.is_paused = False
 
     def _position_in(self, loader: Any) -> _Position:
         if isinstance(loader, DataLoader) and not has_iterable_dataset(loader) and "batch_sampler" in vars(loader):
@@ -143,26 +150,26 @@ class _EpochPosition:
         """
         loader = self.loop._combined_loader
         assert loader is not None
-        lefts = list(loader.limits or [])
+        remaining = list(loader.limits or [])
         reasons = []
         if len(places) != len(self.parts):
-            return self.combine(lefts), ["the number of dataloaders has changed"]
+            return self.combine(remaining), ["the number of dataloaders has changed"]
         self.cycled = [place.is_cycled for place in places]
         for index, (part, place) in enumerate(zip(self.parts, places)):
             if reason := part.seek(place):
                 reasons.append(f"dataloader {index}: {reason}" if len(places) > 1 else reason)
             else:
-                lefts[index] = part.batches_left()
-            if self.cycled[index] and lefts[index] != math.inf:
-                lefts[index] = 0
-        return self.combine(lefts), reasons
+                remaining[index] = part.batches_left()
+            if self.cycled[index] and remaining[index] != math.inf:
+                remaining[index] = 0
+        return self.combine(remaining), reasons
 
-    def combine(self, lefts: list[_Count]) -> _Count:
+    def combine(self, remaining: list[_Count]) -> _Count:
         """Returns the batches that the epoch has left, from those that each loader has."""
         loader = self.loop._combined_loader
         limit = self.loop.trainer.limit_train_batches
         assert loader is not None
-        batches = min(lefts) if loader._mode == "min_size" else max(lefts)
+        batches = min(remaining) if loader._mode == "min_size" else max(remaining)
         return max(min(batches, limit - self.consumed()), 0) if isinstance(limit, int) else batches
 
     def set_length(self, batches: _Count) -> None:
@@ -170,7 +177,7 @@ class _EpochPosition:
         self.full_length = self.full_length or self.loop.max_batches
         _set_length(self.loop, batches)
 
-    def start_afresh(self) -> None:
+    def reset_for_new_epoch(self) -> None:
         """Goes back to whole passes."""
         self.was_reloaded = False
         self.cycled = []
@@ -182,7 +189,7 @@ class _EpochPosition:
             self.full_length = None
 
     def begin(self, fetcher: _DataFetcher) -> None:
-        """Called when ``fetcher`` has been started, and has been told how many batches the epoch has had."""
+        """Starts the epoch, once ``fetcher`` is running and knows how many batches the epoch has had."""
         self.fetcher = fetcher
         consumed = self.loop.batch_idx + 1
         for part in self.parts:
@@ -197,10 +204,10 @@ class _EpochPosition:
             fetcher.done = fetcher.fetched >= fetcher.length
 
     def end(self) -> None:
-        """Also finishes an epoch whose length was an upper bound, as that of a stream with several workers is."""
+        """Ends the epoch, with its last step and validation if its length was only an upper bound."""
         loop = self.loop.epoch_loop
         fetcher = self.fetcher
-        if fetcher is not None and self.full_length is not None and _ran_dry(loop, fetcher):
+        if fetcher is not None and self.full_length is not None and _data_ran_out(loop, fetcher):
             _end_early(loop, fetcher, self.loop.max_batches)
         self.fetcher = None
 
@@ -220,16 +227,16 @@ class _EpochPosition:
 
 def _saves_on_exception(trainer: "pl.Trainer") -> bool:
     """Returns whether a checkpoint may be saved between the fetch of a batch and its end."""
-    if trainer.world_size > 1 and getattr(trainer.strategy.cluster_environment, "auto_requeue", False):  # type: ignore[attr-defined]
+    if trainer.world_size > 1 and getattr(trainer.strategy.cluster_environment, "auto_requeue", False):
         return True
     return any(
-        isinstance(callback, pl.callbacks.OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False)
+        isinstance(callback, OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False)
         for callback in trainer.callbacks
     )
 
 
 class _StateLog:
-    """The loaders' states, by the number of batches that the epoch had fetched.
+    """Keeps the loaders' states, by the number of batches that the epoch had fetched.
 
     A loader without ``len()`` is read one batch ahead, so its state has to be taken before it is known to be needed. It
     is taken only where that can be foreseen, since a state can cost more than a step.
@@ -241,7 +248,8 @@ class _StateLog:
         self._states: dict[int, list[Any]] = {}
         self._ended: dict[int, Any] = {}
         self.fetched = 0
-        self.takes_every_state = self.is_paused = False
+        self.takes_every_state = False
+        self.is_paused = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_ended": {}}
@@ -257,7 +265,7 @@ class _StateLog:
         self.fetched += 1
 
     def _will_be_needed(self) -> bool:
-        """Whether a callback is going to ask for the position after the batch that is being handed out."""
+        """Returns whether a callback is going to ask for the position after the batch that is being handed out."""
         trainer = self._loop.trainer
         loop = self._loop.epoch_loop
         ready = loop.batch_progress.current.ready
@@ -267,7 +275,7 @@ class _StateLog:
         for callback in trainer.callbacks:
             if step in getattr(callback, "_steps_that_reload", ()):
                 return True
-            if isinstance(callback, pl.callbacks.Checkpoint):
+            if isinstance(callback, Checkpoint):
                 every = getattr(callback, "_every_n_train_steps", 0)
                 if step == loop.max_steps or (step % every == 0 if every else _is_due_after(loop, self.fetched, step)):
                     return True
@@ -278,12 +286,12 @@ class _StateLog:
         return batches in self._states or not getattr(fetcher, "batches", None)
 
     def states_at(self, batches: int) -> list[Any]:
-        """The states from which the loaders go on after ``batches``, or else their present ones."""
+        """Returns the states from which the loaders continue after ``batches``, or else their current ones."""
         parts = [part.loader for part in self._loop._position.stateful]
         return self._states.get(batches) or [self._ended.get(id(part), part).state_dict() for part in parts]
 
     def before_teardown(self) -> None:
         """Holds on to torchdata's iterators, which alone know the position, for a checkpoint saved after ``fit``."""
-        kept = {id(part.loader): _kept_iterator(part.loader) for part in self._loop._position.stateful}
+        kept = {id(part.loader): _cached_iterator(part.loader) for part in self._loop._position.stateful}
         self._ended = {key: iterator for key, iterator in kept.items() if hasattr(iterator, "state_dict")}
         _stop_workers(*self._ended.values())

@@ -23,13 +23,13 @@ from typing_extensions import override
 from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.loops._data import order as orders
-from lightning.pytorch.loops._data.order import _MOST_LISTED_INDICES, _Order, _SamplerProxy
+from lightning.pytorch.loops._data.order import _MAX_LISTED_INDICES, _Order, _SamplerProxy
 from lightning.pytorch.loops._data.position import _Position, _WatchedIterator
 from lightning.pytorch.loops._data.record import _Count, _IndexedPlace, _Origin, _PassStart, _Place
 from lightning.pytorch.utilities import _loader_internals as internals
 from lightning.pytorch.utilities._plain_data import _decode, _encode, _fingerprint, _NotPlain
 from lightning.pytorch.utilities._snapshot.data import _keep_data
-from lightning.pytorch.utilities._snapshot.generators import _RandomState
+from lightning.pytorch.utilities._snapshot.generators import _RNGState
 from lightning.pytorch.utilities._snapshot.samplers import _SamplerState
 from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
@@ -41,7 +41,11 @@ _CHECKED_INDICES = 8  # by which a resumed run tells whether its sampler has giv
 
 
 class _IndexedPosition(_Position):
-    """With a custom batch sampler or no batching, each item that the loader asks for counts as one sample."""
+    """Tracks the order of a sampler, and how many of its samples were consumed.
+
+    With a custom batch sampler or no batching, each item that the loader asks for counts as one sample.
+
+    """
 
     def __init__(self, loader: DataLoader, epoch: "_EpochPosition") -> None:
         super().__init__(loader, epoch)
@@ -64,7 +68,7 @@ class _IndexedPosition(_Position):
         return self.loader.batch_sampler.sampler if self._is_batched else internals._index_source(self.loader)
 
     @property
-    def cut(self) -> tuple[int, bool]:
+    def batching(self) -> tuple[int, bool]:
         """The loader's batch size and ``drop_last``."""
         batches = self.loader.batch_sampler
         return (batches.batch_size, batches.drop_last) if self._is_batched else (1, False)
@@ -76,17 +80,18 @@ class _IndexedPosition(_Position):
 
     @property
     def _consumed(self) -> int:
-        return self._pass.consumed + self._batches_in_pass * self._pass.cut[0]
+        return self._pass.consumed + self._batches_in_pass * self._pass.batch_size
 
     def _new_pass(self, cycle: int = 0) -> _IndexedPlace:
-        return _IndexedPlace(consumed=0, end=math.inf, length=None, cut=self.cut, is_own_order=True, cycle=cycle)
+        return _IndexedPlace(consumed=0, end=math.inf, length=None, cut=self.batching, is_own_order=True, cycle=cycle)
 
     @override
     def _begin_pass(self) -> Iterator[Any]:
         is_repeated = self._has_begun and self._epoch.fetcher is not None
         self._pass = self._next or self._loaded or self._new_pass(self._pass.cycle + 1 if is_repeated else 0)
         self.is_detached = self._next is not None and self._next.order is not None
-        self._next = self._loaded = None
+        self._next = None
+        self._loaded = None
         self._has_begun = True
         self._drawing = iter(())
         sampler = self.sampler
@@ -94,7 +99,7 @@ class _IndexedPosition(_Position):
             left = None if self._pass.end == math.inf else int(self._pass.end) - self._pass.consumed
             return self._start_loader(_SamplerProxy(sampler, lambda: self._read_rest(sampler), left))
         if orders._is_unshuffled(sampler):
-            origin = orders._present_origin(sampler)
+            origin = orders._current_origin(sampler)
             self._pass.order = _Order(orders._replay(origin, sampler), origin=origin)
             return self._start_loader(sampler)
         is_recorded = self._epoch.records_order or (self._is_batched and orders._is_replayable(sampler))
@@ -104,7 +109,7 @@ class _IndexedPosition(_Position):
 
     def _record(self, sampler: Any) -> Iterator[Any]:
         """Starts the sampler's pass, and notes what it takes to know its order later."""
-        origin = orders._present_origin(sampler) if orders._is_replayable(sampler) else None
+        origin = orders._current_origin(sampler) if orders._is_replayable(sampler) else None
         if orders._is_drawn_at_once(sampler):  # it cannot be replayed once its weights have been changed
             indices = list(sampler)
             self._pass.order = _Order(indices, origin=origin)
@@ -113,7 +118,7 @@ class _IndexedPosition(_Position):
             self._pass.order = _Order(orders._replay(origin, sampler), origin=origin)
             self._drawing = iter(sampler)
             return self._drawing
-        start = _PassStart(_RandomState().state_dict(), self._epoch.samplers.save(sampler))
+        start = _PassStart(_RNGState().state_dict(), self._epoch.samplers.save(sampler))
         self._pass.order = _Order(sampler)
         self._pass.order.pass_start = start
         self.is_detached = True
@@ -122,7 +127,8 @@ class _IndexedPosition(_Position):
     def _read_rest(self, sampler: Any) -> Iterator[Any]:
         place = self._pass
         if place.is_own_order and place.order.origin is not None:
-            self._drawing = rest = orders._draw_from(place.order.origin, sampler, place.consumed)
+            rest = orders._draw_from(place.order.origin, sampler, place.consumed)
+            self._drawing = rest
         else:
             rest = place.order.read(place.consumed)
         return rest if place.end in (place.length, math.inf) else islice(rest, max(int(place.end) - place.consumed, 0))
@@ -157,26 +163,26 @@ class _IndexedPosition(_Position):
             return next(watched.iterator) if seeded is None else seeded.fetch(watched.iterator)
 
         def fetch_first(watched: _WatchedIterator) -> Any:
-            """A loader without workers, and a subclass's generator, turn to their sampler only now."""
+            """Fetches the first batch, at which a loader without workers first reads its sampler."""
             watched.fetch = fetch
             if seeded is None:
                 self._epoch.unwrap(watched, watched.iterator)
             if place.order is None:
-                place.cut = self.cut
+                place.cut = self.batching
             with redirected():
                 return fetch(watched)
 
         with redirected():
-            internals._renew_early_order(loader)
+            internals._restart_batch_sampler(loader)
             iterator = iter(loader)
         with suppress(TypeError):  # an iterator of a subclass's own may allow no weak reference
             self._iterator = weakref.ref(iterator)
         return _WatchedIterator(iterator, fetch_first) if is_redirected or seeded is not None else iterator
 
-    def make_kept_iterator(self) -> None:
-        """Has the loader make the iterator that it keeps from one pass to the next, without running the sampler."""
+    def create_cached_iterator(self) -> None:
+        """Makes the loader create the iterator that it reuses for each pass, without running the sampler."""
         empty: Any = _SamplerProxy(self.sampler, lambda: iter(()), rest=0)
-        source = type(self.loader.batch_sampler)(empty, *self.cut) if self._is_batched else empty
+        source = type(self.loader.batch_sampler)(empty, *self.batching) if self._is_batched else empty
         with internals._indices_from(self.loader, source, self.loader.generator):
             iter(self.loader)
 
@@ -186,25 +192,32 @@ class _IndexedPosition(_Position):
         if self._pass.order is not None or (undrawn := internals._undrawn_indices(iterator, self._is_batched)) is None:
             return
         ahead = internals._batches_in_flight(iterator) + len(self._epoch.read_ahead()) - self._epoch.ahead
-        order = self._pass.order = _Order(undrawn, start=self._consumed + ahead * self._pass.cut[0])
+        order = _Order(undrawn, start=self._consumed + ahead * self._pass.batch_size)
+        self._pass.order = order
         rest = order.read(order.start)
         internals._set_undrawn(iterator, BatchSampler(rest, *self._pass.cut) if self._is_batched else rest)
         self.is_detached = True
 
     @override
-    def prepare_to_leave(self) -> bool:
-        if self._obstacle(for_another_loader=True) is None:
+    def prepare_for_reload(self) -> bool:
+        if self._unsupported_reason(for_another_loader=True) is None:
             self._take_live_order()
         return self._pass.order is None or self._pass.order.start <= self._consumed
 
-    def _reach(self) -> _Count:
+    def _last_requested(self) -> _Count:
         """Returns the position up to which the loader asks its sampler for indices in this epoch."""
         prefetched = self.loader.num_workers * (self.loader.prefetch_factor or 0)
-        return self._pass.consumed + (self._epoch.loop.max_batches - self.anchor + prefetched) * self._pass.cut[0]
+        return self._pass.consumed + (self._epoch.loop.max_batches - self.anchor + prefetched) * self._pass.batch_size
 
     def finish_drawing(self) -> None:
-        """A ``RandomSampler`` that runs to its end draws once more, which the orders of later epochs depend on."""
-        if orders._own_generator(self.sampler) is not None and self._reach() > (sized_len(self.sampler) or math.inf):
+        """Runs the sampler to the end of its pass, if the epoch would have done so.
+
+        A ``RandomSampler`` that runs to its end draws once more, which the orders of later epochs depend on.
+
+        """
+        if orders._own_generator(self.sampler) is not None and self._last_requested() > (
+            sized_len(self.sampler) or math.inf
+        ):
             deque(self._drawing, maxlen=0)
 
     @override
@@ -222,23 +235,23 @@ class _IndexedPosition(_Position):
             is_drawn=self._pass.order is not None or self._consumed > 0 or not self._has_begun,
             samples=sized_len(self.loader.dataset),
             cycle=self._pass.cycle,
-            order=None if self._obstacle(for_another_loader=False) else self._pass.order,
-            obstacle=self._obstacle(for_another_loader=True),
+            order=None if self._unsupported_reason(for_another_loader=False) else self._pass.order,
+            obstacle=self._unsupported_reason(for_another_loader=True),
         )
 
     @override
     def place_to_save(self, place: _IndexedPlace) -> _Place:
         place = replace(place, sampler=orders._sampler_kind(self.sampler))
-        if place.order is None and place.consumed and not self._obstacle(for_another_loader=False):
+        if place.order is None and place.consumed and not self._unsupported_reason(for_another_loader=False):
             self._take_live_order()
             place.order = self._pass.order
         order = place.order
-        if order is not None and order.origin is not None and self._replays_alike(order):
+        if order is not None and order.origin is not None and self._replay_matches(order):
             head = islice(orders._replay(order.origin, self.sampler), _CHECKED_INDICES)
             with suppress(TypeError, ValueError):
                 place = replace(place, head=list(map(int, head)), origin=order.origin)
         if order is not None and place.origin is None and order.start <= place.consumed:
-            if place.end - place.consumed <= _MOST_LISTED_INDICES:
+            if place.end - place.consumed <= _MAX_LISTED_INDICES:
                 with suppress(_NotPlain):
                     _encode(order.take(place.consumed - 1, place.consumed))  # before any more are drawn in vain
                     place.indices = _encode(self._draw_rest(place))
@@ -248,8 +261,8 @@ class _IndexedPosition(_Position):
         place.checksum = place.compute_checksum()
         return place
 
-    def _replays_alike(self, order: _Order) -> bool:
-        if not orders._fits(order.origin, self.sampler):
+    def _replay_matches(self, order: _Order) -> bool:
+        if order.origin is None or not orders._fits(order.origin, self.sampler):
             return False
         if not orders._is_drawn_at_once(self.sampler):
             return True
@@ -258,24 +271,26 @@ class _IndexedPosition(_Position):
     def _draw_rest(self, place: _IndexedPlace) -> list[Any]:
         """Draws no further than the loader is going to, so that the sampler ends the epoch in the same state."""
         order = place.order
-        reach = int(min(self._reach(), place.end + 1))
-        before = _RandomState()
+        reach = int(min(self._last_requested(), place.end + 1))
+        before = _RNGState()
         order.take(reach, reach)
-        if _fingerprint(before.states) != _fingerprint(_RandomState().states):
+        if _fingerprint(before.states) != _fingerprint(_RNGState().states):
             rank_zero_warn(
                 f"`{type(self.sampler).__name__}` draws from a global generator as it goes. Saving a checkpoint has it"
                 " draw the rest of its epoch early, so the run is not exact: its random numbers depend on when it"
                 " saves. Give the sampler a generator of its own."
             )
-        if 0 < place.end - reach < place.cut[0]:  # what `drop_last` leaves out, which a smaller batch size would use
+        if (
+            0 < place.end - reach < place.batch_size
+        ):  # what `drop_last` leaves out, which a smaller batch size would use
             untouched = _Snapshot()
-            untouched.keep_random_state()
+            untouched.keep_rng_state()
             _keep_data(untouched, self.sampler, are_iterated=True, with_datasets=False)
             order.take(reach, reach := int(place.end))
             untouched.restore()
         return order.take(place.consumed, int(min(reach, place.end)))
 
-    def sampler_states(self, place: _IndexedPlace) -> list[_SamplerState]:
+    def sampler_states(self, place: Any) -> list[_SamplerState]:
         """Returns what the samplers need to give the passes after ``place``."""
         order = self._pass.order
         if order is not None and order is not place.order and order.pass_start is not None:
@@ -287,10 +302,10 @@ class _IndexedPosition(_Position):
         if not isinstance(place, _IndexedPlace):
             return "its place was not saved in a form that fits it"
         is_saved = place.obstacle is None and place.order is None
-        if reason := place.obstacle or self._obstacle(for_another_loader=not is_saved):
+        if reason := place.obstacle or self._unsupported_reason(for_another_loader=not is_saved):
             return reason
         if not place.is_drawn:  # its first batch is going to draw the order
-            self._next = replace(place, cut=self.cut, order=None)
+            self._next = replace(place, cut=self.batching, order=None)
             return None
         samples = sized_len(self.loader.dataset)
         if place.length != sized_len(self.sampler) or place.samples not in (None, samples):
@@ -299,7 +314,7 @@ class _IndexedPosition(_Position):
         if order is None or order.start > place.consumed:
             return "its order could not be replayed"
         is_own_order = place.is_own_order and is_saved
-        cut = place.cut if is_saved and self._epoch.keeps_saved_size else self.cut
+        cut = place.cut if is_saved and self._epoch.keeps_saved_size else self.batching
         self._next = replace(
             self._new_pass(place.cycle),
             **{name: getattr(place, name) for name in ("consumed", "end", "length", "samples")},
@@ -318,9 +333,9 @@ class _IndexedPosition(_Position):
         if place.pass_start is None:
             return None
         # an endless sampler cannot be listed, so this process runs it from the start of its pass
-        present = _RandomState()
+        present = _RNGState()
         self._epoch.samplers.load(self.sampler, place.pass_start.samplers)
-        _RandomState().load_state_dict(place.pass_start.random)
+        _RNGState().load_state_dict(place.pass_start.random)
         order = _Order(self.sampler)
         order.pass_start = place.pass_start
         next(order.read(max(place.consumed - 1, 0)), None)
@@ -337,7 +352,7 @@ class _IndexedPosition(_Position):
         if progress is None or not self._is_batched:
             return None
         batches, samples, shuffle = progress
-        size, drop_last = self.cut
+        size, drop_last = self.batching
         length = sized_len(self.sampler)
         self._loaded = replace(self._new_pass(), consumed=samples)
         if shuffle is not None and orders._fits(origin := _Origin(True, shuffle), self.sampler):
@@ -354,7 +369,7 @@ class _IndexedPosition(_Position):
         return _batches_in(self._next.end - self._next.consumed, *self._next.cut)
 
     def take_over_generator(self, old: Optional[_Position]) -> None:
-        """After a reload, later epochs get the orders that they would have had."""
+        """Copies the old sampler's generator state, so that a reload does not change later epochs' orders."""
         own = orders._own_generator(self.sampler)
         theirs = orders._own_generator(getattr(old, "sampler", None))
         if own is not None and theirs is not None:
@@ -362,13 +377,14 @@ class _IndexedPosition(_Position):
 
     def limit_to(self, batches: _Count) -> None:
         """Notes that the epoch ends after ``batches``, so that a new batch size gets the same samples."""
-        self._pass.end = min(self._pass.end, self._pass.consumed + (batches - self.anchor) * self._pass.cut[0])
+        self._pass.end = min(self._pass.end, self._pass.consumed + (batches - self.anchor) * self._pass.batch_size)
 
     @override
     def end_epoch(self) -> None:
-        self._next = self._loaded = None
+        self._next = None
+        self._loaded = None
 
-    def _obstacle(self, for_another_loader: bool) -> Optional[str]:
+    def _unsupported_reason(self, for_another_loader: bool) -> Optional[str]:
         loader = self.loader
         if for_another_loader and not self._is_batched:
             return "it does no batching" if loader.batch_sampler is None else "it has a custom batch sampler"

@@ -37,23 +37,24 @@ def _set_length(loop: "_FitLoop", batches: Union[int, float]) -> None:
     trainer.val_check_batch = max(int(min(interval, batches) if isinstance(interval, int) else interval * batches), 1)
 
 
-def _ran_dry(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> bool:
-    """Whether the data ended after a batch that was not known to be the last."""
+def _data_ran_out(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> bool:
+    """Returns whether the data ended after a batch that was not known to be the last."""
     progress = loop.batch_progress
     return fetcher.done and 0 < progress.current.ready == progress.current.completed and not progress.is_last_batch
 
 
 def _finish_short_epoch(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> None:
     """Finishes an epoch whose stream has ended before its ``len()``, and says so."""
-    if not _ran_dry(loop, fetcher):
+    if not _data_ran_out(loop, fetcher):
         return
-    batches, declared = loop.batch_progress.current.ready, loop.trainer.num_training_batches
-    if not loop._has_run_dry and all(sized_len(part) is not None for part in fetcher.combined_loader.flattened):
+    batches = loop.batch_progress.current.ready
+    declared = loop.trainer.num_training_batches
+    if not loop._data_ended_early and all(sized_len(part) is not None for part in fetcher.combined_loader.flattened):
         loop._warning_cache.warn(
             f"The training dataloader ended after {batches} batches, but its `len()` promised {declared}. The epoch"
             " ends here, with its optimizer step and validation. Correct `__len__`, or remove it."
         )
-    loop._has_run_dry = True
+    loop._data_ended_early = True
     _end_early(loop, fetcher, declared)
 
 
@@ -66,7 +67,8 @@ def _end_early(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher", expected: Un
         expected: The number of batches for which validation was scheduled.
 
     """
-    trainer, progress = loop.trainer, loop.batch_progress
+    trainer = loop.trainer
+    progress = loop.batch_progress
     has_validated = loop._should_check_val_fx(fetcher)
     window_is_open = loop._should_accumulate()
     progress.is_last_batch = True
@@ -113,8 +115,9 @@ def _fewest_batches(trainer: "pl.Trainer", batches: Union[int, float]) -> Union[
     if min(counts) < 0:  # the vote before each batch ends such an epoch
         return batches
     if min(counts) < max(counts):
+        left_out = sum(counts) - len(counts) * min(counts)
         rank_zero_warn(
             f"The ranks have from {min(counts)} to {max(counts)} training batches, so the epoch ends on all of them"
-            f" after {min(counts)}. That leaves out {sum(counts) - len(counts) * min(counts)} batch(es). {_UNEVEN_REMEDY}"
+            f" after {min(counts)}. That leaves out {left_out} batch(es). {_UNEVEN_REMEDY}"
         )
     return min(counts)

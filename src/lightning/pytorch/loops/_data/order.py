@@ -38,12 +38,12 @@ from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
 
 _UNSHUFFLED = (SequentialSampler, DistributedSampler, range)  # by any random state, that is
 _DRAWN_AT_ONCE = (SubsetRandomSampler, WeightedRandomSampler)
-_MOST_LISTED_INDICES = 50_000_000  # 400 MB in a checkpoint. A longer sampler is treated as an endless one
+_MAX_LISTED_INDICES = 50_000_000  # 400 MB in a checkpoint. A longer sampler is treated as an endless one
 _KEPT_INDICES = 1_000_000  # behind the one being read. It is more than workers ever read ahead
 
 
 class _Order:
-    """The indices of one pass from position ``start`` on, drawn when they are first needed and then kept."""
+    """Holds the indices of one pass from position ``start`` on, and draws them when they are first needed."""
 
     def __init__(self, indices: Iterable[Any], start: int = 0, origin: Optional[_Origin] = None) -> None:
         self.start = start
@@ -58,7 +58,7 @@ class _Order:
         return self.start + len(self._drawn)
 
     def take(self, start: int, stop: int) -> list[Any]:
-        self._drawn += map(_own_copy, islice(self._undrawn, max(stop - self.stop, 0)))
+        self._drawn += map(_copy_of, islice(self._undrawn, max(stop - self.stop, 0)))
         return self._drawn[max(start - self.start, 0) : max(stop - self.start, 0)]
 
     def read(self, position: int) -> Iterator[Any]:
@@ -76,8 +76,8 @@ class _Order:
         self.start = position
 
 
-def _own_copy(index: Any) -> Any:
-    """A batch sampler may refill the list or array that it has yielded."""
+def _copy_of(index: Any) -> Any:
+    """Copies an index, because a batch sampler may refill the list or array that it has yielded."""
     if type(index) is int or isinstance(index, Iterator):
         return index
     return index.clone() if isinstance(index, Tensor) else copy(index)
@@ -133,7 +133,7 @@ def _own_generator(sampler: Any) -> Optional[torch.Generator]:
     return generator if isinstance(generator, torch.Generator) else None
 
 
-def _present_origin(sampler: Any) -> _Origin:
+def _current_origin(sampler: Any) -> _Origin:
     generator = _own_generator(sampler)
     return _Origin(generator is not None, (generator or torch.default_generator).get_state())
 
@@ -163,7 +163,7 @@ def _replay(origin: _Origin, sampler: Any) -> Iterator[Any]:
     if is_wrapped:
         before.keep_items(vars(sampler.dataset))
     indices = _draw_from(origin, sampler, 0)
-    if is_wrapped or (origin.own_generator and (sized_len(sampler) or 0) <= _MOST_LISTED_INDICES):
+    if is_wrapped or (origin.own_generator and (sized_len(sampler) or 0) <= _MAX_LISTED_INDICES):
         indices = iter(list(indices))  # reading on later would use what is about to be put back
     before.restore()
     yield from indices
@@ -177,7 +177,7 @@ def _sampler_kind(sampler: Any) -> _SamplerKind:
     return _SamplerKind(name, len(sampler.dataset), shards)
 
 
-def _unshared_order(place: _IndexedPlace, sampler: Any) -> Optional[list[int]]:
+def _unsharded_order(place: _IndexedPlace, sampler: Any) -> Optional[list[int]]:
     """Returns the order as it was before it was shared among ranks."""
     if place.origin is None or place.sampler is None:
         return None
@@ -203,7 +203,7 @@ def _unseen_indices(
     if len(places) == world_size and None not in rests:
         return [index for index in chain.from_iterable(zip_longest(*rests)) if index is not None]
     first = places[0]
-    if first.sampler is None or (order := _unshared_order(first, sampler)) is None:
+    if first.sampler is None or (order := _unsharded_order(first, sampler)) is None:
         return None
     shards = first.sampler.shards
     if shards is None or shards.count != world_size:
@@ -213,7 +213,7 @@ def _unseen_indices(
     return [order[position] for position in shuffler][first.consumed * world_size : int(first.end) * world_size]
 
 
-def _own_share(unseen: list[int], rank: int, ranks: int) -> list[int]:
+def _shard_for_rank(unseen: list[int], rank: int, ranks: int) -> list[int]:
     """Pads as a distributed sampler does, so that all ranks have the same number of batches."""
     padded = unseen + list(islice(cycle(unseen), -len(unseen) % ranks))
     return padded[rank::ranks]

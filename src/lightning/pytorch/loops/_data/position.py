@@ -21,7 +21,7 @@ from lightning.pytorch.loops._data.record import _Count, _CountedPlace, _Place, 
 from lightning.pytorch.utilities._loader_internals import _counts_batches_only
 from lightning.pytorch.utilities._plain_data import _fingerprint
 from lightning.pytorch.utilities._snapshot.data import _generators_of
-from lightning.pytorch.utilities._snapshot.generators import _generator_states, _RandomState, _set_generator_states
+from lightning.pytorch.utilities._snapshot.generators import _generator_states, _RNGState, _set_generator_states
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops._data.epoch import _EpochPosition
@@ -31,7 +31,7 @@ _FINGERPRINT_ITEMS = 256  # of each tensor in a stream's batch
 
 
 class _Position(Iterable):
-    """Stands for one dataloader inside a ``CombinedLoader``, and knows how much of it training has consumed."""
+    """Wraps one dataloader inside a ``CombinedLoader``, and tracks how much of it training has consumed."""
 
     def __init__(self, loader: Any, epoch: "_EpochPosition") -> None:
         self.loader = loader
@@ -54,12 +54,8 @@ class _Position(Iterable):
     def _batches_in_pass(self) -> int:
         return max(self._epoch.consumed() - self.anchor, 0)
 
-    def prepare_to_leave(self) -> bool:
-        """Called once a reload is due.
-
-        Returns whether the position is known at this batch.
-
-        """
+    def prepare_for_reload(self) -> bool:
+        """Returns whether the position is known at this batch, once a reload is due."""
         return True
 
     def place(self) -> _Place:
@@ -108,7 +104,7 @@ class _WatchedIterator(Iterator):
 
 
 class _StatefulPosition(_Position):
-    """The position in a stream that has a ``state_dict()``."""
+    """Tracks the position in a stream that has a ``state_dict()``."""
 
     def __init__(self, loader: Any, epoch: "_EpochPosition") -> None:
         super().__init__(loader, epoch)
@@ -149,7 +145,7 @@ class _StatefulPosition(_Position):
 
     @override
     def batches_left(self) -> _Count:
-        """With several workers, this is an upper bound."""
+        """Returns the length of the rest of the pass, which with several workers is an upper bound."""
         if not (per_batch := self.share_per_batch):
             return math.inf
         share = self._epoch.fraction - self._share
@@ -169,7 +165,7 @@ def _batch_size(loader: Any) -> Optional[int]:
 
 
 class _CountedPosition(_Position):
-    """The position in a stream that has neither indices nor a state.
+    """Tracks the position in a stream that has neither indices nor a state.
 
     Only ``ExactResume`` can go on from it, by reading the stream again from the random state that began the pass. The
     last consumed batch tells whether that has led to the same place.
@@ -182,43 +178,44 @@ class _CountedPosition(_Position):
         self._origin: list[dict[str, Any]] = []
         self._skipped = 0
         self._fetched = 0
-        self._latest: deque[tuple[int, _RandomState, int]] = deque(maxlen=3)  # the loop reads ahead by up to two
+        self._latest: deque[tuple[int, _RNGState, int]] = deque(maxlen=3)  # the loop reads ahead by up to two
 
-    def _random_states(self) -> dict[str, Any]:
-        return {"global": _RandomState().state_dict(), "own": self.generator_states()}
+    def _rng_states(self) -> dict[str, Any]:
+        return {"global": _RNGState().state_dict(), "own": self.generator_states()}
 
-    def _set_random_states(self, states: dict[str, Any]) -> None:
-        _RandomState().load_state_dict(states["global"])
+    def _set_rng_states(self, states: dict[str, Any]) -> None:
+        _RNGState().load_state_dict(states["global"])
         self.set_generator_states(states["own"])
 
     @override
     def _begin_pass(self) -> Iterator[Any]:
         place = self._next
         self._next = None
-        self._skipped = self._fetched = 0
+        self._skipped = 0
+        self._fetched = 0
         self._latest.clear()
         if place is not None:
             return _WatchedIterator(self._read_forward(place), self._fetch)
         if self._epoch.exact is None:
             return iter(self.loader)
-        self._origin = [self._random_states()]
+        self._origin = [self._rng_states()]
         return _WatchedIterator(iter(self.loader), self._fetch)
 
     def _fetch(self, watched: _WatchedIterator) -> Any:
         if len(self._origin) == 1:
-            self._origin.append(self._random_states())
-        before = _RandomState()
+            self._origin.append(self._rng_states())
+        before = _RNGState()
         batch = next(watched.iterator)
         self._fetched += 1
         self._latest.append((self._fetched, before, _fingerprint(batch, _FINGERPRINT_ITEMS)))
         return batch
 
     def _read_forward(self, place: _CountedPlace) -> Iterator[Any]:
-        present = _RandomState()
+        present = _RNGState()
         self._origin = list(place.origin)
-        self._set_random_states(place.origin[0])
+        self._set_rng_states(place.origin[0])
         iterator = iter(self.loader)
-        self._set_random_states(place.origin[-1])
+        self._set_rng_states(place.origin[-1])
         if place.batches:
             self._skipped = place.batches
             self._fetched = place.batches - 1
@@ -226,7 +223,7 @@ class _CountedPosition(_Position):
             is_hidden = not self._epoch.loop.trainer.is_global_zero
             deque(Tqdm(skipped, "Reading up to the checkpoint", self._fetched, leave=False, disable=is_hidden), 0)
             if place.last_random is not None:  # steps drew numbers in between, and random augmentation follows those
-                _RandomState().load_state_dict(place.last_random)
+                _RNGState().load_state_dict(place.last_random)
             next(_WatchedIterator(iterator, self._fetch), None)
             if not self._latest or place.last_batch not in (None, self._latest[-1][2]):
                 self._epoch.inexact.append(
@@ -244,9 +241,9 @@ class _CountedPosition(_Position):
 
     @override
     def place_to_save(self, place: Any) -> _Place:
-        for batches, random_state, fingerprint in self._latest:
+        for batches, rng_state, fingerprint in self._latest:
             if isinstance(place, _CountedPlace) and batches == place.batches:
-                place.last_random = random_state.state_dict()
+                place.last_random = rng_state.state_dict()
                 place.last_batch = fingerprint
         return place
 

@@ -47,7 +47,7 @@ class _Shards:
 
 @dataclass
 class _SamplerKind:
-    """What it takes to draw a sampler's order on another number of ranks."""
+    """Describes a sampler well enough to draw its order on another number of ranks."""
 
     kind: str
     length: Optional[int]  # before it is shared among ranks
@@ -69,7 +69,7 @@ class _IndexedPlace:
     consumed: int  # samples
     end: _Count  # the sample at which the epoch ends
     length: Optional[int]  # of the sampler
-    cut: tuple[int, bool]  # `batch_size` and `drop_last`
+    cut: tuple[int, bool]  # `batch_size` and `drop_last`, under the name that the checkpoint format has
     is_own_order: bool  # false if the order came from the sampler before a reload
     is_drawn: bool = True  # false until the sampler has been asked for an index
     samples: Optional[int] = None  # the dataset's length
@@ -88,8 +88,12 @@ class _IndexedPlace:
 
     def __post_init__(self) -> None:
         _require_counts(self, "consumed", "end", "length")
-        if self.cut[0] < 1:
+        if self.batch_size < 1:
             raise ValueError(f"`cut` = {self.cut}")
+
+    @property
+    def batch_size(self) -> int:
+        return self.cut[0]
 
     def compute_checksum(self) -> int:
         return _fingerprint([self.consumed, self.end, self.cut, self.origin, self.indices])
@@ -97,7 +101,7 @@ class _IndexedPlace:
 
 @dataclass
 class _StatefulPlace:
-    """How much of a stream its state stands for.
+    """Says what share of a stream its saved state has consumed.
 
     The checkpoint holds that state where stock Lightning does.
 
@@ -131,6 +135,8 @@ class _CountedPlace:
 
 @dataclass
 class _UnknownPlace:
+    """Stands for a place that could not be saved."""
+
     is_cycled: bool = False
 
 
@@ -139,7 +145,7 @@ _Place = Union[_UnknownPlace, _IndexedPlace, _StatefulPlace, _CountedPlace]
 
 @dataclass
 class _LoggedResult:
-    """What `self.log` has collected under one name."""
+    """Holds what ``self.log`` has collected under one name."""
 
     options: dict[str, Any]
     sync: tuple[Any, Any]  # `sync_dist` and `rank_zero_only`
@@ -149,6 +155,8 @@ class _LoggedResult:
 
 @dataclass
 class _LoggedState:
+    """Holds the logged values and the states of the model's metrics."""
+
     results: dict[str, _LoggedResult]
     metrics: list[dict[str, Any]]
     latest: dict[str, dict[str, Any]]
@@ -158,7 +166,7 @@ class _LoggedState:
 
 @dataclass
 class _Run:
-    """What ``ExactResume`` adds."""
+    """Holds what ``ExactResume`` adds to a rank's position."""
 
     random: dict[str, Any]
     generators: list[Any]  # those that the model and the datamodule hold
@@ -182,6 +190,8 @@ class _Run:
 
 @dataclass
 class _RankPosition:
+    """Holds where one rank stood in its epoch."""
+
     batches: Optional[_Count] = None  # the epoch's length
     places: Optional[list[_Place]] = None
     generators: Optional[list[list[Any]]] = None  # those that each loader holds
@@ -199,6 +209,8 @@ class _RankPosition:
 
 @dataclass
 class _PositionRecord:
+    """Describes the checkpoint key ``position``."""
+
     world_size: int
     ranks: dict[int, _RankPosition]
     reloaded: bool  # the epoch has had a reload, or awaits one
@@ -206,7 +218,7 @@ class _PositionRecord:
     pending_accumulation: Optional[int] = None
 
     def __post_init__(self) -> None:
-        _require_counts(self, "world_size", "pending_accumulation", least=1)
+        _require_counts(self, "world_size", "pending_accumulation", minimum=1)
         if not self.ranks:
             raise ValueError("no `ranks`")
 
@@ -215,7 +227,7 @@ def _fit_loop_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
 
 
-def _are_ranks_together(trainer: "pl.Trainer") -> bool:
+def _ranks_stopped_together(trainer: "pl.Trainer") -> bool:
     """Returns whether all ranks have agreed to stop or to save for a signal, just after they fetched a batch."""
     return getattr(trainer._signal_connector, "ranks_are_together", False)
 
@@ -229,7 +241,7 @@ def _gather_ranks(trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
     record = _fit_loop_state(checkpoint).get(_KEY)
     if record is None or trainer.world_size == 1 or not _distributed_is_initialized():
         return
-    if trainer.interrupted and not _are_ranks_together(trainer):
+    if trainer.interrupted and not _ranks_stopped_together(trainer):
         return
     # unpickling another rank's CUDA tensor would open a context on that rank's GPU
     own = apply_to_collection(record["ranks"], Tensor, lambda tensor: tensor.cpu())

@@ -20,7 +20,7 @@ from lightning.pytorch.loops._data.record import _CountedPlace, _StatefulPlace, 
 from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities._batch_size import _BatchSizeSetting, _given_loaders
-from lightning.pytorch.utilities._loader_internals import _kept_iterator, _start_afresh, _stop_workers
+from lightning.pytorch.utilities._loader_internals import _cached_iterator, _reset_loader, _stop_workers
 from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr
@@ -36,7 +36,8 @@ class _Reloader:
     """Queues a request, and applies it before an epoch or before a batch that opens an accumulation window."""
 
     def __init__(self, loop: "_FitLoop") -> None:
-        self._loop, self._position = loop, loop._position
+        self._loop = loop
+        self._position = loop._position
         self.plan = _StepPlan(loop)
         self.size_may_change = False
         self._is_building = False  # `setup_data` is running for a reload
@@ -46,8 +47,14 @@ class _Reloader:
         return {**vars(self), "_before_first_iter": None}
 
     def request(self, train: bool, val: bool, accumulation: Optional[int] = None) -> None:
-        """``accumulation`` is a new ``accumulate_grad_batches``, which takes effect with the new loaders."""
-        loop, position, trainer = self._loop, self._position, self._loop.trainer
+        """Queues a reload.
+
+        ``accumulation`` is a new ``accumulate_grad_batches``, which takes effect with the new loaders.
+
+        """
+        loop = self._loop
+        position = self._position
+        trainer = self._loop.trainer
         if trainer.state.fn != TrainerFn.FITTING or trainer.state.status != TrainerStatus.RUNNING:
             raise MisconfigurationException(
                 "`trainer.reload_dataloaders()` can only be called from a hook during `trainer.fit()`. Outside it there"
@@ -55,7 +62,9 @@ class _Reloader:
             )
         loop.epoch_loop.val_loop._reload_requested |= val
         if train and not self._is_building:
-            position.reload_is_pending = position.records_order = self.size_may_change = True
+            position.reload_is_pending = True
+            position.records_order = True
+            self.size_may_change = True
             position.pending_accumulation = accumulation or position.pending_accumulation
             if position.fetcher is None and not self._resumes_mid_epoch:
                 self._set_accumulation()
@@ -71,8 +80,8 @@ class _Reloader:
             loop._window.resize(position.pending_accumulation, start)
         position.pending_accumulation = None
 
-    def follow_the_attribute(self, train: bool, val: bool) -> None:
-        """Loaders that were passed to ``fit`` have no hook that reads ``batch_size``, so they are given it here."""
+    def resize_given_loaders(self, train: bool, val: bool) -> None:
+        """Gives the model's ``batch_size`` to loaders that were passed to ``fit``, since no hook does."""
         trainer = self._loop.trainer
         model = trainer.lightning_module
         loaders = _given_loaders(trainer, train, val)
@@ -98,19 +107,20 @@ class _Reloader:
             return True
         self._position.reload_is_pending = False
         self._before_first_iter = _Snapshot()
-        self._before_first_iter.keep_random_state()
+        self._before_first_iter.keep_rng_state()
         return False
 
     def note_generators(self) -> None:
-        """Called before the loaders' first ``iter()``, which a reload before the first batch has to take back."""
+        """Saves the loaders' generators before their first ``iter()``, which an early reload has to undo."""
         if self._before_first_iter is not None and not self._is_building:
             loaders = [part.loader for part in self._position.parts]
             owners = (owner for loader in loaders for owner in (loader, getattr(loader, "__dict__", {}).get("sampler")))
             self._before_first_iter.keep([getattr(owner, "__dict__", {}).get("generator") for owner in owners])
 
     def clamp_interval(self) -> None:
-        """A changed batch size must not end the run for leaving fewer batches than ``val_check_interval``."""
-        trainer, batches = self._loop.trainer, self._loop.max_batches
+        """Shortens ``val_check_interval`` if a new batch size leaves the epoch fewer batches than that."""
+        trainer = self._loop.trainer
+        batches = self._loop.max_batches
         is_per_epoch = trainer.check_val_every_n_epoch is not None and trainer.limit_val_batches > 0
         if self.size_may_change and is_per_epoch and trainer.val_check_interval > batches:
             trainer.val_check_batch = batches
@@ -126,16 +136,18 @@ class _Reloader:
             return
         # the first epoch's iterator exists already. The new one draws the random numbers that the old one drew
         self.rebuild(as_at_setup=loop.trainer.current_epoch == 0 and loop._resume is None)
-        self._announce(consumed=0)
+        self._update_plan_and_progress_bar(consumed=0)
 
     def before_batch(self, old: _DataFetcher) -> _DataFetcher:
         """Replaces the loaders in mid-epoch if their position is known, and returns the next batch's fetcher."""
-        loop, position, trainer = self._loop, self._position, self._loop.trainer
+        loop = self._loop
+        position = self._position
+        trainer = self._loop.trainer
         if not loop.epoch_loop._accumulated_batches_reached():
             return old
         consumed = position.consumed()
         loop._combined_loader = old.combined_loader
-        is_known = [part.prepare_to_leave() for part in position.parts]
+        is_known = [part.prepare_for_reload() for part in position.parts]
         if any(isinstance(part, _StatefulPosition) for part in position.parts):
             is_known.append(position.states.is_known_at(consumed))
         if not trainer.strategy.reduce_boolean_decision(all(is_known)):  # the hook that builds loaders has a barrier
@@ -151,7 +163,8 @@ class _Reloader:
         places = [_UnknownPlace() if isinstance(place, _CountedPlace) else place for place in places]
         for part in position.indexed:
             part.finish_drawing()
-        expected, interval = loop.max_batches, trainer.val_check_batch
+        expected = loop.max_batches
+        interval = trainer.val_check_batch
         self.rebuild()
         left, reasons = position.seek(places)
         if reasons:
@@ -164,9 +177,10 @@ class _Reloader:
         fetcher = loop._data_fetcher
         assert fetcher is not None
         self._start(fetcher, old, consumed)
-        self._announce(consumed)
+        self._update_plan_and_progress_bar(consumed)
         if fetcher.done:  # `drop_last` has left no batch. The checks that the epoch owes are those of its old length
-            loop.max_batches, trainer.val_check_batch = expected, interval
+            loop.max_batches = expected
+            trainer.val_check_batch = interval
             _end_early(loop.epoch_loop, fetcher, expected)
             loop.max_batches = consumed
             raise StopIteration
@@ -175,10 +189,11 @@ class _Reloader:
     def _start(self, fetcher: _DataFetcher, old: _DataFetcher, consumed: int) -> None:
         iter(fetcher)
         fetcher.fetched += consumed
-        fetcher._start_profiler, fetcher._stop_profiler = old._start_profiler, old._stop_profiler
+        fetcher._start_profiler = old._start_profiler
+        fetcher._stop_profiler = old._stop_profiler
         self._position.begin(fetcher)
 
-    def build_idle(self) -> None:
+    def build_without_workers(self) -> None:
         """Builds the loaders for a run that is about to end, without starting their workers."""
         self.size_may_change = True
         self._set_up()
@@ -188,12 +203,16 @@ class _Reloader:
         return self._loop._resume is not None and self._loop._resume.mid_epoch
 
     def _set_up(self) -> None:
-        loop, old = self._loop, self._loop._combined_loader
-        loop._combined_loader, self._is_building, self._position.is_deferring = None, True, True
+        loop = self._loop
+        old = self._loop._combined_loader
+        loop._combined_loader = None
+        self._is_building = True
+        self._position.is_deferring = True
         try:
             loop.setup_data()
         finally:
-            self._is_building = self._position.is_deferring = False
+            self._is_building = False
+            self._position.is_deferring = False
             if loop._combined_loader is None:
                 loop._combined_loader = old  # an `on_exception` checkpoint still finds the run as it was
 
@@ -203,21 +222,26 @@ class _Reloader:
         Draws no random numbers, and restarts no clock.
 
         """
-        loop, trainer, old = self._loop, self._loop.trainer, self._loop._combined_loader
+        loop = self._loop
+        trainer = self._loop.trainer
+        old = self._loop._combined_loader
         assert old is not None
-        parts, iterators = old.flattened, list(getattr(old._iterator, "iterators", []))
-        kept, old_positions = _Snapshot(), self._position.parts
-        kept.keep_random_state()
+        parts = old.flattened
+        iterators = list(getattr(old._iterator, "iterators", []))
+        kept = _Snapshot()
+        old_positions = self._position.parts
+        kept.keep_rng_state()
         for owner, names in ((loop, ("_last_train_dl_reload_epoch",)), (trainer, _CLOCKS)):
-            for name in filter(vars(owner).__contains__, names):
-                kept.keep_attribute(owner, name)
+            for name in names:
+                if hasattr(owner, name):
+                    kept.keep_attribute(owner, name)
         try:
             if as_at_setup and self._before_first_iter is not None:
                 self._before_first_iter.restore()
             self._set_up()
-            _stop_workers(*(getattr(found, "iterator", found) for found in iterators), *map(_kept_iterator, parts))
+            _stop_workers(*(getattr(found, "iterator", found) for found in iterators), *map(_cached_iterator, parts))
             for part in parts:
-                _start_afresh(part)
+                _reset_loader(part)
             for position, before in zip_longest(self._position.parts, old_positions[: len(self._position.parts)]):
                 _set_sampler_epoch(position.loader, trainer.current_epoch)
                 if isinstance(position, _IndexedPosition) and not as_at_setup:
@@ -229,7 +253,7 @@ class _Reloader:
         self._position.reload_is_pending = False
         self._set_accumulation()
 
-    def _announce(self, consumed: int) -> None:
+    def _update_plan_and_progress_bar(self, consumed: int) -> None:
         loop = self._loop
         self.plan.check(loop.max_batches - consumed, self._position.full_length or loop.max_batches)
         if (bar := loop.trainer.progress_bar_callback) is not None:
@@ -247,14 +271,17 @@ class _StepPlan:
     def note(self, steps: Union[int, float]) -> None:
         """Remembers ``estimated_stepping_batches`` if it is being read to set up the run."""
         if (hook := self._loop.trainer.lightning_module._current_fx_name) in ("setup", "configure_optimizers"):
-            self.steps, self._can_plan_again = steps, hook == "configure_optimizers"
+            self.steps = steps
+            self._can_plan_again = hook == "configure_optimizers"
 
     def _plan_again(self) -> None:
         """Calls ``configure_optimizers`` once more, unless a callback has added to the optimizers since."""
-        trainer, strategy = self._loop.trainer, self._loop.trainer.strategy
-        before, groups = _Snapshot(), [len(optimizer.param_groups) for optimizer in trainer.optimizers]
+        trainer = self._loop.trainer
+        strategy = self._loop.trainer.strategy
+        before = _Snapshot()
+        groups = [len(optimizer.param_groups) for optimizer in trainer.optimizers]
         old = strategy.optimizers, strategy.lr_scheduler_configs, self.steps
-        before.keep_random_state()
+        before.keep_rng_state()
         strategy.setup_optimizers(trainer)
         before.restore()
         if groups == [len(optimizer.param_groups) for optimizer in trainer.optimizers]:
@@ -267,7 +294,8 @@ class _StepPlan:
         trainer = self._loop.trainer
         if self.steps is None or not trainer.lr_scheduler_configs or math.inf in (batches_left, batches_per_epoch):
             return
-        window, later_epochs = trainer.accumulate_grad_batches, (trainer.max_epochs or 1) - trainer.current_epoch - 1
+        window = trainer.accumulate_grad_batches
+        later_epochs = (trainer.max_epochs or 1) - trainer.current_epoch - 1
         steps = math.ceil(batches_left / window) + later_epochs * math.ceil(batches_per_epoch / window)
         steps += self._loop.epoch_loop._batches_that_stepped
         if trainer.max_steps != -1:

@@ -21,17 +21,23 @@ from typing import TYPE_CHECKING, Any, Callable, Optional
 import torch
 from torch.optim import Optimizer
 
-from lightning.pytorch.loops.optimization._micro.attempts import _explained, _Job, _names_in_parts, _Stage
-from lightning.pytorch.loops.optimization._micro.checks import _MANUAL, _check_is_served, _parse_size, _refusal
+from lightning.pytorch.loops.optimization._micro.attempts import (
+    _explain_oom,
+    _Job,
+    _mentions_in_parts,
+    _Stage,
+    _StageState,
+)
 from lightning.pytorch.loops.optimization._micro.in_parts import _Inputs, _run_in_parts
+from lightning.pytorch.loops.optimization._micro.options import _MANUAL, _check_supported, _parse_size, _unsupported
 from lightning.pytorch.loops.optimization._micro.parts import _Batch
-from lightning.pytorch.loops.optimization._micro.step_check import _Verdict
-from lightning.pytorch.loops.optimization._micro.window import _rescale_gradients, _Window
+from lightning.pytorch.loops.optimization._micro.step_check import _CheckResult
+from lightning.pytorch.loops.optimization._micro.window import _rescale_gradients, _WindowRunner
 from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._batch import _leading_size
 from lightning.pytorch.utilities._collator import _NEVER, _Collator
-from lightning.pytorch.utilities._ddp_internals import _broadcast_buffers, _wrapper_bypassed
+from lightning.pytorch.utilities._ddp_internals import _broadcast_buffers, _bypass_ddp
 from lightning.pytorch.utilities._records import _dump_record, _load_record
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
@@ -43,6 +49,8 @@ _KEY = "micro_batch_size"
 
 @dataclass
 class _SizesRecord:
+    """Describes the checkpoint key ``micro_batch_size``."""
+
     sizes: dict[str, int]  # by stage and dataloader
     recompute_from: Optional[int] = None  # the amount of data from which a training batch's activations are recomputed
 
@@ -52,7 +60,7 @@ class _SizesRecord:
 
 
 class _PartsClosure(Closure):
-    """The parts have had their backward passes by the time that it returns."""
+    """Runs a training batch in parts, each with its own backward pass."""
 
     has_gradients: Optional[bool] = None  # known once the window has closed
 
@@ -64,7 +72,11 @@ class _PartsClosure(Closure):
         return result
 
     def __call__(self, *args: Any, **kwargs: Any) -> Optional[torch.Tensor]:
-        """Precision plugins take ``None`` to mean that there is no step, on which all ranks have to agree."""
+        """Returns the loss, or ``None`` if no rank has gradients.
+
+        Precision plugins take ``None`` to mean that there is no step, on which all ranks have to agree.
+
+        """
         loss = super().__call__(*args, **kwargs)
         if self.has_gradients is None:
             return loss
@@ -72,6 +84,8 @@ class _PartsClosure(Closure):
 
 
 class _MicroBatches:
+    """Runs the steps of a Trainer that has a ``micro_batch_size``."""
+
     def __init__(self, trainer: "pl.Trainer", size: Any) -> None:
         self._trainer = trainer
         self._fixed = _parse_size(size)
@@ -80,17 +94,17 @@ class _MicroBatches:
         self._latest = "train"
         self._passes: dict[str, Any] = {}  # what tells each stage's pass from the next
         self._batch: Optional[_Batch] = None
-        self._window: Optional[_Window] = None
-        self._tapped: list[tuple[Any, _Collator]] = []
+        self._window: Optional[_WindowRunner] = None
+        self._collators: list[tuple[Any, _Collator]] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_window": None, "_batch": None, "_tapped": []}
+        return {**vars(self), "_window": None, "_batch": None, "_collators": []}
 
     def for_a_trial(self) -> "_MicroBatches":
         """Starts from the sizes in use, and shares nothing."""
         twin = _MicroBatches(self._trainer, self._fixed or "auto")
         twin._saved = self._record()
-        twin._tapped = self._tapped
+        twin._collators = self._collators
         return twin
 
     @property
@@ -101,27 +115,32 @@ class _MicroBatches:
         return self._stages[key].in_use if key in self._stages else self._fixed or self._saved.sizes.get(key)
 
     def check(self) -> None:
-        """Called as a run starts, once the model is complete."""
-        _check_is_served(self._trainer, is_auto=self._fixed is None)
+        """Raises if the run does not support micro-batches.
+
+        It is called once the model is complete.
+
+        """
+        _check_supported(self._trainer, is_auto=self._fixed is None)
         self._passes = {}
         self._window = None
         for stage in self._stages.values():
             stage.forget_model()
 
-    def tap(self, loader: Any) -> None:
+    def wrap_collate_fn(self, loader: Any) -> None:
         """Lets the samples of a loader's batches be collated again, until `teardown`."""
         if is_overridden("split_batch", self._trainer.lightning_module):
             return
         if (collator := _Collator.install(loader, self._fixed or _NEVER)) is not None:
-            self._tapped[:] = [pair for pair in self._tapped if pair[0]() not in (None, loader)]
-            self._tapped.append((weakref.ref(loader), collator))
+            self._collators[:] = [pair for pair in self._collators if pair[0]() not in (None, loader)]
+            self._collators.append((weakref.ref(loader), collator))
 
     def teardown(self) -> None:
-        while self._tapped:
-            reference, collator = self._tapped.pop()
+        while self._collators:
+            reference, collator = self._collators.pop()
             if (loader := reference()) is not None:
                 collator.uninstall(loader)
-        self._batch = self._window = None
+        self._batch = None
+        self._window = None
         for stage in self._stages.values():
             stage.forget_model()
 
@@ -137,7 +156,8 @@ class _MicroBatches:
         trainer = self._trainer
         loop: Any = trainer._active_loop
         assert trainer.state.stage is not None
-        key = self._latest = f"{trainer.state.stage.dataloader_prefix}{dataloader_idx or ''}"
+        key = f"{trainer.state.stage.dataloader_prefix}{dataloader_idx or ''}"
+        self._latest = key
         combined = loop._data_fetcher.combined_loader
         this_pass = (id(combined), trainer.current_epoch, 0 if trainer.training else trainer.global_step)
         if is_new_pass := self._passes.get(key) != this_pass:
@@ -146,12 +166,12 @@ class _MicroBatches:
         self._batch = _Batch(trainer, batch, combined, dataloader_idx)
         if trainer.training and not trainer.lightning_module.automatic_optimization:
             if not is_new_pass and not self._calls_in_parts():
-                raise _refusal(_MANUAL)
+                raise _unsupported(_MANUAL)
             return call._call_strategy_hook(trainer, "batch_to_device", self._take_batch().whole, dataloader_idx=0)
         return self._batch.whole
 
     def _calls_in_parts(self) -> bool:
-        return self._stage("train").keeps_whole or _names_in_parts(self._trainer.lightning_module)
+        return self._stage("train").uses_in_parts or _mentions_in_parts(self._trainer.lightning_module)
 
     def _take_batch(self) -> _Batch:
         batch = self._batch
@@ -160,7 +180,11 @@ class _MicroBatches:
         return batch
 
     def closure(self, kwargs: OrderedDict, optimizer: Optimizer, zero_grad: Any) -> Closure:
-        """``zero_grad`` is ``None`` unless the batch opens an accumulation window."""
+        """Returns the closure for the batch that was received last.
+
+        ``zero_grad`` is ``None`` unless the batch opens an accumulation window.
+
+        """
         trainer = self._trainer
         batch = self._take_batch()
 
@@ -176,7 +200,7 @@ class _MicroBatches:
             if zero_grad is not None:
                 zero_grad()
             if zero_grad is not None or window is None:
-                window = _Window(trainer, self._stage("train"), optimizer, is_new=zero_grad is not None)
+                window = _WindowRunner(trainer, self._stage("train"), optimizer, is_new=zero_grad is not None)
             closes = not trainer.fit_loop._should_accumulate()
             result = window.run(_Job(batch, step), closes)
             if closes:
@@ -190,12 +214,12 @@ class _MicroBatches:
         return closure
 
     def close_window(self) -> None:
-        """For an epoch whose data ends inside a window."""
+        """Rescales the gradients of an epoch whose data ends inside an accumulation window."""
         _rescale_gradients(self._trainer)
         self._window = None
 
-    def explaining_errors(self) -> AbstractContextManager:
-        return _explained(
+    def explain_optimizer_oom(self) -> AbstractContextManager:
+        return _explain_oom(
             "The optimizer's step", "an optimizer with less state, or `foreach=False` for fewer temporaries"
         )
 
@@ -204,16 +228,16 @@ class _MicroBatches:
         stage = self._stage(self._latest)
         job = _Job(self._take_batch(), lambda part: call._call_strategy_hook(trainer, hook_name, part, *step_args[1:]))
         _broadcast_buffers(trainer.model)
-        with _wrapper_bypassed(trainer.strategy):
+        with _bypass_ddp(trainer.strategy):
             ran = stage.run(job, lambda: stage.run_parts(job))
-        joiner = (stage.verdict or _Verdict()).joiner
+        joiner = (stage.verdict or _CheckResult()).joiner
         ran.logs.release(joiner, job.batch.likely_count)
         return joiner.join(ran.outputs, ran.parts, "outputs") if ran.outputs else None
 
     def in_parts(self, function: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
         stage = self._stage(self._latest)
         is_in_step = (self._trainer.lightning_module._current_fx_name or "").endswith("_step")
-        stage.keeps_whole |= is_in_step
+        stage.uses_in_parts |= is_in_step
         size = stage.inner_size if is_in_step else self._fixed or stage.limit
         if size is None:  # the layout is not looked at until memory has run out
             stage.inner_samples = max(stage.inner_samples, _leading_size(inputs) or 1)
@@ -229,16 +253,16 @@ class _MicroBatches:
         recompute_from = self._stages["train"].recompute_from if "train" in self._stages else self._saved.recompute_from
         return _SizesRecord(
             {key: size for key, size in sizes.items() if size is not None},
-            None if recompute_from in (None, math.inf) else int(recompute_from),  # type: ignore[arg-type]
+            None if recompute_from in (None, math.inf) else int(recompute_from),
         )
 
     def policy_states(self) -> dict[str, Any]:
         """Returns all that decides how ``"auto"`` runs the next batches on this rank."""
-        return {key: stage.state_dict() for key, stage in self._stages.items() if self._fixed is None}
+        return {key: _dump_record(stage.state()) for key, stage in self._stages.items() if self._fixed is None}
 
     def load_policy_states(self, states: dict[str, Any]) -> None:
         for key, state in states.items() if self._fixed is None else ():
-            self._stage(key).load_state_dict(state)
+            self._stage(key).load(_load_record(_StageState, state, f"position.run.part_sizes.{key}"))
 
     def state_dict(self) -> dict[str, Any]:
         return {_KEY: _dump_record(self._record())}

@@ -41,7 +41,7 @@ def _use_new_size(trainer: "pl.Trainer", accumulation: Optional[int]) -> None:
 
 
 def _ordered_batch_sampler(loader: Any) -> Any:
-    """The loader's batch sampler, if it gives the same order every time."""
+    """Returns the loader's batch sampler, if it gives the same order every time."""
     outer = getattr(loader, "batch_sampler", None)
     batch_sampler = getattr(outer, "_batch_sampler", outer)  # prediction wraps it
     sampler = getattr(batch_sampler, "sampler", None)
@@ -57,12 +57,16 @@ def _switch_in_mid_evaluation(loop: Any) -> bool:
     Returns whether it could.
 
     """
-    trainer, fetcher, old = loop.trainer, loop._data_fetcher, loop._combined_loader
-    before, done = _ordered_batch_sampler(old.flattened[0]), fetcher.fetched
+    trainer = loop.trainer
+    fetcher = loop._data_fetcher
+    old = loop._combined_loader
+    before = _ordered_batch_sampler(old.flattened[0])
+    done = fetcher.fetched
     is_given = not loop._data_source.is_module()  # it has its new size already, and is not ours to cut short
     if before is None or is_given or len(old.flattened) > 1 or old._mode != "sequential":
         return False
-    lengths, steps = list(loop.max_batches), getattr(loop, "_seen_batches_per_dataloader", None)
+    lengths = list(loop.max_batches)
+    steps = getattr(loop, "_seen_batches_per_dataloader", None)
     rest = list(before.sampler)[done * before.batch_size : lengths[0] * before.batch_size]
     seen = getattr(old.flattened[0].batch_sampler, "seen_batch_indices", [])[:done]
     loop.setup_data()
@@ -70,24 +74,27 @@ def _switch_in_mid_evaluation(loop: Any) -> bool:
     after = _ordered_batch_sampler(new.flattened[0])
     loop._seen_batches_per_dataloader = steps
     if after is None or after is before:
-        loop._combined_loader, loop.max_batches[:] = old, lengths
+        loop._combined_loader = old
+        loop.max_batches[:] = lengths
         return after is before
     old.reset()
     after.sampler = rest
     total = done + len(after)
     limit = getattr(trainer, f"limit_{trainer.state.stage.dataloader_prefix}_batches")
-    new.limits = loop.max_batches[:] = [min(total, limit) if isinstance(limit, int) else total]
+    new.limits = [min(total, limit) if isinstance(limit, int) else total]
+    loop.max_batches[:] = new.limits
     fetcher.setup(new)
     iter(fetcher)
-    fetcher.fetched = new._iterator._idx = done
+    fetcher.fetched = done
+    new._iterator._idx = done
     fetcher.length = new.limits[0]
     fetcher.done = done >= fetcher.length
     getattr(new.flattened[0].batch_sampler, "seen_batch_indices", [])[:0] = seen  # indexed by `batch_idx`
     return True
 
 
-def _show_loaders(trainer: "pl.Trainer") -> None:
+def _expose_loaders(trainer: "pl.Trainer") -> None:
     """Leaves ``trainer.train_dataloader`` and ``trainer.val_dataloaders`` for a ``Tuner``'s caller to look at."""
     if trainer.state.fn == TrainerFn.FITTING:
-        trainer.fit_loop._reloader.build_idle()
+        trainer.fit_loop._reloader.build_without_workers()
         trainer.fit_loop.epoch_loop.val_loop.setup_data()

@@ -19,7 +19,7 @@ from typing import Callable, Optional, Union
 
 @dataclass(frozen=True)
 class _Memory:
-    """Of one trial, in bytes."""
+    """Holds the memory readings of one trial, in bytes."""
 
     peak: int
     budget: int
@@ -30,6 +30,8 @@ class _Memory:
 
 @dataclass(frozen=True)
 class _Outcome:
+    """Holds what one trial has shown."""
+
     size: int
     passed: bool
     memory: Optional[_Memory] = None
@@ -39,12 +41,16 @@ class _Outcome:
 
 @dataclass(frozen=True)
 class _Try:
+    """Asks for a trial at a size."""
+
     size: int
     is_probe: bool = False  # one step, measured operation by operation
 
 
 @dataclass(frozen=True)
 class _Answer:
+    """Ends the search."""
+
     size: Optional[int]
     reason: str  # completes "The search stopped because"
 
@@ -54,7 +60,7 @@ _Decision = Union[_Try, _Answer]
 
 @dataclass(frozen=True)
 class _Evidence:
-    """All that a policy may go by."""
+    """Holds the limits of a search and its trials so far, which is all that a policy sees."""
 
     start: int
     max_val: int
@@ -65,11 +71,11 @@ class _Evidence:
     sizes: Optional[Sequence[int]] = None  # if given, the only ones allowed, in rising order from 1
 
     def at_most(self, size: float) -> int:
-        """The largest allowed size up to ``size``, or else 1."""
+        """Returns the largest allowed size up to ``size``, or else 1."""
         return max(int(size), 1) if self.sizes is None else self.sizes[max(bisect_right(self.sizes, size) - 1, 0)]
 
     def above(self, size: int) -> int:
-        """The next allowed size."""
+        """Returns the next allowed size."""
         return next((allowed for allowed in self.sizes or () if allowed > size), size + 1)
 
     @property

@@ -11,31 +11,23 @@ from contextlib import ExitStack
 from typing import Any, Optional
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from typing_extensions import override
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks.callback import Callback
+from lightning.pytorch.utilities._batch import _fields, _is_array
+from lightning.pytorch.utilities._dispatch_internals import _AfterEachOperation
 from lightning.pytorch.utilities._memory.gauge import _Gauge
+from lightning.pytorch.utilities._torch_internals import _has_compiled_method
 
+_Shapes = tuple[tuple[int, ...], ...]
 _SKIPPABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop)  # they accept empty groups
 
 
-class _AfterEachOperation(TorchDispatchMode):
-    def __init__(self, meter: "_Meter") -> None:
-        super().__init__()
-        self._meter = meter
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self._meter.mark()
-        return result
-
-
 class _Peaks:
-    """The readings of a step.
+    """Collects the peak memory of each operation in a step.
 
-    A host shows untouched pages only the first time, so like steps are taken together.
+    It takes each operation's maximum over two steps, because RSS grows only when a page is first touched.
 
     """
 
@@ -44,13 +36,14 @@ class _Peaks:
         self._earlier: list[int] = []
 
     def begin(self, forget: bool) -> None:
-        self._earlier, self.latest = [] if forget else self.peaks(), []
+        self._earlier = [] if forget else self.peaks()
+        self.latest = []
 
     def peaks(self) -> list[int]:
         return list(map(max, self._earlier, self.latest)) if len(self._earlier) == len(self.latest) else self.latest
 
 
-class _Meter(Callback):
+class _MemoryMeter(Callback):
     """Keeps the peaks of a training step and of an evaluation batch.
 
     Args:
@@ -60,13 +53,16 @@ class _Meter(Callback):
     """
 
     def __init__(self, gauge: _Gauge, by_operation: bool) -> None:
-        self._gauge, self._by_operation = gauge, by_operation
-        self._training, self._evaluation = _Peaks(), _Peaks()
+        self._gauge = gauge
+        self._by_operation = by_operation
+        self._training = _Peaks()
+        self._evaluation = _Peaks()
         self._current = self._training
         self.constant_peak = 0  # of the optimizer's step, in a probe
         self._mode = ExitStack()
         self._state_before: Optional[tuple[int, int]] = None
-        self._step_before, self._has_added_a_step = 0, False
+        self._step_before = 0
+        self._has_added_a_step = False
         self._held_before = 0  # the latest step or evaluation batch
         self._was_typical = False
 
@@ -93,20 +89,22 @@ class _Meter(Callback):
         self._mode.close()
 
     def _open_step(self, peaks: _Peaks, trainer: "pl.Trainer") -> None:
-        peaks.begin(forget=_tries_algorithms(trainer))
+        peaks.begin(forget=_uses_cudnn_benchmark(trainer))
         self._gauge.reset_peak()
-        self._held_before, self._was_typical = self._gauge.held(), False
+        self._held_before = self._gauge.held()
+        self._was_typical = False
 
     def _start(self, peaks: _Peaks, model: "pl.LightningModule") -> None:
         if self._by_operation and not _is_compiled(model):  # under a dispatch mode, compiled code runs eagerly
-            self._mode.enter_context(_AfterEachOperation(self))
+            self._mode.enter_context(_AfterEachOperation(self.mark))
         self._current = peaks
 
     @override
     def on_train_batch_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", *_: Any) -> None:
         self.stop()
         if self._state_before is None:  # this batch opens a step
-            self._state_before, self._step_before = _count_state(trainer), trainer.global_step
+            self._state_before = _count_state(trainer)
+            self._step_before = trainer.global_step
             self._open_step(self._training, trainer)
         self._start(self._training, pl_module)
 
@@ -124,7 +122,11 @@ class _Meter(Callback):
 
     @override
     def on_before_optimizer_step(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", *_: Any) -> None:
-        """The optimizer's memory is the same at every size, so a probe leaves out a step whose state is made."""
+        """Skips a probe's optimizer step once the optimizer has its state.
+
+        The optimizer's memory is the same at every size, so a probe leaves out a step whose state is made.
+
+        """
         if not (self._by_operation and pl_module.automatic_optimization):
             return
         self.stop()
@@ -146,9 +148,10 @@ class _Meter(Callback):
         loop = trainer.fit_loop.epoch_loop
         # a step that made the optimizer's state ran without it, and cuDNN's first tries every workspace
         is_first = loop.batch_idx < trainer.accumulate_grad_batches
-        is_unusual = _count_state(trainer) != self._state_before or (is_first and _tries_algorithms(trainer))
+        is_unusual = _count_state(trainer) != self._state_before or (is_first and _uses_cudnn_benchmark(trainer))
         if is_unusual and trainer.global_step >= loop.max_steps > 0 and not self._has_added_a_step:
-            loop.max_steps, self._has_added_a_step = 2 * trainer.global_step - self._step_before, True
+            loop.max_steps = 2 * trainer.global_step - self._step_before
+            self._has_added_a_step = True
         self._was_typical = not is_unusual
         self._state_before = None
 
@@ -159,26 +162,61 @@ class _Meter(Callback):
     def _on_evaluation_batch_end(self, trainer: "pl.Trainer", *_: Any) -> None:
         self.stop()
         self.mark()
-        self._was_typical = not _tries_algorithms(trainer)
+        self._was_typical = not _uses_cudnn_benchmark(trainer)
 
-    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _on_evaluation_batch_start  # type: ignore[assignment]
-    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _on_evaluation_batch_end  # type: ignore[assignment]
+    on_validation_batch_start = _on_evaluation_batch_start  # type: ignore[assignment]
+    on_test_batch_start = _on_evaluation_batch_start  # type: ignore[assignment]
+    on_predict_batch_start = _on_evaluation_batch_start  # type: ignore[assignment]
+    on_validation_batch_end = _on_evaluation_batch_end  # type: ignore[assignment]
+    on_test_batch_end = _on_evaluation_batch_end  # type: ignore[assignment]
+    on_predict_batch_end = _on_evaluation_batch_end  # type: ignore[assignment]
 
 
-def _tries_algorithms(trainer: "pl.Trainer") -> bool:
+def _uses_cudnn_benchmark(trainer: "pl.Trainer") -> bool:
     return torch.backends.cudnn.benchmark and trainer.strategy.root_device.type == "cuda"
 
 
 def _count_state(trainer: "pl.Trainer") -> tuple[int, int]:
-    """How many parameters have optimizer state, and how many have a gradient, which the next forward pass finds."""
+    """Returns how many parameters have optimizer state, and how many have a gradient."""
     optimizers = [getattr(optimizer, "optim", optimizer) for optimizer in trainer.optimizers]  # ZeRO's is inside
     states = sum(bool(state) for optimizer in optimizers for state in getattr(optimizer, "state", {}).values())
     return states, sum(parameter.grad is not None for parameter in trainer.lightning_module.parameters())
 
 
 def _is_compiled(model: "pl.LightningModule") -> bool:
-    def is_compiled(module: torch.nn.Module) -> bool:
-        wraps = (hasattr(value, "_torchdynamo_orig_callable") for value in vars(module).values() if callable(value))
-        return any(wraps) or hasattr(type(module).forward, "_torchdynamo_orig_callable")
+    return model._compiler_ctx is not None or any(map(_has_compiled_method, model.modules()))
 
-    return model._compiler_ctx is not None or any(map(is_compiled, model.modules()))
+
+def _shapes(node: Any) -> _Shapes:
+    if _is_array(node):
+        return () if getattr(node, "is_nested", False) else (tuple(node.shape),)
+    return tuple(shape for child in (_fields(node) or {}).values() for shape in _shapes(child))
+
+
+def _is_all_arrays(node: Any) -> bool:
+    if _is_array(node):
+        return bool(_shapes(node)) and not getattr(node, "is_sparse", False)
+    return bool(fields := _fields(node)) and all(map(_is_all_arrays, fields.values()))  # type: ignore[union-attr]
+
+
+class _RepeatFilter:
+    """Spots the batches whose step would only repeat the one before.
+
+    Args:
+        meter: Watches the steps.
+        minimum: How many batches run whatever their shapes.
+
+    """
+
+    def __init__(self, meter: _MemoryMeter, minimum: int) -> None:
+        self._meter = meter
+        self._minimum = minimum
+        self._ran: list[_Shapes] = []
+
+    def __call__(self, batch: Any) -> bool:
+        shapes = _shapes(batch)
+        is_alike = len(self._ran) >= self._minimum and set(self._ran) == {shapes} and _is_all_arrays(batch)
+        if is_alike and self._meter.has_room_to_repeat:
+            return True
+        self._ran.append(shapes)
+        return False

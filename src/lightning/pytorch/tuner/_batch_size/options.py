@@ -10,17 +10,22 @@
 import math
 import sys
 from dataclasses import dataclass
-from typing import Any, Callable, Optional
+from typing import TYPE_CHECKING, Any, Callable, Optional
 
-import lightning.pytorch as pl
+from lightning.pytorch.callbacks.gradient_accumulation_scheduler import GradientAccumulationScheduler
 from lightning.pytorch.utilities._arguments import _number, _whole_number
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 _MODES = ("power", "binsearch", "estimate", "throughput")
 
 
 @dataclass
 class _SearchOptions:
+    """Holds and validates the arguments of a search."""
+
     mode: str
     steps_per_trial: int
     init_val: int
@@ -37,7 +42,7 @@ class _SearchOptions:
         self.mode = self.mode.lower()
         self.steps_per_trial = _whole_number("steps_per_trial", self.steps_per_trial)
         self.init_val = _whole_number("init_val", self.init_val)
-        self.max_trials = _whole_number("max_trials", _finite(self.max_trials), least=0)
+        self.max_trials = _whole_number("max_trials", _finite(self.max_trials), minimum=0)
         self.max_val = _whole_number("max_val", _finite(self.max_val))
         if not isinstance(self.batch_arg_name, str) or not self.batch_arg_name:
             raise ValueError(f"`batch_arg_name` must be the name of an attribute, got {self.batch_arg_name!r}.")
@@ -50,10 +55,10 @@ class _SearchOptions:
             self.effective_batch_size = _whole_number("effective_batch_size", self.effective_batch_size)
 
     def allowed_sizes(self, trainer: "pl.Trainer") -> Optional[list[int]]:
-        """With an effective batch size, the sizes that divide one rank's share of it."""
+        """Returns the sizes that divide one rank's share of the effective batch size, if there is one."""
         if self.effective_batch_size is None:
             return None
-        scheduled = any(isinstance(c, pl.callbacks.GradientAccumulationScheduler) for c in trainer.callbacks)
+        scheduled = any(isinstance(c, GradientAccumulationScheduler) for c in trainer.callbacks)
         if trainer.state.fn != "fit" or not trainer.lightning_module.automatic_optimization or scheduled:
             raise MisconfigurationException(
                 "`effective_batch_size` sets `accumulate_grad_batches`, so it needs `fit` with automatic optimization"

@@ -16,10 +16,10 @@ from typing import Optional
 
 from lightning.pytorch.tuner._batch_size.evidence import _Answer, _Decision, _Evidence, _Try
 from lightning.pytorch.tuner._batch_size.peak_model import (
-    _less_what_trials_kept,
     _predicted_limit,
     _probes,
     _safe_limit,
+    _subtract_leaked_memory,
 )
 
 
@@ -29,11 +29,11 @@ def _descend(evidence: _Evidence) -> _Decision:
         return _Try(evidence.at_most(min(evidence.start, evidence.cap)))
     if evidence.failed == 1:
         return _Answer(None, "no size passed")
-    return _Try(evidence.cap if _blocker(evidence) is None else evidence.at_most(evidence.failed // 2))
+    return _Try(evidence.cap if _limiting_failure(evidence) is None else evidence.at_most(evidence.failed // 2))
 
 
 def _limit_reached(evidence: _Evidence) -> Optional[str]:
-    """The reason why no larger size may be tried, whatever the memory."""
+    """Returns the reason why no larger size may be tried, whatever the memory."""
     if evidence.best < evidence.cap:
         return _out_of_trials(evidence)
     if evidence.sizes is not None and evidence.cap == evidence.sizes[-1]:
@@ -48,14 +48,15 @@ def _out_of_trials(evidence: _Evidence) -> Optional[str]:
     return None
 
 
-def _blocker(evidence: _Evidence) -> Optional[int]:
-    """The smallest failure that the cap does not rule out anyway."""
+def _limiting_failure(evidence: _Evidence) -> Optional[int]:
+    """Returns the smallest size that failed, unless the cap rules it out anyway."""
     return evidence.failed if evidence.failed is not None and evidence.failed <= evidence.cap else None
 
 
 def _try_if_safe(evidence: _Evidence, size: int, or_less: bool) -> _Decision:
-    """Where running out of memory raises no error, only a size that is predicted to fit may be tried."""
-    memory, best = evidence.passes[-1].memory, evidence.best
+    """Asks for ``size``, unless it is predicted not to fit where running out of memory raises no error."""
+    memory = evidence.passes[-1].memory
+    best = evidence.best
     if memory is None or not memory.overrun_is_fatal or size <= _safe_limit(evidence):
         return _Try(size)
     if (limit := _predicted_limit(evidence)) is None:
@@ -73,21 +74,22 @@ def _double(evidence: _Evidence, or_less: bool = False) -> _Decision:
         return _descend(evidence)
     if reason := _limit_reached(evidence):
         return _Answer(evidence.best, reason)
-    if (failed := _blocker(evidence)) is not None:
+    if (failed := _limiting_failure(evidence)) is not None:
         return _Answer(evidence.best, f"size {failed} failed")
     size = max(evidence.at_most(min(2 * evidence.best, evidence.cap)), evidence.above(evidence.best))
     return _try_if_safe(evidence, size, or_less)
 
 
 def _bisect(evidence: _Evidence) -> _Decision:
-    decision, failed = _double(evidence, or_less=True), _blocker(evidence)
+    decision = _double(evidence, or_less=True)
+    failed = _limiting_failure(evidence)
     if (
         evidence.passes
         and failed is not None
         and evidence.above(evidence.best) < failed
         and not _limit_reached(evidence)
     ):
-        if _less_what_trials_kept(evidence, evidence.best) < evidence.best:  # closing in would use up what it gains
+        if _subtract_leaked_memory(evidence, evidence.best) < evidence.best:  # closing in would use up what it gains
             return decision
         middle = max(evidence.at_most((evidence.best + failed) // 2), evidence.above(evidence.best))
         return _try_if_safe(evidence, middle, or_less=True)
@@ -98,7 +100,9 @@ def _power(evidence: _Evidence) -> _Decision:
     decision = _double(evidence) if evidence.sizes is None else _bisect(evidence)  # the largest divisor is asked for
     if not isinstance(decision, _Answer) or decision.size is None:
         return decision
-    still_fit = (t.size for t in evidence.passes if _less_what_trials_kept(evidence, t.size) == t.size <= decision.size)
+    still_fit = (
+        t.size for t in evidence.passes if _subtract_leaked_memory(evidence, t.size) == t.size <= decision.size
+    )
     return _Answer(max(still_fit, default=evidence.passes[0].size), decision.reason)
 
 
@@ -106,5 +110,5 @@ def _binsearch(evidence: _Evidence) -> _Decision:
     decision = _bisect(evidence)
     if not isinstance(decision, _Answer) or decision.size is None:
         return decision
-    size = _less_what_trials_kept(evidence, decision.size)
+    size = _subtract_leaked_memory(evidence, decision.size)
     return _Answer(size if evidence.sizes else evidence.at_most(size * (1 - evidence.margin)), decision.reason)

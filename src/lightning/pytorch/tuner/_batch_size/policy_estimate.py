@@ -8,10 +8,16 @@
 """The ``estimate`` mode: small probes predict the limit, and one real trial confirms the size below it."""
 
 from lightning.pytorch.tuner._batch_size.evidence import _Answer, _Decision, _Evidence, _Try
-from lightning.pytorch.tuner._batch_size.peak_model import _limit_from, _predicted_limit, _probes, _room
-from lightning.pytorch.tuner._batch_size.policy import _binsearch, _blocker, _descend, _limit_reached, _try_if_safe
+from lightning.pytorch.tuner._batch_size.peak_model import _available, _limit_from, _predicted_limit, _probes
+from lightning.pytorch.tuner._batch_size.policy import (
+    _binsearch,
+    _descend,
+    _limit_reached,
+    _limiting_failure,
+    _try_if_safe,
+)
 
-_MOST_GROWTH = 8  # from a probe to the next trial. It bounds how far an error in the lines is carried
+_MAX_GROWTH = 8  # from a probe to the next trial. It bounds how far an error in the lines is carried
 _CLOSE_ENOUGH = 0.9  # the mode's promise: the answer is within a tenth of the largest size
 
 
@@ -21,9 +27,10 @@ def _estimate(evidence: _Evidence) -> _Decision:
         return _Try(decision.size, is_probe=decision.size < evidence.cap) if isinstance(decision, _Try) else decision
     if any(trial.memory is None for trial in evidence.passes):
         return _binsearch(evidence)
-    if _blocker(evidence) is not None:
-        return _after_a_miss(evidence)
-    best, limit = evidence.best, _predicted_limit(evidence)
+    if _limiting_failure(evidence) is not None:
+        return _after_failed_prediction(evidence)
+    best = evidence.best
+    limit = _predicted_limit(evidence)
     if limit is None:
         return _binsearch(evidence) if _limit_reached(evidence) else _probe(evidence, 2 * best)
 
@@ -35,8 +42,8 @@ def _estimate(evidence: _Evidence) -> _Decision:
     if aim <= best or (is_confirmed and is_close):
         return _Answer(min(best, aim), f"memory is predicted to run out beyond size {max(int(limit), best)}")
     if not is_confirmed and _needs_another_probe(evidence, aim):
-        return _probe(evidence, min(max(aim / _MOST_GROWTH + 1, 2 * best), _MOST_GROWTH * best, (best + aim) / 2))
-    return _Try(min(aim, max(evidence.at_most(_MOST_GROWTH * best), evidence.above(best))))
+        return _probe(evidence, min(max(aim / _MAX_GROWTH + 1, 2 * best), _MAX_GROWTH * best, (best + aim) / 2))
+    return _Try(min(aim, max(evidence.at_most(_MAX_GROWTH * best), evidence.above(best))))
 
 
 def _probe(evidence: _Evidence, wanted: float) -> _Decision:
@@ -46,27 +53,29 @@ def _probe(evidence: _Evidence, wanted: float) -> _Decision:
 
 
 def _needs_another_probe(evidence: _Evidence, aim: int) -> bool:
-    probes, best = _probes(evidence), evidence.best
-    if aim > _MOST_GROWTH * best or (len(probes) < 3 and aim > 2 * best):
+    probes = _probes(evidence)
+    best = evidence.best
+    if aim > _MAX_GROWTH * best or (len(probes) < 3 and aim > 2 * best):
         return True
     # a miss costs only a part of one step, unless it is fatal
     is_fatal = any(probe.memory and probe.memory.overrun_is_fatal for probe in probes)
-    return is_fatal and len(probes) > 2 and best < _CLOSE_ENOUGH * aim and not _is_straight(evidence)
+    return is_fatal and len(probes) > 2 and best < _CLOSE_ENOUGH * aim and not _is_linear(evidence)
 
 
-def _is_straight(evidence: _Evidence) -> bool:
-    """Whether a third probe has borne out the first two.
+def _is_linear(evidence: _Evidence) -> bool:
+    """Returns whether a third probe has confirmed the first two.
 
     A term in the square of the size makes the limit fall.
 
     """
-    probes, room = _probes(evidence)[-3:], _room(evidence)
+    probes = _probes(evidence)[-3:]
+    room = _available(evidence)
     earlier, later = (min(_limit_from(pair, room), evidence.cap) for pair in (probes[:2], probes[1:]))
     return later >= _CLOSE_ENOUGH * earlier
 
 
-def _after_a_miss(evidence: _Evidence) -> _Decision:
-    """Workspaces and fragmentation make a prediction a little too high, so a size just below it is tried first."""
+def _after_failed_prediction(evidence: _Evidence) -> _Decision:
+    """Tries a size just below the failed one, since fragmentation makes predictions a little high."""
     failures = [trial.size for trial in evidence.trials if not trial.passed]
     just_below = evidence.at_most(_CLOSE_ENOUGH * failures[0])
     if len(failures) > 1 or _predicted_limit(evidence) is None or _limit_reached(evidence) or evidence.sizes:

@@ -18,7 +18,7 @@ _READINGS = 2  # of a contender whose trial was too brief to be steady
 
 
 def _speeds(evidence: _Evidence) -> dict[int, float]:
-    """The best reading of each size, smallest size first.
+    """Returns the best reading of each size, smallest size first.
 
     Other work on the machine only ever slows a trial.
 
@@ -33,7 +33,8 @@ def _throughput(evidence: _Evidence) -> _Decision:
     if not evidence.passes:
         return _descend(evidence)
     speeds = _speeds(evidence)
-    readings, top = list(speeds.values()), max(speeds.values())
+    readings = list(speeds.values())
+    top = max(speeds.values())
     answer = next(size for size, speed in speeds.items() if speed >= _CLOSE * top)
     if reason := _out_of_trials(evidence):
         return _Answer(answer, reason)

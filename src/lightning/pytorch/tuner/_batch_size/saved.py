@@ -23,16 +23,20 @@ _KEY = "batch_size_finder"
 
 @dataclass
 class _Answer:
+    """Holds the result of one finder."""
+
     batch_size: int
     accumulate_grad_batches: Optional[int]
     window_start: int
 
     def __post_init__(self) -> None:
-        _require_counts(self, "batch_size", "accumulate_grad_batches", least=1)
+        _require_counts(self, "batch_size", "accumulate_grad_batches", minimum=1)
 
 
 @dataclass
 class _FinderRecord:
+    """Describes the checkpoint key ``batch_size_finder``."""
+
     answers: dict[str, _Answer]  # by `batch_arg_name`
 
 
@@ -41,13 +45,15 @@ def _read_answers(checkpoint: dict[str, Any]) -> dict[str, _Answer]:
 
 
 class _SavedAnswer:
+    """Saves a finder's result in checkpoints, and applies it on resuming."""
+
     def __init__(self, name: str) -> None:
         self._name = name
         self._is_needed = False
         self._accumulation: Optional[int] = None
 
     def note(self, trainer: "pl.Trainer", report: BatchSizeReport) -> None:
-        """Called before the answer is applied.
+        """Notes whether checkpoints need this result, before it is applied.
 
         Without ``ExactResume``, a search in ``on_fit_start`` runs again on resuming, so its plain answer is not saved.
 
@@ -84,4 +90,4 @@ class _SavedAnswer:
         """Returns the size with which ``ExactResume`` goes on, in place of another search at the start of the fit."""
         exact = trainer.fit_loop._position.exact
         answer = None if exact is None else _read_answers(exact.checkpoint).get(self._name)
-        return answer and answer.batch_size
+        return None if answer is None else answer.batch_size

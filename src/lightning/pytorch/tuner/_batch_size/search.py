@@ -5,14 +5,14 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Asks a policy what to try, runs the trials, and applies the answer."""
+"""Asks a policy what to try, runs the trials, applies the answer, and warns of what the trials showed."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Callable
 
 from lightning.pytorch.tuner._batch_size.apply import _use_new_size
 from lightning.pytorch.tuner._batch_size.evidence import _Answer, _Evidence, _Outcome, _Policy
-from lightning.pytorch.tuner._batch_size.findings import _explain_failure, _warn_about_data
+from lightning.pytorch.tuner._batch_size.meter import _Shapes
 from lightning.pytorch.tuner._batch_size.options import _SearchOptions
 from lightning.pytorch.tuner._batch_size.policy import _binsearch, _power
 from lightning.pytorch.tuner._batch_size.policy_estimate import _estimate
@@ -23,9 +23,10 @@ from lightning.pytorch.tuner._trial.ranks import _Ranks
 from lightning.pytorch.tuner._trial.session import _check_may_search, _TrialSession
 from lightning.pytorch.tuner.report import PASSED, TOO_FEW_SAMPLES, BatchSizeReport, BatchSizeTrial
 from lightning.pytorch.utilities._batch_size import _BatchSizeSetting, _declared_size
-from lightning.pytorch.utilities._memory.heap import _keep_tensors_out_of_the_heap
+from lightning.pytorch.utilities._memory.heap import _limit_heap_growth
 from lightning.pytorch.utilities._memory.onednn import _turn_onednn_off
-from lightning.pytorch.utilities.rank_zero import rank_zero_info
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -39,9 +40,13 @@ _POLICIES: dict[str, _Policy] = {
 
 
 class _Search:
+    """Runs one batch size search."""
+
     def __init__(self, trainer: "pl.Trainer", options: _SearchOptions) -> None:
         _check_may_search(trainer)
-        self._trainer, self._options, self._ranks = trainer, options, _Ranks(trainer)
+        self._trainer = trainer
+        self._options = options
+        self._ranks = _Ranks(trainer)
         self._results: list[_Result] = []
         self._setting = _BatchSizeSetting(trainer, options.batch_arg_name)
         self._before = self._setting.snapshot()
@@ -58,7 +63,7 @@ class _Search:
         """Fills the report, and leaves the batch size as it was."""
         trainer = self._trainer
         if self._options.max_trials:
-            _keep_tensors_out_of_the_heap(trainer.strategy.root_device)
+            _limit_heap_growth(trainer.strategy.root_device)
             try:
                 with _TrialSession(trainer) as session:
                     self._follow_policy(
@@ -70,19 +75,21 @@ class _Search:
             self.report.accumulate_grad_batches = self._options.accumulation_for(self.report.batch_size, trainer)
 
     def apply(self) -> None:
-        size, accumulation = self.report.batch_size, self.report.accumulate_grad_batches
+        size = self.report.batch_size
+        accumulation = self.report.accumulate_grad_batches
         if size is None:
             _explain_failure(self._results, self._options)
             return
         _warn_about_data(self.report, self._results, self._options)
-        is_new = any(value != size for value in self._setting.values()) or self._loader_lags()
+        is_new = any(value != size for value in self._setting.values()) or self._loader_is_outdated()
         self._setting.set(size)
         _record_tuned(self._trainer, self._options.batch_arg_name, size)
         if is_new or accumulation not in (None, self._trainer.accumulate_grad_batches):
             _use_new_size(self._trainer, accumulation)
 
     def _follow_policy(self, trials: _SizeTrials) -> None:
-        options, evidence = self._options, self._start
+        options = self._options
+        evidence = self._start
         history: list[BatchSizeTrial] = []
         while not isinstance(decision := _POLICIES[options.mode](evidence), _Answer):
             if evidence.trials:
@@ -98,7 +105,7 @@ class _Search:
                     decision.size, passed, result.memory, result.samples_per_second, result.is_timing_steady
                 )
                 evidence = replace(evidence, trials=[*evidence.trials, outcome])
-                history.append(_for_the_report(decision.size, result))
+                history.append(_report_entry(decision.size, result))
                 self._results.append(result)
             if result.onednn_is_stuck:  # the other kernels take other amounts of memory, so the trials so far are void
                 _turn_onednn_off(
@@ -112,8 +119,8 @@ class _Search:
                 decision = replace(decision, size=_without_last_batch_of_one(decision.size, evidence))
         self.report = BatchSizeReport(options.mode, decision.size, decision.reason, history)
 
-    def _loader_lags(self) -> bool:
-        """Whether the attribute had the right value already, but got it after the running loader was built."""
+    def _loader_is_outdated(self) -> bool:
+        """Returns whether the attribute got its present value only after the running loader was built."""
         loop: Any = self._trainer.fit_loop if self._trainer.state.fn == "fit" else self._trainer._active_loop
         live = tuple(map(_declared_size, getattr(loop._combined_loader, "flattened", ())))
         follows = [t.batch_size in r.loader_sizes for t, r in zip(self.report.trials, self._results) if t.passed]
@@ -121,7 +128,7 @@ class _Search:
 
 
 def _without_last_batch_of_one(size: int, evidence: _Evidence) -> int:
-    """BatchNorm cannot train on one sample."""
+    """Lowers a size that would leave a last batch of one sample, on which BatchNorm cannot train."""
     assert evidence.length is not None
     smaller = (evidence.at_most(candidate) for candidate in range(size, 1, -1))
     chosen = next((candidate for candidate in smaller if candidate > 1 and evidence.length % candidate != 1), size)
@@ -130,7 +137,7 @@ def _without_last_batch_of_one(size: int, evidence: _Evidence) -> int:
     return chosen
 
 
-def _for_the_report(size: int, result: _Result) -> BatchSizeTrial:
+def _report_entry(size: int, result: _Result) -> BatchSizeTrial:
     memory = result.memory if result.outcome == PASSED else None
     peak, budget = (None, None) if memory is None else (memory.peak, memory.budget)
     return BatchSizeTrial(size, result.outcome, peak, budget, result.samples_per_second, result.batches, result.seconds)
@@ -144,3 +151,48 @@ def _log_answer(evidence: _Evidence, size: int, options: _SearchOptions) -> None
         rank_zero_info(f"The batch size {best} is greater or equal than the length of your dataset: {evidence.length}.")
     if size < best and options.margin and options.mode in ("binsearch", "estimate"):
         rank_zero_info(f"Applying margin of {options.margin:.1%}, reducing batch size from {best} to {size}")
+
+
+def _explain_failure(results: list[_Result], options: _SearchOptions) -> None:
+    if results[-1].ambiguous_error is not None:
+        raise results[-1].ambiguous_error
+    if results[-1].outcome == TOO_FEW_SAMPLES:
+        raise MisconfigurationException(
+            "A trial ran no batch, even at batch size 1. Make sure that the dataloader yields data every time that its"
+            " hook is called."
+        )
+    rank_zero_warn(
+        f"No batch size fits in memory, not even 1, so `{options.batch_arg_name}` is left as it was. Try a smaller"
+        " model or smaller samples, lower `precision`, activation checkpointing, or a device with more free memory."
+    )
+
+
+def _warn_about_data(report: BatchSizeReport, results: list[_Result], options: _SearchOptions) -> None:
+    ran = {trial.batch_size: result for trial, result in zip(report.trials, results) if any(result.loader_sizes)}
+    real_sizes = {result.loader_sizes for result in ran.values()}
+    if len(real_sizes) == 1 and not set(ran) <= set(sizes := next(iter(real_sizes))):
+        rank_zero_warn(
+            f"The dataloader seems to ignore `{options.batch_arg_name}`: its batch size was {next(filter(None, sizes))}"
+            " in every trial, so the result says nothing about memory. Build it from that attribute each time that its"
+            " hook is called, or name the right one in `batch_arg_name`."
+        )
+    # between trials, only the fields that lead with the batch size can be compared
+    across = {
+        tuple(shape[1:] for shape in shapes if shape[0] == size) for size, r in ran.items() for shapes in r.shapes
+    }
+    varies = any(len(result.shapes) > 1 for result in results) or _differ_only_in_shape(across)
+    if varies and options.worst_case is None:
+        rank_zero_warn(
+            "The shapes of the batches varied during the search, so a heavier batch than those tried may not fit. Pass"
+            " `worst_case=`, a function that builds the heaviest batch of a given size."
+        )
+
+
+def _differ_only_in_shape(signatures: set[_Shapes]) -> bool:
+    """Returns whether two batches have the same fields in other shapes.
+
+    A batch with other fields has only matched the size by chance.
+
+    """
+    layouts = [tuple(map(len, signature)) for signature in signatures]
+    return len(set(layouts)) < len(layouts)

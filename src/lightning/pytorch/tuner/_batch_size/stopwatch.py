@@ -11,9 +11,9 @@ import statistics
 from time import perf_counter
 from typing import Callable, Optional
 
-_LEAST_GROUPS = 5  # for a median
-_MOST_GROUPS = 200
-_LEAST_SECONDS = 0.25  # many of the scheduler's time slices
+_MIN_GROUPS = 5  # for a median
+_MAX_GROUPS = 200
+_MIN_SECONDS = 0.25  # many of the scheduler's time slices
 _STEADY_SECONDS = 0.5  # a timing this long needs no median, and is not repeated
 
 
@@ -24,39 +24,39 @@ class _Stopwatch:
         wait: Waits for the device.
         warm_up: How many batches to leave out.
         group: How many batches to time together. Workers deliver in bursts, and only a window's last batch steps.
-        least_groups: If given, `lap` ends the trial once it has that many, and enough time has passed.
+        min_groups: If given, `lap` ends the trial once it has that many, and enough time has passed.
 
     """
 
-    def __init__(self, wait: Callable[[], None], warm_up: int, group: int, least_groups: Optional[int] = None) -> None:
-        self._wait, self._warm_up, self._group, self._least_groups = wait, warm_up, group, least_groups
+    def __init__(self, wait: Callable[[], None], warm_up: int, group: int, min_groups: Optional[int] = None) -> None:
+        self._wait = wait
+        self._warm_up = warm_up
+        self._group = group
+        self._min_groups = min_groups
         self._marks: list[float] = []
-        self._has_stopped = self.is_steady = False
+        self._has_stopped = False
+        self.is_steady = False
 
     @classmethod
     def steady(cls, wait: Callable[[], None], steps: int, window: int, workers: int, prefetched: int) -> "_Stopwatch":
         """Leaves out two steps, which compile, and the batches that workers have prepared in the meantime."""
         warm_up = (2 + -(-prefetched // window)) * window
-        return cls(wait, warm_up, window * -(-max(workers, 1) // window), max(steps, _LEAST_GROUPS))
+        return cls(wait, warm_up, window * -(-max(workers, 1) // window), max(steps, _MIN_GROUPS))
 
     @property
-    def most_batches(self) -> int:
-        return self._warm_up + self._group * max(self._least_groups or 0, _MOST_GROUPS)
+    def max_batches(self) -> int:
+        return self._warm_up + self._group * max(self._min_groups or 0, _MAX_GROUPS)
 
     def lap(self) -> bool:
-        """Called before each fetch, and after the last batch.
-
-        Returns whether more batches are needed.
-
-        """
+        """Notes the time before a fetch or after the last batch, and returns whether more batches are needed."""
         if not self._has_stopped:
             self._wait()
             self._marks.append(perf_counter())
             groups, rest = divmod(len(self._marks) - 1 - self._warm_up, self._group)
-            if self._least_groups is not None and groups > 0 and not rest:
+            if self._min_groups is not None and groups > 0 and not rest:
                 seconds = self._marks[-1] - self._marks[self._warm_up]
                 self.is_steady = seconds >= _STEADY_SECONDS
-                self._has_stopped = self.is_steady or (groups >= self._least_groups and seconds >= _LEAST_SECONDS)
+                self._has_stopped = self.is_steady or (groups >= self._min_groups and seconds >= _MIN_SECONDS)
         return not self._has_stopped
 
     @property

@@ -15,11 +15,17 @@ from typing import TYPE_CHECKING, Any, Callable, Optional
 
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.tuner._batch_size.evidence import _Memory, _Try
-from lightning.pytorch.tuner._batch_size.meter import _count_state, _Meter, _tries_algorithms
+from lightning.pytorch.tuner._batch_size.meter import (
+    _count_state,
+    _MemoryMeter,
+    _RepeatFilter,
+    _Shapes,
+    _shapes,
+    _uses_cudnn_benchmark,
+)
 from lightning.pytorch.tuner._batch_size.options import _SearchOptions
-from lightning.pytorch.tuner._batch_size.shapes import _Repeats, _Shapes, _shapes
 from lightning.pytorch.tuner._batch_size.stopwatch import _Stopwatch
-from lightning.pytorch.tuner._trial.data import _Demand, _TooFewSamples, _TrialLoader
+from lightning.pytorch.tuner._trial.data import _BatchRequest, _TooFewSamples, _TrialLoader
 from lightning.pytorch.tuner._trial.ranks import _Failure, _Ranks
 from lightning.pytorch.tuner._trial.session import _Trial, _TrialSession
 from lightning.pytorch.tuner.report import OUT_OF_MEMORY, PASSED, TOO_FEW_SAMPLES
@@ -40,6 +46,8 @@ _PROBED_STEPS = 2  # of a trial's steps, the first makes the optimizer's state a
 
 @dataclass
 class _Result:
+    """Holds how one trial went on one rank."""
+
     outcome: str = PASSED
     ambiguous_error: Any = None  # counts as out of memory only if a smaller size passes
     onednn_is_stuck: bool = False
@@ -54,8 +62,8 @@ class _Result:
     shapes: set[_Shapes] = field(default_factory=set)  # of each batch's fields
 
 
-def _worst(votes: list[_Result]) -> _Result:
-    """The same on every rank, so that the policies decide alike."""
+def _worst_result(votes: list[_Result]) -> _Result:
+    """Combines the ranks' results into the worst one, so that the policy decides alike on all ranks."""
     outcomes = {vote.outcome for vote in votes}
     counted = [vote.samples for vote in votes if vote.samples is not None]
     memories = [vote.memory for vote in votes if vote.memory is not None]
@@ -75,7 +83,11 @@ def _worst(votes: list[_Result]) -> _Result:
 
 
 class _SizeTrials:
-    """Weights and optimizers go on from one trial to the next, so that only the first has to make their state."""
+    """Runs the trials of one search.
+
+    Weights and optimizers go on from one trial to the next, so that only the first has to make their state.
+
+    """
 
     def __init__(
         self,
@@ -86,24 +98,31 @@ class _SizeTrials:
         ranks: _Ranks,
         is_oom_error: Callable[[BaseException], bool],
     ) -> None:
-        self._trainer, self._session, self._options, self._ranks = trainer, session, options, ranks
-        self._setting, self._is_oom_error = setting, is_oom_error
+        self._trainer = trainer
+        self._session = session
+        self._options = options
+        self._ranks = ranks
+        self._setting = setting
+        self._is_oom_error = is_oom_error
         self._gauge = gauge._gauge_for(trainer.strategy.root_device, trainer.num_devices)
-        self._demand, self._has_probed = _Demand(0), False
+        self._request = _BatchRequest(0)
+        self._has_probed = False
 
     def run(self, wanted: _Try) -> _Result:
-        return _worst(self._ranks.vote(partial(self._attempt, wanted)))
+        return _worst_result(self._ranks.vote(partial(self._attempt, wanted)))
 
     def _attempt(self, wanted: _Try) -> _Result:
-        result, start = _Result(), perf_counter()
-        meter = _Meter(self._gauge, by_operation=wanted.is_probe)
+        result = _Result()
+        start = perf_counter()
+        meter = _MemoryMeter(self._gauge, by_operation=wanted.is_probe)
         self._gauge.release()
         with self._session.trial([meter]) as trial:
             states_before, had_gradients = _count_state(self._trainer)
             try:
                 self._try(trial, meter, wanted, result)
             except _TooFewSamples as shortage:
-                result.outcome, result.samples = TOO_FEW_SAMPLES, shortage.available
+                result.outcome = TOO_FEW_SAMPLES
+                result.samples = shortage.available
             except Exception as error:
                 meter.stop()
                 is_certain = self._is_oom_error(error)
@@ -116,13 +135,16 @@ class _SizeTrials:
                 meter.stop()
             trial.release()
             if result.outcome == OUT_OF_MEMORY:
-                self._session.clean_up_after_a_failure(is_state_spoiled=_count_state(self._trainer)[0] != states_before)
+                self._session.clean_up_after_a_failure(
+                    has_partial_state=_count_state(self._trainer)[0] != states_before
+                )
                 if not had_gradients:  # else they stay, so that the next size that is too large fails in its first step
                     self._trainer.lightning_module.zero_grad()
                 gc.collect()
         self._gauge.release()  # the vote needs room too
         if (after := self._gauge.read()) is not None:
-            peak, budget = max(meter.constant_peak, *meter.peaks, after.in_use), after.budget
+            peak = max(meter.constant_peak, *meter.peaks, after.in_use)
+            budget = after.budget
             if result.memory is not None:
                 budget = min(budget, result.memory.budget)
             peaks = meter.peaks if wanted.is_probe else ()
@@ -133,13 +155,15 @@ class _SizeTrials:
         result.seconds = perf_counter() - start
         return result
 
-    def _try(self, trial: _Trial, meter: _Meter, wanted: _Try, result: _Result) -> None:
-        trainer, options, size = self._trainer, self._options, wanted.size
+    def _try(self, trial: _Trial, meter: _MemoryMeter, wanted: _Try, result: _Result) -> None:
+        trainer = self._trainer
+        options = self._options
+        size = wanted.size
         steps = 1 if wanted.is_probe else options.steps_per_trial
-        may_skip = self._has_probed and options.mode == "estimate" and not trial.model_sets_the_pace
+        may_skip = self._has_probed and options.mode == "estimate" and not trial.model_controls_steps
         sure_steps = max(steps - _PROBED_STEPS, 1)
         self._has_probed |= wanted.is_probe
-        evaluation_batches = max(steps, 1 + _tries_algorithms(trainer))
+        evaluation_batches = max(steps, 1 + _uses_cudnn_benchmark(trainer))
         self._setting.set(size)
         trainer._micro_batches = None  # in parts, any size would fit
         if (window := options.accumulation_for(size, trainer)) is not None or wanted.is_probe:
@@ -155,9 +179,10 @@ class _SizeTrials:
         if is_training and trainer.enable_validation:
             validation = trial.load(validation=True)
             # each of several loaders may have a step of its own
-            repeats = _Repeats(meter, sure_steps) if may_skip and len(validation.flattened) == 1 else None
-            validation.serve(_Demand(evaluation_batches, is_needless=repeats))
-        result.samples, result.loader_sizes = loader.samples, tuple(map(_declared_size, loader.flattened))
+            repeats = _RepeatFilter(meter, sure_steps) if may_skip and len(validation.flattened) == 1 else None
+            validation.serve(_BatchRequest(evaluation_batches, should_skip=repeats))
+        result.samples = loader.samples
+        result.loader_sizes = tuple(map(_declared_size, loader.flattened))
         keeps_short = any(getattr(part, "drop_last", True) is False for part in loader.flattened)
         has_batch_norm = is_training and bool(_training_batch_norms(trainer.lightning_module.modules()))
         result.keeps_last_batch = keeps_short and has_batch_norm
@@ -178,16 +203,16 @@ class _SizeTrials:
         is_timed = options.mode == "throughput" and not wanted.is_probe
         watch = self._stopwatch(trial, loader, is_timed)
         batches = trial.batches_for(steps + 1) if is_training else evaluation_batches  # the meter may add a step
-        self._demand = replace(
-            self._demand,
-            batches=watch.most_batches if is_timed else batches,
+        self._request = replace(
+            self._request,
+            batches=watch.max_batches if is_timed else batches,
             size=size,
             make_batch=partial(options.worst_case, size) if options.worst_case is not None else None,
             before_fetch=watch.lap,
-            is_needless=_Repeats(meter, trial.batches_for(sure_steps)) if may_skip else None,
+            should_skip=_RepeatFilter(meter, trial.batches_for(sure_steps)) if may_skip else None,
             after_fetch=note,
         )
-        loader.serve(self._demand)
+        loader.serve(self._request)
         with self._ranks.without_collectives():
             trial.run(None if is_timed else steps, after_steps)
         if (speed := watch.batches_per_second) is not None and not wanted.is_probe:

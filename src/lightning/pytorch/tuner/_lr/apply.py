@@ -8,7 +8,6 @@
 """Gives a learning rate to optimizers in a way that their schedulers do not undo."""
 
 import warnings
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Optional
 
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
 from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
+from lightning.pytorch.utilities._torch_internals import _nested_schedulers, _set_last_lr
 from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_setattr
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
@@ -35,14 +35,12 @@ def _set_rate(group: dict[str, Any], rate: float) -> None:
         group["lr"] = rate
 
 
-def _nested(scheduler: Any) -> Iterator[Any]:
-    yield scheduler
-    for inner in getattr(scheduler, "_schedulers", ()):
-        yield from _nested(inner)
-
-
 def _rate_is_rising(trainer: "pl.Trainer") -> bool:
-    """Steps the schedulers to find out, so it belongs inside a trial."""
+    """Returns whether the schedule is warming up.
+
+    It steps the schedulers, so it belongs inside a trial.
+
+    """
     group = trainer.optimizers[0].param_groups[0]
     before = float(group["lr"])
     for config in trainer.lr_scheduler_configs:
@@ -54,16 +52,17 @@ def _rate_is_rising(trainer: "pl.Trainer") -> bool:
 
 
 def _base_rate(trainer: "pl.Trainer", group: dict[str, Any]) -> float:
-    """The rate that the schedule was built from."""
+    """Returns the rate that the schedule was built from."""
     return float(
         group.get("max_lr", group.get("initial_lr", group["lr"])) if trainer.lr_scheduler_configs else group["lr"]
     )
 
 
-def _shares(trainer: "pl.Trainer", nominal: Any) -> list[float]:
-    """Each group's rate, relative to the group that was built with the model's ``nominal`` rate, or the fastest."""
+def _relative_rates(trainer: "pl.Trainer", nominal: Any) -> list[float]:
+    """Returns each group's rate relative to the group with the model's ``nominal`` rate, or the fastest."""
     groups = trainer.optimizers[0].param_groups
-    bases, rates = [_base_rate(trainer, group) for group in groups], [float(group["lr"]) for group in groups]
+    bases = [_base_rate(trainer, group) for group in groups]
+    rates = [float(group["lr"]) for group in groups]
     is_known = isinstance(nominal, float) and nominal > 0 and nominal in bases
     lead = bases.index(nominal if is_known else max(bases))
     rates = rates if rates[lead] else bases  # a warm-up may start at zero
@@ -81,31 +80,32 @@ def _use_new_rate(trainer: "pl.Trainer", rates: list[float], as_base: bool, lead
         lead: The rate that was found, whose group sets the scale of rates that all groups share.
 
     """
-    schedulers = [inner for config in trainer.lr_scheduler_configs for inner in _nested(config.scheduler)]
+    schedulers = [inner for config in trainer.lr_scheduler_configs for inner in _nested_schedulers(config.scheduler)]
     lead_index = rates.index(lead) if lead in rates else 0
     for index, (group, rate) in enumerate(zip(trainer.optimizers[0].param_groups, rates)):
-        current, base = float(group["lr"]), _base_rate(trainer, group)
+        current = float(group["lr"])
+        base = _base_rate(trainer, group)
         reference = base if as_base or not current else current
         _set_rate(group, rate * (current / reference) if reference else rate)
         scale = rate / reference if reference else 1.0
         group.update({key: group[key] * scale for key in _GROUP_KEYS if key in group})
         for scheduler in schedulers if index == lead_index else ():
-            held = {name: getattr(scheduler, name, None) for name in _SCHEDULER_RATES}
-            vars(scheduler).update({name: value * scale for name, value in held.items() if value})
+            for name in _SCHEDULER_RATES:
+                if value := getattr(scheduler, name, None):
+                    setattr(scheduler, name, value * scale)
         lists = {id(v): v for s in schedulers for name in _SCHEDULER_LISTS if (v := getattr(s, name, None))}
         for values in lists.values():
             if index < len(values):  # a group that was added later has no entry
                 values[index] = values[index] * scale
     for scheduler in schedulers:
-        if hasattr(scheduler, "_last_lr"):
-            scheduler._last_lr = [float(group["lr"]) for group in trainer.optimizers[0].param_groups]
+        _set_last_lr(scheduler, [float(group["lr"]) for group in trainer.optimizers[0].param_groups])
 
 
 def _configured_rates(trainer: "pl.Trainer") -> Optional[list[float]]:
     """Returns the rates that ``configure_optimizers`` gives now, or ``None`` if it cannot be called again."""
     model = trainer.lightning_module
     before = _Snapshot()
-    before.keep_random_state()
+    before.keep_rng_state()
     before.keep_items(vars(model))
     try:
         with warnings.catch_warnings():

@@ -20,7 +20,7 @@ _SIGNIFICANCE = 4.0  # standard deviations. Noise alone seldom reaches it, where
 # yet. A shorter sweep gives up the same share of its steps
 _DELAY = 10
 _LARGE_FALL = 1 / 3  # of the loss
-_MOST_POINTS = 500  # at which a curve is parted
+_MAX_POINTS = 500  # at which a curve is parted
 _MEDIAN_STEP = 0.6745 * math.sqrt(2)  # between two draws of unit Gaussian noise
 
 
@@ -28,15 +28,17 @@ class _RunningMean:
     """An exponential average, corrected for starting at zero."""
 
     def __init__(self) -> None:
-        self._sum = self._weight = 0.0
+        self._sum = 0.0
+        self._weight = 0.0
 
     def add(self, loss: float) -> float:
-        self._sum, self._weight = _SMOOTHING * self._sum + loss, _SMOOTHING * self._weight + 1
+        self._sum = _SMOOTHING * self._sum + loss
+        self._weight = _SMOOTHING * self._weight + 1
         return self._sum / self._weight
 
 
 def _middle_of_fall(smoothed: list[float], first: int) -> Optional[int]:
-    """The step, from ``first`` on, that best parts the losses into a high run and a low one after it.
+    """Returns the step, from ``first`` on, that best divides the losses into a high run and a low one.
 
     It is ``None`` if noise explains the difference. No rate is read, so this holds for any spacing of them.
 
@@ -45,9 +47,10 @@ def _middle_of_fall(smoothed: list[float], first: int) -> Optional[int]:
     losses = _unsmoothed(curve)  # the average lags, and would put the fall at too high a rate
     noise = max(losses.diff().abs().median() / _MEDIAN_STEP, torch.finfo(torch.float32).eps * curve.abs().median())
     losses = losses.clamp(max=losses[: len(losses) // 2 + 1].max())  # the recovery from a blow-up is no fall
-    counts = torch.arange(len(curve), first, -math.ceil(len(curve) / _MOST_POINTS), device="cpu")
+    counts = torch.arange(len(curve), first, -math.ceil(len(curve) / _MAX_POINTS), device="cpu")
     sums = losses.cumsum(0)[counts - 1]
-    high, low = counts[:, None], counts[None, :] - counts[:, None]  # the lengths of the two runs
+    high = counts[:, None]  # the lengths of the two runs
+    low = counts[None, :] - counts[:, None]
     fall = sums[:, None] / high - (sums[None, :] - sums[:, None]) / low
     clarity = torch.where(low > 0, fall / (1 / high + 1 / low).sqrt(), 0.0)
     # small batches are so noisy that no fall reaches the usual bar, so half of it does for a large one

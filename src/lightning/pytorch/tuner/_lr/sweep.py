@@ -18,9 +18,9 @@ from lightning.pytorch.callbacks.callback import Callback
 from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 from lightning.pytorch.tuner._lr.apply import _rate_is_rising, _set_rate
 from lightning.pytorch.tuner._lr.curve import _UNSTEADY_STEPS, _RunningMean
-from lightning.pytorch.tuner._trial.data import _Demand
+from lightning.pytorch.tuner._trial.data import _BatchRequest
+from lightning.pytorch.tuner._trial.run_state import _needs_checkpoint, _restore_through_checkpoint
 from lightning.pytorch.tuner._trial.session import _check_may_search, _TrialSession
-from lightning.pytorch.tuner._trial.sharded_state import _kept_in_checkpoint, _needs_checkpoint
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 if TYPE_CHECKING:
@@ -28,17 +28,24 @@ if TYPE_CHECKING:
 
 
 class _Sweep(Callback):
+    """Sets the next rate before each step, and records the smoothed loss."""
+
     def __init__(self, plan: list[float], shares: list[float], threshold: Optional[float], bar: Tqdm) -> None:
-        self._plan, self._shares, self._threshold, self._bar = plan, shares, threshold, bar
+        self._plan = plan
+        self._relative_rates = shares
+        self._threshold = threshold
+        self._bar = bar
         self.rates: list[float] = []
         self.losses: list[float] = []
         self._window: list[float] = []
-        self._step_before, self._mean, self._best = 0, _RunningMean(), math.inf
+        self._step_before = 0
+        self._mean = _RunningMean()
+        self._best = math.inf
 
     @override
     def on_train_batch_start(self, trainer: "pl.Trainer", *_: Any) -> None:
         self._step_before = trainer.global_step
-        for group, share in zip(trainer.optimizers[0].param_groups, self._shares):
+        for group, share in zip(trainer.optimizers[0].param_groups, self._relative_rates):
             _set_rate(group, self._plan[len(self.rates)] * share)
 
     @override
@@ -82,7 +89,7 @@ def _sweep(
 ) -> _SweepResult:
     with ExitStack() as stack:
         if needs_checkpoint := _needs_checkpoint(trainer):
-            stack.enter_context(_kept_in_checkpoint(trainer))
+            stack.enter_context(_restore_through_checkpoint(trainer))
         is_quiet = trainer.progress_bar_callback is None or not trainer.is_global_zero
         bar = stack.enter_context(Tqdm(desc="Finding best initial lr", total=len(rates), disable=is_quiet))
         sweep = _Sweep(rates, shares, early_stop_threshold, bar)
@@ -90,7 +97,7 @@ def _sweep(
         trial = stack.enter_context(session.trial([sweep]))
         is_rising = _rate_is_rising(trainer)
         batches_before = trial.loop.epoch_loop.batch_progress.total.ready
-        trial.load().serve(_Demand(trial.batches_for(len(rates)), full_only=False))
+        trial.load().serve(_BatchRequest(trial.batches_for(len(rates)), full_only=False))
         trial.run(len(rates))
         last_batch_idx = trial.loop.total_batch_idx - batches_before
     results = trainer.strategy.broadcast({"lr": sweep.rates, "loss": sweep.losses})

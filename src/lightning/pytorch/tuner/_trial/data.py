@@ -25,7 +25,7 @@ from lightning.pytorch.trainer.connectors.data_connector import (
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities._batch import _leading_size
 from lightning.pytorch.utilities._batch_size import _declared_size
-from lightning.pytorch.utilities._loader_internals import _kept_iterator, _start_afresh, _stop_workers
+from lightning.pytorch.utilities._loader_internals import _cached_iterator, _reset_loader, _stop_workers
 from lightning.pytorch.utilities._pytree import tree_unflatten
 from lightning.pytorch.utilities._snapshot.data import _keep_data
 from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
@@ -35,7 +35,7 @@ from lightning.pytorch.utilities.rebatched_loader import RebatchedLoader
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
-_MOST_SHORT_IN_A_ROW = 8  # beyond one for each worker. More come from a `collate_fn` that drops samples
+_MAX_SHORT_IN_A_ROW = 8  # beyond one for each worker. More come from a `collate_fn` that drops samples
 
 
 class _TooFewSamples(Exception):
@@ -46,21 +46,21 @@ class _TooFewSamples(Exception):
 
 
 @dataclass
-class _Demand:
-    """What a trial asks of a loader."""
+class _BatchRequest:
+    """Says which batches a trial needs from a loader."""
 
     batches: int
     full_only: bool = True  # leaves out short batches, which prove nothing about a size
     size: Optional[int] = None  # raises `_TooFewSamples` if a batch of this size cannot be filled
-    sizes_are_legible: bool = False  # an earlier trial has shown that a batch's first field has the batch size
+    first_field_has_size: bool = False  # an earlier trial has shown that a batch's first field has the batch size
     make_batch: Optional[Callable[[], Any]] = None  # replaces the loader's batches
     before_fetch: Callable[[], bool] = lambda: True  # returns whether to go on
-    is_needless: Optional[Callable[[Any], bool]] = None  # such a batch is fetched, and left out
+    should_skip: Optional[Callable[[Any], bool]] = None  # such a batch is fetched, and left out
     after_fetch: Callable[[Any], None] = lambda batch: None
 
 
 def _samples(loader: Any) -> Optional[int]:
-    """How many samples this process gets in an epoch, where that is known."""
+    """Returns how many samples this process gets in an epoch, where that is known."""
     dataset = sized_len(getattr(loader, "dataset", None))
     if has_iterable_dataset(loader) or getattr(loader, "batch_sampler", None) is None:
         return dataset if _declared_size(loader) else None
@@ -68,21 +68,27 @@ def _samples(loader: Any) -> Optional[int]:
     return min((length for length in (dataset, sampler) if length is not None), default=None)
 
 
-class _Refill(Iterable):
-    """Goes round a loader again and again."""
+class _CyclingLoader(Iterable):
+    """Iterates over a loader again and again."""
 
-    def __init__(self, loader: Any, demand: _Demand, epoch: int, per_pass: Optional[int], is_alone: bool) -> None:
-        self._loader, self._demand, self._epoch, self._per_pass = loader, demand, epoch, per_pass
+    def __init__(
+        self, loader: Any, request: _BatchRequest, epoch: int, per_pass: Optional[int], is_alone: bool
+    ) -> None:
+        self._loader = loader
+        self._request = request
+        self._epoch = epoch
+        self._per_pass = per_pass
         self._is_alone = is_alone
         self._iterator: Any = None
 
     def __len__(self) -> int:
-        return self._demand.batches
+        return self._request.batches
 
     def __iter__(self) -> Iterator[Any]:
         for epoch in count(self._epoch):
             _set_sampler_epoch(self._loader, epoch)
-            self._iterator, is_empty = iter(self._loader), True
+            self._iterator = iter(self._loader)
+            is_empty = True
             for batch in islice(self._one_pass(), self._per_pass):
                 is_empty = False
                 yield batch
@@ -90,12 +96,13 @@ class _Refill(Iterable):
                 return
 
     def close(self) -> None:
-        _stop_workers(self._iterator, _kept_iterator(self._loader))
+        _stop_workers(self._iterator, _cached_iterator(self._loader))
         self._iterator = None
 
     def _one_pass(self) -> Iterator[Any]:
-        loader, size = self._loader, _declared_size(self._loader)
-        if not self._demand.full_only or size is None:
+        loader = self._loader
+        size = _declared_size(self._loader)
+        if not self._request.full_only or size is None:
             return self._iterator
         if isinstance(loader, DataLoader) and not has_iterable_dataset(loader):
             batch_sampler = getattr(loader.batch_sampler, "_batch_sampler", loader.batch_sampler)  # predict wraps it
@@ -104,27 +111,33 @@ class _Refill(Iterable):
         return self._full_batches_of_stream(size)
 
     def _full_batches_of_stream(self, size: int) -> Iterator[Any]:
-        demand, loader = self._demand, self._loader
-        is_legible = isinstance(loader, RebatchedLoader) or getattr(loader, "collate_fn", None) is default_collate
-        longest, longest_size, shorts, has_yielded = None, 0, 0, False
+        request = self._request
+        loader = self._loader
+        has_known_layout = isinstance(loader, RebatchedLoader) or getattr(loader, "collate_fn", None) is default_collate
+        longest = None
+        longest_size = 0
+        shorts = 0
+        has_yielded = False
         for batch in self._iterator:
             found = _leading_size(batch)
-            demand.sizes_are_legible |= found == size
+            request.first_field_has_size |= found == size
             shorts = shorts + 1 if found is not None and found < size else 0
-            is_short = 0 < shorts <= getattr(loader, "num_workers", 0) + _MOST_SHORT_IN_A_ROW
-            if not (is_short and (is_legible or demand.sizes_are_legible)):
-                has_yielded, longest = True, None
+            is_short = 0 < shorts <= getattr(loader, "num_workers", 0) + _MAX_SHORT_IN_A_ROW
+            if not (is_short and (has_known_layout or request.first_field_has_size)):
+                has_yielded = True
+                longest = None
                 yield batch
             elif not has_yielded and found is not None and found > longest_size:
-                longest, longest_size = batch, found
-        if not has_yielded and demand.size == size and self._is_alone:
+                longest = batch
+                longest_size = found
+        if not has_yielded and request.size == size and self._is_alone:
             raise _TooFewSamples(longest_size or None)
         if longest is not None:
             yield longest
 
 
 class _TrialLoader(CombinedLoader):
-    """Calls a dataloader hook once, and serves a `_Demand` from the result.
+    """Calls a dataloader hook once, and serves a `_BatchRequest` from the result.
 
     `close` undoes what that did to it.
 
@@ -136,18 +149,22 @@ class _TrialLoader(CombinedLoader):
             super().__init__(tree_unflatten(loaders.flattened, loaders._spec), loaders._mode)
         else:
             super().__init__(loaders, "max_size_cycle" if stage == RunningStage.TRAINING else "sequential")
-        self._trainer, self._source, self._stage = trainer, source, stage
-        self._state, self._demand = _Snapshot(), _Demand(0)
-        self._refills: list[_Refill] = []
+        self._trainer = trainer
+        self._source = source
+        self._stage = stage
+        self._state = _Snapshot()
+        self._request = _BatchRequest(0)
+        self._cycling_loaders: list[_CyclingLoader] = []
         _keep_data(self._state, *self.flattened, are_iterated=True)
 
     def prepare(self) -> None:
         """Adds the samplers that the run would add."""
-        trainer, parts = self._trainer, []
+        trainer = self._trainer
+        parts = []
         assert trainer.state.fn is not None
         for part in self.flattened:
             # a cached loader would hand over the run's workers, or its loaded state
-            _start_afresh(part.loader if isinstance(part, RebatchedLoader) else part)
+            _reset_loader(part.loader if isinstance(part, RebatchedLoader) else part)
             _check_dataloader_iterable(part, self._source, trainer.state.fn)
             parts.append(_process_dataloader(trainer, trainer.state.fn, self._stage, part))
         self.flattened = parts
@@ -158,39 +175,43 @@ class _TrialLoader(CombinedLoader):
         is_known = lengths and (self._mode == "min_size" or len(lengths) == len(self.flattened))
         return _SUPPORTED_MODES[self._mode]["fn"](lengths) if is_known else None
 
-    def serve(self, demand: _Demand) -> None:
-        trainer, self._demand = self._trainer, demand
-        self.limits = [demand.batches] * len(self.flattened)
-        if demand.make_batch is not None:
-            self._stand_ins = [range(demand.batches) for _ in self.flattened]
+    def serve(self, request: _BatchRequest) -> None:
+        trainer = self._trainer
+        self._request = request
+        self.limits = [request.batches] * len(self.flattened)
+        if request.make_batch is not None:
+            self._proxies = [range(request.batches) for _ in self.flattened]
             return
         for part in self.flattened:
             per_pass = None
-            if not demand.full_only:
+            if not request.full_only:
                 limit = _parse_num_batches(self._stage, sized_len(part) or float("inf"), trainer.limit_train_batches)
                 per_pass = None if limit == float("inf") else int(limit) or None
-            self._refills.append(_Refill(part, demand, trainer.current_epoch, per_pass, len(self.flattened) == 1))
-        self._stand_ins = list(self._refills)
+            self._cycling_loaders.append(
+                _CyclingLoader(part, request, trainer.current_epoch, per_pass, len(self.flattened) == 1)
+            )
+        self._proxies = list(self._cycling_loaders)
 
     def __next__(self) -> _ITERATOR_RETURN:
-        demand = self._demand
-        if not demand.before_fetch():
+        request = self._request
+        if not request.before_fetch():
             raise StopIteration
         while True:
             batch, batch_idx, dataloader_idx = super().__next__()
-            if demand.make_batch is not None:
-                batch = demand.make_batch()
-            if demand.is_needless is None or not demand.is_needless(batch):
-                demand.after_fetch(batch)
+            if request.make_batch is not None:
+                batch = request.make_batch()
+            if request.should_skip is None or not request.should_skip(batch):
+                request.after_fetch(batch)
                 return batch, batch_idx, dataloader_idx
-            if batch_idx + 1 >= demand.batches:
+            if batch_idx + 1 >= request.batches:
                 raise StopIteration
 
     def close(self) -> None:
         try:
-            for refill in self._refills:
-                refill.close()
+            for cycling in self._cycling_loaders:
+                cycling.close()
         finally:
-            self._iterator = self._stand_ins = None
-            self._refills = []
+            self._iterator = None
+            self._proxies = None
+            self._cycling_loaders = []
             self._state.restore()

@@ -17,11 +17,7 @@ if TYPE_CHECKING:
 
 
 def _set_initial_hyperparameter(owners: Any, name: str, value: Any) -> bool:
-    """Loggers are given the hyperparameters as they were when they were saved.
-
-    Returns whether it is one of them.
-
-    """
+    """Sets a saved hyperparameter in the copy that loggers get, and returns whether there is one."""
     initials = [getattr(owner, "_hparams_initial", {}) for owner in owners]
     for initial in initials:
         if name in initial:

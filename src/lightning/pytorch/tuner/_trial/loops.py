@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class _NoReloads(_Reloader):
+    """Ignores a trial's requests to reload."""
+
     @override
     def request(self, *_: Any, **__: Any) -> None:
         pass
@@ -37,6 +39,8 @@ class _TrialEvaluationLoop(_EvaluationLoop):
 
 
 class _TrialPredictionLoop(_PredictionLoop):
+    """Predicts on the loader that it is given."""
+
     @override
     def setup_data(self) -> None:
         loader = self._combined_loader
@@ -44,6 +48,8 @@ class _TrialPredictionLoop(_PredictionLoop):
 
 
 class _TrialEpochLoop(_TrainingEpochLoop):
+    """Trains without validating or stepping schedulers."""
+
     def __init__(self, trainer: "pl.Trainer") -> None:
         super().__init__(trainer)
         self.val_loop = _TrialEvaluationLoop(
@@ -64,21 +70,25 @@ class _TrialEpochLoop(_TrainingEpochLoop):
 
     @override
     def update_lr_schedulers(self, *_: Any, **__: Any) -> None:
-        """A trial near the end of the run would step a scheduler past its last step."""
+        """Does nothing, since a trial near the end of the run would step a scheduler past its last step."""
 
 
 class _TrialFitLoop(_FitLoop):
-    """One epoch from batch 0, at the real ``current_epoch`` and ``global_step``, then one validation run."""
+    """Runs one epoch from batch 0, at the real ``current_epoch`` and ``global_step``, and validates once."""
 
     def __init__(self, trainer: "pl.Trainer", live: _FitLoop) -> None:
         super().__init__(trainer, max_epochs=live.max_epochs)
         self._reloader = _NoReloads(self)
-        self.epoch_loop = loop = _TrialEpochLoop(trainer)
-        self._data_source, loop.val_loop._data_source = live._data_source, live.epoch_loop.val_loop._data_source
-        epoch, step = live.epoch_progress.current.completed, live.epoch_loop.global_step
+        loop = _TrialEpochLoop(trainer)
+        self.epoch_loop = loop
+        self._data_source = live._data_source
+        loop.val_loop._data_source = live.epoch_loop.val_loop._data_source
+        epoch = live.epoch_progress.current.completed
+        step = live.epoch_loop.global_step
         checkpoint = trainer._checkpoint_connector._loaded_checkpoint
         if trainer.state.fn == TrainerFn.FITTING and "loops" in checkpoint:  # `on_fit_start` precedes their restoring
-            epoch, step = checkpoint.get("epoch", epoch), checkpoint.get("global_step", step)
+            epoch = checkpoint.get("epoch", epoch)
+            step = checkpoint.get("global_step", step)
         self.epoch_progress.increment_by(epoch)
         loop.automatic_optimization.optim_progress.optimizer.step.total.increment_by(step)
         loop.manual_optimization.optim_step_progress.total.increment_by(step)
@@ -87,7 +97,8 @@ class _TrialFitLoop(_FitLoop):
 
     def run_steps(self, steps: Optional[int]) -> None:
         """Runs until ``steps`` optimizer steps are done, or the loader ends."""
-        loop, loader = self.epoch_loop, self._combined_loader
+        loop = self.epoch_loop
+        loader = self._combined_loader
         assert loader is not None
         loop.max_steps = -1 if steps is None else loop.global_step + steps
         self.max_batches = max(loader.limits or [0])

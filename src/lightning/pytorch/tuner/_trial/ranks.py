@@ -20,14 +20,16 @@ from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import SyncBatchNorm, _BatchNorm
+from torch.nn import SyncBatchNorm
 from torchmetrics import Metric
 
 import lightning.pytorch as pl
-from lightning.pytorch.tuner._trial import collectives
-from lightning.pytorch.utilities._ddp_internals import _gradients_as_in_buckets
-from lightning.pytorch.utilities._snapshot.model import _modules
-from lightning.pytorch.utilities._snapshot.snapshot import _swapped
+from lightning.pytorch.utilities import _collective_internals as collectives
+from lightning.pytorch.utilities._ddp_internals import _simulate_bucket_views, _steps_inside_ddp
+from lightning.pytorch.utilities._metric_internals import _without_sync
+from lightning.pytorch.utilities._snapshot.model import _modules_and_metrics
+from lightning.pytorch.utilities._snapshot.snapshot import _override_attributes
+from lightning.pytorch.utilities._torch_internals import _unsynced_batch_norm
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 _REMEDY = "Search on one device, or with DDP and a plain optimizer, or set the batch size yourself."
@@ -35,7 +37,8 @@ _NEEDS_NEWER_TORCH = f"That needs torch 2.6 or later. {_REMEDY}"
 
 
 def _check_strategy(trainer: "pl.Trainer", error: type[Exception]) -> None:
-    strategy, kinds = trainer.strategy, pl.strategies
+    strategy = trainer.strategy
+    kinds = pl.strategies
     is_sharded = isinstance(strategy, (kinds.FSDPStrategy, kinds.ModelParallelStrategy))
     is_ddp = isinstance(strategy, kinds.DDPStrategy) and not isinstance(
         strategy, (kinds.DeepSpeedStrategy, kinds.XLAStrategy)
@@ -52,7 +55,7 @@ def _check_strategy(trainer: "pl.Trainer", error: type[Exception]) -> None:
 def _check_optimizers(trainer: "pl.Trainer", error: type[Exception]) -> None:
     for optimizer in trainer.optimizers if trainer.state.fn == "fit" else ():
         name = type(optimizer).__name__
-        if getattr(optimizer, "_overlap_with_ddp", False):
+        if _steps_inside_ddp(optimizer):
             raise error(
                 f"The batch size finder cannot try a `{name}` that steps inside DDP. Set `overlap_with_ddp=False`."
             )
@@ -65,7 +68,7 @@ def _check_optimizers(trainer: "pl.Trainer", error: type[Exception]) -> None:
 
 @dataclass
 class _Failure:
-    """An exception on its way to the other ranks."""
+    """Carries an exception to the other ranks."""
 
     rank: int
     text: str
@@ -88,39 +91,45 @@ class _Failure:
             if len(error.args) <= 1 and all(isinstance(arg, str) for arg in error.args):
                 error.args = (" ".join([*error.args, note]),)
             if note not in str(error):  # its message is not made from a single argument
-                error, error.__cause__ = RuntimeError(f"{self.text} {note}"), error
+                wrapper = RuntimeError(f"{self.text} {note}")
+                wrapper.__cause__ = error
+                return wrapper
         return error
 
 
 class _Ranks:
-    """The processes that search together, which may be just one."""
+    """Coordinates the processes that search together, which may be just one."""
 
     def __init__(self, trainer: "pl.Trainer") -> None:
-        self._trainer, self._are_several = trainer, trainer._accelerator_connector.is_distributed
+        self._trainer = trainer
+        self._are_several = trainer._accelerator_connector.is_distributed
         if self._are_several:
             _check_strategy(trainer, MisconfigurationException)
             _check_optimizers(trainer, MisconfigurationException)
 
     @contextmanager
     def without_collectives(self) -> Iterator[None]:
-        """A context in which the model runs without waiting for another process."""
+        """Lets the model run without waiting for another process."""
         if not self._are_several:
             yield
             return
-        strategy, model = self._trainer.strategy, self._trainer.lightning_module
+        strategy = self._trainer.strategy
+        model = self._trainer.lightning_module
         with ExitStack() as stack:
             # Lightning's own broadcast has to return something of use on every rank, as for `trainer.log_dir`
             alone: dict[str, Any] = {"broadcast": lambda obj, *_, **__: obj}
             if isinstance(strategy, pl.strategies.DDPStrategy):
                 # DDP's reducer cannot recover from a failed step. It stays alive, so its buckets take their memory
-                stack.enter_context(_gradients_as_in_buckets(strategy.model))
+                stack.enter_context(_simulate_bucket_views(strategy.model))
                 alone.update(_model=model, _model_averager=None)
-            stack.enter_context(_swapped(strategy, **alone))
+            stack.enter_context(_override_attributes(strategy, **alone))
             for module in model.modules():
                 if isinstance(module, SyncBatchNorm):  # its own kernels exist for accelerators only
-                    stack.enter_context(_swapped(module, forward=partial(_BatchNorm.forward, module)))
+                    stack.enter_context(_override_attributes(module, forward=partial(_unsynced_batch_norm, module)))
             is_local = collectives._HAS_LOCAL_COLLECTIVES
-            stack.enter_context(collectives._local_collectives() if is_local else _known_callers_alone(self._trainer))
+            stack.enter_context(
+                collectives._local_collectives() if is_local else _local_lightning_collectives(self._trainer)
+            )
             yield
 
     def vote(self, attempt: Callable[[], Any]) -> list[Any]:
@@ -135,7 +144,8 @@ class _Ranks:
         try:
             vote = attempt()
         except BaseException as error:
-            vote, own_error = _Failure.of(error, self._trainer.global_rank), error
+            vote = _Failure.of(error, self._trainer.global_rank)
+            own_error = error
         votes: list[Any] = [None] * self._trainer.world_size
         torch.distributed.all_gather_object(votes, vote)
         if own_error is not None:
@@ -150,24 +160,23 @@ class _Ranks:
 
 
 @contextmanager
-def _known_callers_alone(trainer: "pl.Trainer") -> Iterator[None]:
-    """Before torch 2.6, only the collectives of Lightning and torchmetrics are made local."""
+def _local_lightning_collectives(trainer: "pl.Trainer") -> Iterator[None]:
+    """Makes the collectives of Lightning and torchmetrics local, for torch before 2.6."""
     alone = {
         "barrier": lambda *_, **__: None,
         "reduce": lambda tensor, *_, **__: tensor,
         "reduce_boolean_decision": lambda decision, *_, **__: decision,
         "all_gather": partial(_gather_copies, trainer.world_size),
     }
-    with _swapped(trainer.strategy, **alone), ExitStack() as stack:
-        for module in _modules(trainer.lightning_module):
-            if isinstance(module, Metric):  # `compute` gathers its states
-                vars(module)["_sync_dist"] = lambda *_, **__: None
-                stack.callback(vars(module).pop, "_sync_dist", None)
+    with _override_attributes(trainer.strategy, **alone), ExitStack() as stack:
+        for module in _modules_and_metrics(trainer.lightning_module):
+            if isinstance(module, Metric):
+                stack.enter_context(_without_sync(module))
         yield
 
 
 def _gather_copies(world_size: int, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-    """Has the shape, and takes the memory, of a real ``all_gather``."""
+    """Returns a tensor with the shape and the memory of a real ``all_gather``."""
     is_subgroup = group is not None and group is not torch.distributed.group.WORLD
     copies = torch.distributed.get_world_size(group) if is_subgroup else world_size
     return torch.stack([tensor if sync_grads else tensor.detach()] * copies)

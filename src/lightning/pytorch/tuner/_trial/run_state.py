@@ -5,9 +5,12 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Everything that trials share with the real run."""
+"""Saves and restores everything that trials share with the real run."""
 
-from contextlib import suppress
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from copy import copy, deepcopy
 from functools import partial
 from itertools import filterfalse
@@ -17,18 +20,31 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import (
+    DeepSpeedStrategy,
+    FSDPStrategy,
+    ModelParallelStrategy,
+    SingleDeviceXLAStrategy,
+    XLAStrategy,
+)
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._snapshot.data import _keep_data
+from lightning.pytorch.utilities._snapshot.generators import _RNGState
 from lightning.pytorch.utilities._snapshot.model import (
     _drop_new_graphs,
     _has_lazy_parameters,
     _keep_forward_state,
     _keep_weights,
-    _modules,
+    _modules_and_metrics,
 )
-from lightning.pytorch.utilities._snapshot.snapshot import _refill, _Snapshot, _swapped
+from lightning.pytorch.utilities._snapshot.snapshot import (
+    _override_attributes,
+    _replace_items,
+    _Snapshot,
+    _use_callbacks,
+)
 from lightning.pytorch.utilities._snapshot.tensor_store import _is_plain, _TensorStore
+from lightning.pytorch.utilities._torch_internals import _has_load_hooks, _state_loaders
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 if TYPE_CHECKING:
@@ -38,7 +54,9 @@ _KNOWN_PACKAGES = ("torch", "torchmetrics", "lightning", "pytorch_lightning")  #
 
 
 class _RunState:
-    """The live loops, their fetchers and their iterators are not in here, because no trial touches them.
+    """Saves the state of the run before a search, and restores it.
+
+    No trial touches the live loops.
 
     Args:
         trainer: A Trainer that is inside a hook.
@@ -48,20 +66,22 @@ class _RunState:
     """
 
     def __init__(self, trainer: "pl.Trainer", store: _TensorStore, with_weights: bool = True) -> None:
-        self._trainer, self._store = trainer, store
-        self._surroundings, self._weights = _Snapshot(self._store), _Snapshot(self._store)
+        self._trainer = trainer
+        self._store = store
+        self._other_state = _Snapshot(self._store)
+        self._weights = _Snapshot(self._store)
         self._loads: list[Callable[[], Any]] = []
-        self._keep_surroundings(with_weights)
+        self._keep_other_state(with_weights)
         if with_weights:
             self._keep_weights()
-            self._ask_for_states()
-            self._surroundings.restore()  # asking a loader for its state may have started it
+            self._keep_custom_states()
+            self._other_state.restore()  # asking a loader for its state may have started it
 
     def restore(self, with_weights: bool) -> None:
         """Puts back what is needed between two trials."""
         if with_weights:
             self._weights.restore()
-        self._surroundings.restore()
+        self._other_state.restore()
 
     def restore_all(self) -> None:
         self.restore(with_weights=True)
@@ -70,11 +90,13 @@ class _RunState:
         if self._loads:  # loading replaces objects that others refer to, and may reset a running loader
             self.restore(with_weights=True)
 
-    def _keep_surroundings(self, with_buffers: bool) -> None:
-        trainer, snapshot = self._trainer, self._surroundings
-        model, datamodule = trainer.lightning_module, trainer.datamodule
+    def _keep_other_state(self, with_buffers: bool) -> None:
+        trainer = self._trainer
+        snapshot = self._other_state
+        model = trainer.lightning_module
+        datamodule = trainer.datamodule
         _keep_forward_state(snapshot, model, with_buffers and not any(map(_has_lazy_parameters, model.modules())))
-        for module in _modules(model):
+        for module in _modules_and_metrics(model):
             snapshot.keep_attribute(module, "training")
         snapshot.keep_attribute(model, "_metric_attributes")
         _drop_new_graphs(snapshot, model)
@@ -91,10 +113,12 @@ class _RunState:
         loaders = [part for loop in loops for part in getattr(loop._combined_loader, "flattened", ())]  # type: ignore[union-attr]
         _keep_data(snapshot, *loaders, are_iterated=True)
         _keep_data(snapshot, *vars(model).values(), *getattr(datamodule, "__dict__", {}).values())
-        snapshot.keep_random_state()
+        snapshot.keep_rng_state()
 
     def _keep_weights(self) -> None:
-        trainer, strategy, model = self._trainer, self._trainer.strategy, self._trainer.lightning_module
+        trainer = self._trainer
+        strategy = self._trainer.strategy
+        model = self._trainer.lightning_module
         schedulers = [config.scheduler for config in strategy.lr_scheduler_configs]
         if any(map(_has_lazy_parameters, model.modules())):  # its buffers come into being with its weights
             _keep_forward_state(self._weights, model)
@@ -105,18 +129,21 @@ class _RunState:
             if isinstance(paged := getattr(getattr(optimizer, "page_mng", None), "paged_tensors", None), list):
                 self._weights.keep_items(paged)
 
-    def _ask_for_states(self) -> None:
+    def _keep_custom_states(self) -> None:
         """Goes through ``state_dict()`` and the checkpoint hooks, wherever the user's code has a part in them."""
-        trainer, model = self._trainer, self._trainer.lightning_module
+        trainer = self._trainer
+        model = self._trainer.lightning_module
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         for owner in (*trainer.optimizers, *schedulers, trainer.precision_plugin):
-            if _loads_in_its_own_way(owner):
+            if _has_custom_loading(owner):
                 self._loads.append(partial(_load, owner.load_state_dict, self._freeze(owner.state_dict())))
-        if is_overridden("on_load_checkpoint", model) or any(map(_loads_in_its_own_way, model.modules())):
+        if is_overridden("on_load_checkpoint", model) or any(map(_has_custom_loading, model.modules())):
             with (
-                _swapped(trainer, callbacks=[]),
-                _swapped(trainer.fit_loop._position, exact=None, was_reloaded=False),  # these would run the samplers on
-                _swapped(trainer.strategy, **_without_gathering(trainer)),
+                _use_callbacks(trainer, []),
+                _override_attributes(
+                    trainer.fit_loop._position, exact=None, was_reloaded=False
+                ),  # these would run the samplers on
+                _override_attributes(trainer.strategy, **_without_gathering(trainer)),
             ):
                 checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
             self._loads.append(partial(_load, self._load_model, self._freeze(checkpoint)))
@@ -144,14 +171,18 @@ class _RunState:
             if isinstance(value, Tensor):
                 if _place(value) is None or _place(value) in places:  # `restore` has put its value back by then
                     return lambda: value
-                handle, like, device = self._store.put(value), value.to("meta"), value.device
+                handle = self._store.put(value)
+                like = value.to("meta")
+                device = value.device
                 return lambda: self._thaw(handle, torch.empty_like(like, device=device))
             if isinstance(value, dict):
-                empty, entries = copy(value), {key: freeze(item) for key, item in value.items()}
+                empty = copy(value)
+                entries = {key: freeze(item) for key, item in value.items()}
                 empty.clear()
-                return lambda: _refill(copy(empty), {key: item() for key, item in entries.items()})
+                return lambda: _replace_items(copy(empty), {key: item() for key, item in entries.items()})
             if type(value) in (list, tuple):
-                items, kind = list(map(freeze, value)), type(value)
+                items = list(map(freeze, value))
+                kind = type(value)
                 return lambda: kind(item() for item in items)
             return partial(_copy, _copy(value))
 
@@ -163,7 +194,7 @@ class _RunState:
 
 
 def _without_gathering(trainer: "pl.Trainer") -> dict[str, Any]:
-    """The snapshot holds the shards, so the checkpoint hooks are shown no state that would have to be gathered."""
+    """Returns overrides with which the strategy gathers no shards, since the snapshot holds those."""
     if isinstance(trainer.strategy, (FSDPStrategy, ModelParallelStrategy)):
         return {"lightning_module_state_dict": dict, "optimizer_state": lambda _: {}}
     return (
@@ -187,9 +218,54 @@ def _copy(value: Any) -> Any:
     return value
 
 
-def _loads_in_its_own_way(owner: Any) -> bool:
-    methods = (getattr(owner, name, None) for name in ("load_state_dict", "_load_from_state_dict"))
-    hooks = (hooks for name, hooks in vars(owner).items() if "load_state_dict_p" in name)  # torch's pre and post hooks
-    packages = ((getattr(method, "__module__", None) or "").split(".")[0] for method in methods if method is not None)
-    has_hooks = any(hooks) and not (isinstance(owner, torch.nn.Module) and _has_lazy_parameters(owner))
+def _has_custom_loading(owner: Any) -> bool:
+    packages = ((getattr(method, "__module__", None) or "").split(".")[0] for method in _state_loaders(owner))
+    has_hooks = _has_load_hooks(owner) and not (isinstance(owner, torch.nn.Module) and _has_lazy_parameters(owner))
     return has_hooks or any(package not in _KNOWN_PACKAGES for package in packages)
+
+
+def _needs_checkpoint(trainer: "pl.Trainer") -> bool:
+    return isinstance(trainer.strategy, (DeepSpeedStrategy, XLAStrategy, SingleDeviceXLAStrategy))
+
+
+@contextmanager
+def _restore_through_checkpoint(trainer: "pl.Trainer") -> Iterator[None]:
+    """Restores weights, optimizers, schedulers and the precision plugin, and neither loops nor callbacks."""
+    strategy = trainer.strategy
+    connector = trainer._checkpoint_connector
+    path = strategy.broadcast(os.path.join(trainer.default_root_dir, f".lr_find_{uuid.uuid4()}.ckpt"))
+    with _use_callbacks(trainer, []):
+        trainer.save_checkpoint(path, weights_only=False)
+    try:
+        yield
+    finally:
+        with _override_attributes(connector):
+            connector.resume_start(path, weights_only=False)  # this process group has just written it
+            connector.restore_model()
+            connector.restore_precision_plugin_state()
+            connector.restore_optimizers_and_schedulers()
+        strategy.barrier()
+        strategy.remove_checkpoint(path)
+
+
+@contextmanager
+def _preserve_device_rng(trainer: "pl.Trainer") -> Iterator[None]:
+    """Keeps trials from advancing the accelerator's RNG.
+
+    cuDNN's RNN dropout has a state of its own, which cannot be read. It advances with each call that has dropout, and
+    is seeded anew after any ``set_state`` on the CUDA generator. So trials must do neither.
+
+    """
+    device = trainer.strategy.root_device
+    generator = torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else None
+    with ExitStack() as stack:
+        if generator is not None and hasattr(generator, "graphsafe_set_state"):  # from torch 2.4. It seeds nothing anew
+            stack.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
+            generator.graphsafe_set_state(generator.clone_state())
+        else:
+            stack.callback(_RNGState(device).restore)
+        for module in trainer.lightning_module.modules() if generator is not None else ():
+            if isinstance(module, torch.nn.RNNBase):
+                stack.callback(setattr, module, "dropout", module.dropout)
+                module.dropout = 0.0
+        yield

@@ -7,7 +7,6 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Runs trials on a Trainer in the middle of its run, and leaves the run as it was."""
 
-import sys
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -22,21 +21,20 @@ from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn, TrainerStatus
 from lightning.pytorch.tuner._trial.data import _TrialLoader
-from lightning.pytorch.tuner._trial.device_randomness import _device_randomness_set_aside
 from lightning.pytorch.tuner._trial.loops import _TrialEvaluationLoop, _TrialFitLoop, _TrialPredictionLoop
-from lightning.pytorch.tuner._trial.run_state import _RunState
-from lightning.pytorch.utilities._ddp_internals import _ddp_put_back
-from lightning.pytorch.utilities._fsdp_internals import _end_failed_step, _fsdp_put_back
-from lightning.pytorch.utilities._snapshot.snapshot import _swapped
+from lightning.pytorch.tuner._trial.run_state import _preserve_device_rng, _RunState
+from lightning.pytorch.utilities._ddp_internals import _preserve_ddp_state
+from lightning.pytorch.utilities._fsdp_internals import _end_failed_step, _preserve_fsdp_state
+from lightning.pytorch.utilities._snapshot.snapshot import _override_attributes, _use_callbacks
 from lightning.pytorch.utilities._snapshot.tensor_store import _OffloadingStore
+from lightning.pytorch.utilities._torch_internals import _discard_compiled_graphs
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
-_MOST_BATCHES_PER_STEP = 32  # where the model decides when to step, and may never do so
-_MORE_COMPILED_GRAPHS = 64  # one for training and one for validation at each size, in the longest search
+_MAX_BATCHES_PER_STEP = 32  # where the model decides when to step, and may never do so
 _INSIDE_A_STEP = {
     *("training_step", "validation_step", "test_step", "predict_step"),
     *("backward", "on_before_backward", "on_after_backward", "on_before_zero_grad", "optimizer_zero_grad"),
@@ -72,10 +70,11 @@ def _check_may_search(trainer: "pl.Trainer") -> None:
 
 
 class _Trial:
-    """The loops and loaders of one trial."""
+    """Holds the loops and loaders of one trial, and runs it."""
 
     def __init__(self, trainer: "pl.Trainer", cleanup: ExitStack) -> None:
-        self._trainer, self._cleanup = trainer, cleanup
+        self._trainer = trainer
+        self._cleanup = cleanup
         assert trainer.state.stage is not None
         self.stage = trainer.state.stage
         self.loop: Any = trainer._active_loop
@@ -83,8 +82,10 @@ class _Trial:
     def load(self, validation: bool = False) -> _TrialLoader:
         """Builds the loader of the stage that is being tuned, or that for validation during ``fit``."""
         loop = self.loop.epoch_loop.val_loop if validation else self.loop
-        stage = self._trainer.state.stage = RunningStage.VALIDATING if validation else self.stage
-        loader = loop._combined_loader = _TrialLoader(self._trainer, loop._data_source, stage)
+        stage = RunningStage.VALIDATING if validation else self.stage
+        self._trainer.state.stage = stage
+        loader = _TrialLoader(self._trainer, loop._data_source, stage)
+        loop._combined_loader = loader
         self._cleanup.callback(loader.close)
         self._cleanup.callback(_drop_batches, loop)
         loader.prepare()
@@ -96,16 +97,16 @@ class _Trial:
         self._cleanup.close()
 
     @property
-    def model_sets_the_pace(self) -> bool:
+    def model_controls_steps(self) -> bool:
         """Whether it decides itself when the optimizer steps, or how many batches a step takes."""
         model = self._trainer.lightning_module
         takes_iterator = is_param_in_hook_signature(model.training_step, "dataloader_iter", explicit=True)
         return self.stage == RunningStage.TRAINING and (takes_iterator or not model.automatic_optimization)
 
     def batches_for(self, steps: int) -> int:
-        """How many batches ``steps`` steps may take."""
+        """Returns how many batches ``steps`` steps may take."""
         window = self._trainer.accumulate_grad_batches if self.stage == RunningStage.TRAINING else 1
-        return steps * window * (_MOST_BATCHES_PER_STEP if self.model_sets_the_pace else 1)
+        return steps * window * (_MAX_BATCHES_PER_STEP if self.model_controls_steps else 1)
 
     def run(self, steps: Optional[int], after_steps: Callable[[], Any] = lambda: None) -> None:
         """Runs the loop until ``steps`` optimizer steps are done, or its loader ends."""
@@ -129,7 +130,7 @@ class _Trial:
 
 
 def _drop_batches(loop: Any) -> None:
-    """Frees them now.
+    """Frees a loop's batches now.
 
     The loops refer to each other, so they themselves last until the garbage collector runs.
 
@@ -142,7 +143,7 @@ def _drop_batches(loop: Any) -> None:
 
 
 class _TrialSession:
-    """A context in which any number of trials can run.
+    """Lets any number of trials run, and restores the run when the context ends.
 
     Args:
         trainer: A Trainer that is inside a hook.
@@ -151,7 +152,8 @@ class _TrialSession:
     """
 
     def __init__(self, trainer: "pl.Trainer", with_weights: bool = True) -> None:
-        self._trainer, self._with_weights = trainer, with_weights
+        self._trainer = trainer
+        self._with_weights = with_weights
         self._exit = ExitStack()
         self._has_run = False
         self._wrapped = cast(torch.nn.Module, trainer.strategy.model)
@@ -161,31 +163,36 @@ class _TrialSession:
         with ExitStack() as stack:
             store = _OffloadingStore(trainer.strategy.root_device, trainer.default_root_dir, trainer.num_devices)
             stack.callback(store.close)
-            stack.enter_context(_validation_clock_stopped(trainer))
-            stack.enter_context(_ddp_put_back(trainer))
-            stack.enter_context(_fsdp_put_back(self._wrapped, store))
+            stack.enter_context(_pause_validation_clock(trainer))
+            stack.enter_context(_preserve_ddp_state(trainer))
+            stack.enter_context(_preserve_fsdp_state(self._wrapped, store))
             self._state = _RunState(trainer, store, self._with_weights)
             stack.callback(self._state.restore_all)
             stack.callback(_end_failed_step, self._wrapped)
-            stack.enter_context(_device_randomness_set_aside(trainer))
-            stack.enter_context(_each_warning_once())
-            stack.enter_context(_compiled_graphs_discarded())
+            stack.enter_context(_preserve_device_rng(trainer))
+            stack.enter_context(_deduplicate_warnings())
+            stack.enter_context(_discard_compiled_graphs())
             self._exit = stack.pop_all()
         return self
 
     def __exit__(self, *exception: Any) -> None:
         self._exit.__exit__(*exception)
 
-    def clean_up_after_a_failure(self, is_state_spoiled: bool) -> None:
-        """``is_state_spoiled`` says that the step failed while the optimizer was making its state."""
+    def clean_up_after_a_failure(self, has_partial_state: bool) -> None:
+        """Resets what a step that ran out of memory has left.
+
+        ``has_partial_state`` says that the step failed while the optimizer was making its state.
+
+        """
         _end_failed_step(self._wrapped)
-        if is_state_spoiled:
+        if has_partial_state:
             self._state.restore(with_weights=True)
 
     @contextmanager
     def trial(self, callbacks: Sequence["pl.Callback"] = ()) -> Iterator[_Trial]:
-        """The one place where attributes of the Trainer are swapped."""
-        trainer, model = self._trainer, self._trainer.lightning_module
+        """Gives the Trainer throw-away loops, loggers and callbacks for one trial."""
+        trainer = self._trainer
+        model = self._trainer.lightning_module
         assert trainer.state.fn is not None
         with ExitStack() as stack:
             if self._has_run:
@@ -198,18 +205,18 @@ class _TrialSession:
                 "_tuning": True,
                 "state": replace(trainer.state, stage=_STAGES[trainer.state.fn]),
                 "should_stop": False,
-                "callbacks": list(callbacks),
                 "_loggers": [DummyLogger()] if trainer.loggers else [],
                 "_logger_connector": _LoggerConnector(trainer),
                 "_micro_batches": trainer._micro_batches and trainer._micro_batches.for_a_trial(),
                 "profiler": PassThroughProfiler(),
-                **_throw_away_loops(trainer),
+                **_trial_loops(trainer),
             }
-            stack.enter_context(_swapped(trainer, **swaps))
+            stack.enter_context(_override_attributes(trainer, **swaps))
+            stack.enter_context(_use_callbacks(trainer, callbacks))
             yield _Trial(trainer, stack.enter_context(ExitStack()))
 
 
-def _throw_away_loops(trainer: "pl.Trainer") -> dict[str, Any]:
+def _trial_loops(trainer: "pl.Trainer") -> dict[str, Any]:
     fn = trainer.state.fn
     assert fn is not None
     if fn == TrainerFn.FITTING:
@@ -226,7 +233,7 @@ def _throw_away_loops(trainer: "pl.Trainer") -> dict[str, Any]:
 
 
 @contextmanager
-def _validation_clock_stopped(trainer: "pl.Trainer") -> Iterator[None]:
+def _pause_validation_clock(trainer: "pl.Trainer") -> Iterator[None]:
     start = time.monotonic()
     try:
         yield
@@ -236,8 +243,9 @@ def _validation_clock_stopped(trainer: "pl.Trainer") -> Iterator[None]:
 
 
 @contextmanager
-def _each_warning_once() -> Iterator[None]:
-    show, shown = warnings.showwarning, set()
+def _deduplicate_warnings() -> Iterator[None]:
+    show = warnings.showwarning
+    shown = set()
 
     def show_once(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
         if (category, str(message)) not in shown:
@@ -249,24 +257,3 @@ def _each_warning_once() -> Iterator[None]:
         yield
     finally:
         warnings.showwarning = show
-
-
-@contextmanager
-def _compiled_graphs_discarded() -> Iterator[None]:
-    """Each trial compiles for its own size, as training will.
-
-    Kept, those graphs would use up the recompilations.
-
-    """
-    dynamo = sys.modules.get("torch._dynamo")
-    if dynamo is None:
-        yield
-        return
-    graphs = dynamo.utils.counters["stats"]["unique_graphs"]
-    try:
-        limit = dynamo.config.cache_size_limit + _MORE_COMPILED_GRAPHS
-        with dynamo.config.patch(cache_size_limit=limit, automatic_dynamic_shapes=False):
-            yield
-    finally:
-        if dynamo.utils.counters["stats"]["unique_graphs"] != graphs:
-            dynamo.reset()

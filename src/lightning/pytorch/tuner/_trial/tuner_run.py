@@ -14,6 +14,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Callable
 
 from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
+from lightning.pytorch.utilities._snapshot.snapshot import _use_callbacks
+from lightning.pytorch.utilities._torch_internals import _uncompiled
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -31,20 +33,21 @@ def _run_finder(
         finder._early_exit = False
         search(trainer, trainer.lightning_module)
         return
-    module = trainer.lightning_module if model is None else getattr(model, "_orig_mod", model)  # `torch.compile`'s
-    with _trainer_put_back(trainer, module):
-        trainer.callbacks = [finder, *trainer.callbacks]
-        with _ctrl_c_passed_on():
+    module = trainer.lightning_module if model is None else _uncompiled(model)
+    with _preserve_trainer_state(trainer, module), _use_callbacks(trainer, [finder, *trainer.callbacks]):
+        with _reraise_keyboard_interrupt():
             start()
         if hasattr(trainer.strategy, "_tuned_model"):
             trainer.strategy._tuned_model = trainer.strategy.model
 
 
 @contextmanager
-def _trainer_put_back(trainer: "pl.Trainer", model: "pl.LightningModule") -> Iterator[None]:
-    strategy, checkpoints, logs = trainer.strategy, trainer._checkpoint_connector, trainer._logger_connector
+def _preserve_trainer_state(trainer: "pl.Trainer", model: "pl.LightningModule") -> Iterator[None]:
+    strategy = trainer.strategy
+    checkpoints = trainer._checkpoint_connector
+    logs = trainer._logger_connector
     kept: list[tuple[Any, tuple[str, ...]]] = [
-        (trainer, ("callbacks", "should_stop")),
+        (trainer, ("should_stop",)),
         (checkpoints, ("_ckpt_path", "_user_managed", "_loaded_checkpoint")),
         (logs, ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")),
         *((module, ("training",)) for module in model.modules()),
@@ -54,20 +57,20 @@ def _trainer_put_back(trainer: "pl.Trainer", model: "pl.LightningModule") -> Ite
     if hasattr(strategy.launcher, "_already_fit"):  # a spawning strategy may fit only once, and this is not that once
         kept.append((strategy.launcher, ("_already_fit",)))
     values = [(owner, name, getattr(owner, name)) for owner, names in kept for name in names]
-    random_state = _collect_rng_states(include_cuda=False)
+    rng_state = _collect_rng_states(include_cuda=False)
     try:
         yield
     finally:
-        _set_rng_states(random_state)
+        _set_rng_states(rng_state)
         for owner, name, value in values:
             setattr(owner, name, value)
 
 
 @contextmanager
-def _ctrl_c_passed_on() -> Iterator[None]:
-    """The Trainer answers Ctrl-C by exiting, and ignores the key from then on.
+def _reraise_keyboard_interrupt() -> Iterator[None]:
+    """Raises Ctrl-C as ``KeyboardInterrupt``, and keeps its handler.
 
-    A search is no reason for either.
+    The Trainer would exit, and ignore the key from then on.
 
     """
     handler = signal.getsignal(signal.SIGINT)

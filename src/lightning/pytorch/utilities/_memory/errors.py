@@ -67,7 +67,7 @@ _AMBIGUOUS = (
 
 
 def _causes(exception: BaseException) -> Iterator[BaseException]:
-    """``exception`` and those that it wraps.
+    """Yields ``exception`` and those that it wraps.
 
     One that was merely being handled when it was raised does not count.
 
@@ -98,7 +98,7 @@ def _is_out_of_memory(exception: BaseException) -> bool:
 
 
 def _may_be_out_of_memory(exception: BaseException) -> bool:
-    """Whether the error means a lack of memory, provided that the same work succeeds on less data."""
+    """Returns whether the error means a lack of memory, provided that less data then succeeds."""
     return any(text in _message(cause) for cause in _causes(exception) for text in _AMBIGUOUS)
 
 

@@ -22,7 +22,7 @@ _SHARE_OF_SYSTEM = 0.85  # of the host's free memory. The rest is left for error
 
 @dataclass(frozen=True)
 class _Reading:
-    """In bytes."""
+    """Holds one reading of memory, in bytes."""
 
     in_use: int
     peak: int
@@ -48,7 +48,7 @@ class _Gauge:
         pass
 
     def peak(self) -> int:
-        """The peak since `reset_peak`.
+        """Returns the peak since `reset_peak`.
 
         Cheap enough to be asked after each operation.
 
@@ -56,7 +56,7 @@ class _Gauge:
         return 0
 
     def held(self) -> int:
-        """What is in use or cached.
+        """Returns what is in use or cached.
 
         Only the difference between two of these has a meaning.
 
@@ -68,10 +68,11 @@ class _Gauge:
 
 
 class _AllocatorGauge(_Gauge):
-    """CUDA, ROCm and XPU."""
+    """Reads the caching allocator of CUDA, ROCm or XPU."""
 
     def __init__(self, api: Any, device: torch.device) -> None:
-        self._api, self._device = api, device
+        self._api = api
+        self._device = device
         try:
             api.max_memory_allocated(device), api.mem_get_info(device)
             self._has_statistics = True
@@ -81,12 +82,13 @@ class _AllocatorGauge(_Gauge):
         # these drivers go on in host memory when the device's is full
         is_windows = sys.platform == "win32" or "microsoft" in platform.release().lower()
         self._spills = is_windows or bool(getattr(properties, "is_integrated", False))
-        self._budget = self._present_budget()
+        self._budget = self._current_budget()
 
-    def _present_budget(self) -> int:
+    def _current_budget(self) -> int:
         if not self._has_statistics:
             return 0
-        api, device = self._api, self._device
+        api = self._api
+        device = self._device
         free, total = api.mem_get_info(device)  # `free` leaves out what other processes hold
         budget = api.memory_reserved(device) + free
         if hasattr(api, "get_per_process_memory_fraction"):
@@ -119,14 +121,14 @@ class _AllocatorGauge(_Gauge):
         if not self._has_statistics:
             return None
         # what has spilled counts as reserved, so there the budget cannot grow beyond what it was
-        budget = min(self._budget, self._present_budget()) if self._spills else self._present_budget()
+        budget = min(self._budget, self._current_budget()) if self._spills else self._current_budget()
         return _Reading(self._api.memory_allocated(self._device), self.peak(), budget, self._spills)
 
 
 class _MPSGauge(_Gauge):
-    """MPS keeps no peak.
+    """Reads MPS, which keeps no peak.
 
-    What the driver holds stands for it, since freed blocks stay cached.
+    What the driver holds stands in for it, since freed blocks stay cached.
 
     """
 
@@ -150,16 +152,17 @@ class _MPSGauge(_Gauge):
 
 
 class _HostGauge(_Gauge):
-    """The CPU, on Linux.
+    """Reads the host's memory, on Linux.
 
     It counts what the nearer limit counts: mapped bytes for an rlimit, and else resident ones.
 
     """
 
     def __init__(self, processes: int) -> None:
-        self._processes, status = processes, host._process_status()
+        self._processes = processes
+        status = host._process_status()
         self._limit: Optional[int]
-        self._counter, self._limit = host._binding_rlimit() or ("VmRSS", None)
+        self._counter, self._limit = host._nearest_rlimit() or ("VmRSS", None)
         self._offset = status["VmRSS"] - status[self._counter]  # makes the figures read like resident memory
         self._highest_mapping = status["VmPeak"]
 

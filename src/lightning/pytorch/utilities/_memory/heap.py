@@ -24,7 +24,8 @@ import torch
 from lightning.pytorch.utilities._memory import host
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _INITIAL_THRESHOLD = 2**17  # bytes: glibc's own, for both. Setting them stops them from rising
 
 
@@ -38,20 +39,24 @@ def _trim() -> None:
         libc.malloc_trim(0)
 
 
-def _keep_tensors_out_of_the_heap(device: torch.device) -> None:
-    """Lasts for the process, because training has to allocate as the trials did."""
+def _limit_heap_growth(device: torch.device) -> None:
+    """Makes glibc map large blocks, so that freeing a tensor returns its memory.
+
+    It lasts for the process, because training has to allocate as the trials did.
+
+    """
     is_chosen = "MALLOC_MMAP_THRESHOLD_" in os.environ or "mmap_threshold" in os.environ.get("GLIBC_TUNABLES", "")
-    if device.type != "cpu" or is_chosen or host._binding_rlimit() is None or (libc := _glibc()) is None:
+    if device.type != "cpu" or is_chosen or host._nearest_rlimit() is None or (libc := _glibc()) is None:
         return
     libc.mallopt(_M_MMAP_THRESHOLD, _INITIAL_THRESHOLD)
     # spare room at the heap's top would let in a tensor that is just too large to be mapped
     libc.mallopt(_M_TRIM_THRESHOLD, _INITIAL_THRESHOLD)
     libc.malloc_trim(0)
-    _say_so_once()
+    _log_once()
 
 
 @cache
-def _say_so_once() -> None:
+def _log_once() -> None:
     rank_zero_info(
         "This process has a memory rlimit, so freed tensors now go back to the system, which can slow training."
         " Set `MALLOC_MMAP_THRESHOLD_` in the environment to choose otherwise."

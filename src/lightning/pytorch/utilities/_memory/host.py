@@ -53,8 +53,8 @@ def _reset_peak() -> bool:
     return False
 
 
-def _binding_rlimit() -> Optional[tuple[str, int]]:
-    """The field of `_process_status` that an rlimit bounds and that limit, if it comes before the system's own."""
+def _nearest_rlimit() -> Optional[tuple[str, int]]:
+    """Returns the status field that an rlimit bounds and that limit, if it comes before the system's own."""
     status = _process_status()
     if not {"VmSize", "VmData"} <= status.keys():
         return None
@@ -74,9 +74,11 @@ def _cgroup_headrooms() -> Iterator[int]:
         return
     for _, controllers, path in entries:
         if not controllers:
-            root, names = _CGROUP, ("memory.max", "memory.current", "")
+            root = _CGROUP
+            names = ("memory.max", "memory.current", "")
         elif "memory" in controllers.split(","):
-            root, names = _CGROUP / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+            root = _CGROUP / "memory"
+            names = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
         else:
             continue
         own = Path(path.lstrip("/"))
@@ -88,6 +90,6 @@ def _cgroup_headrooms() -> Iterator[int]:
 
 
 def _system_headroom() -> Optional[int]:
-    """How much more can be used before the kernel kills a process."""
+    """Returns how much more can be used before the kernel kills a process."""
     available = _table(_PROC / "meminfo").get("MemAvailable")
     return min([*_cgroup_headrooms(), *([] if available is None else [available])], default=None)

@@ -27,12 +27,12 @@ from lightning.pytorch.utilities._plain_data import _is_numpy
 from lightning.pytorch.utilities._snapshot.generators import _is_generator
 from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
 
-_MOVING = (DataLoader, Sampler, IterableDataset, _DatasetSamplerWrapper)
-_MOVING_ATTRIBUTES = ("sampler", "batch_sampler", "loader", "_sampler")
+_ITERATED_TYPES = (DataLoader, Sampler, IterableDataset, _DatasetSamplerWrapper)
+_ITERATED_ATTRIBUTES = ("sampler", "batch_sampler", "loader", "_sampler")
 _NOT_SEARCHED = ("_iterator", "next_iter_state")  # the run's own iterator, which no one else gets, and saved data
-_MOST_COPIED_ITEMS = 1_000_000  # a longer list is taken for data, which does not change
-_MOST_SEARCHED_ITEMS = 64  # a longer list is not searched for more loaders and generators
-_MOST_PLAIN_OBJECTS = 4  # in a row. That reaches the generator of a transform in a pipeline in a pipeline
+_MAX_COPIED_ITEMS = 1_000_000  # a longer list is taken for data, which does not change
+_MAX_SEARCHED_ITEMS = 64  # a longer list is not searched for more loaders and generators
+_MAX_PLAIN_OBJECTS = 4  # in a row. That reaches the generator of a transform in a pipeline in a pipeline
 
 
 def _keep_data(snapshot: _Snapshot, *roots: Any, are_iterated: bool = False, with_datasets: bool = True) -> None:
@@ -41,7 +41,7 @@ def _keep_data(snapshot: _Snapshot, *roots: Any, are_iterated: bool = False, wit
     ``are_iterated`` says that each is a loader.
 
     """
-    for value in _Walk(with_datasets).over(roots, are_iterated):
+    for value in _DataWalker(with_datasets).over(roots, are_iterated):
         if _is_numpy(value):
             snapshot.on_restore(partial(value.__setitem__, ..., value.copy()))
         elif _is_generator(value) or isinstance(value, Tensor):
@@ -51,11 +51,11 @@ def _keep_data(snapshot: _Snapshot, *roots: Any, are_iterated: bool = False, wit
 
 
 def _generators_of(*roots: Any) -> list[Any]:
-    """The random generators that ``roots`` hold, in an order that is the same for objects built alike."""
-    return list(filter(_is_generator, _Walk(with_datasets=True).over(roots, are_iterated=False)))
+    """Returns the random generators that ``roots`` hold, in the same order for objects that are built alike."""
+    return list(filter(_is_generator, _DataWalker(with_datasets=True).over(roots, are_iterated=False)))
 
 
-class _Walk:
+class _DataWalker:
     """Yields generators, and the containers in which a loader, sampler or stream keeps its position."""
 
     def __init__(self, with_datasets: bool) -> None:
@@ -64,33 +64,33 @@ class _Walk:
 
     def over(self, roots: Any, are_iterated: bool) -> Iterator[Any]:
         for root in roots:
-            yield from self._visit(root, is_moving=are_iterated, is_owned=False, depth=0)
+            yield from self._visit(root, is_iterated=are_iterated, is_owned=False, depth=0)
 
-    def _visit(self, value: Any, is_moving: bool, is_owned: bool, depth: int) -> Iterator[Any]:
+    def _visit(self, value: Any, is_iterated: bool, is_owned: bool, depth: int) -> Iterator[Any]:
         if id(value) in self._seen or isinstance(value, (pl.Trainer, pl.LightningModule, pl.LightningDataModule)):
             return
         self._seen[id(value)] = value
         if _is_generator(value):
             yield value
         elif isinstance(value, (list, tuple, dict, deque, set)):
-            if is_owned and type(value) in (list, dict, deque, set) and len(value) <= _MOST_COPIED_ITEMS:
+            if is_owned and type(value) in (list, dict, deque, set) and len(value) <= _MAX_COPIED_ITEMS:
                 yield value
             is_sampler = inspect.isfunction(type(value).__iter__)  # iterating would run the user's code
-            if len(value) <= _MOST_SEARCHED_ITEMS and not is_sampler:
+            if len(value) <= _MAX_SEARCHED_ITEMS and not is_sampler:
                 for item in list(value.values() if isinstance(value, dict) else value):
                     yield from self._visit(item, False, is_owned, depth)
         elif (attributes := _attributes(value)) is not None:
-            is_moving = is_moving or isinstance(value, _MOVING) or _has_position(value)
+            is_iterated = is_iterated or isinstance(value, _ITERATED_TYPES) or _has_position(value)
             if isinstance(value, Dataset) and not (self._with_datasets or isinstance(value, _DatasetSamplerWrapper)):
                 return
-            depth = 0 if is_moving or isinstance(value, Dataset) else depth + (not isinstance(value, Module))
-            if is_moving and attributes is getattr(value, "__dict__", None):
+            depth = 0 if is_iterated or isinstance(value, Dataset) else depth + (not isinstance(value, Module))
+            if is_iterated and attributes is getattr(value, "__dict__", None):
                 yield attributes
-            for name, item in list(attributes.items()) if depth <= _MOST_PLAIN_OBJECTS else ():
-                if is_moving and not isinstance(value, (Dataset, DataLoader)) and _may_be_an_order(name, item):
+            for name, item in list(attributes.items()) if depth <= _MAX_PLAIN_OBJECTS else ():
+                if is_iterated and not isinstance(value, (Dataset, DataLoader)) and _may_be_an_order(name, item):
                     yield item
                 elif name not in _NOT_SEARCHED and not name.startswith("__pl_"):
-                    yield from self._visit(item, is_moving and name in _MOVING_ATTRIBUTES, is_moving, depth)
+                    yield from self._visit(item, is_iterated and name in _ITERATED_ATTRIBUTES, is_iterated, depth)
 
 
 def _may_be_an_order(name: str, value: Any) -> bool:
@@ -107,7 +107,7 @@ def _has_position(value: Any) -> bool:
 
 
 def _attributes(value: Any) -> Optional[dict[str, Any]]:
-    """What an object holds.
+    """Returns an object's attributes.
 
     A transform or a ``collate_fn`` may also be a function with values bound to it.
 

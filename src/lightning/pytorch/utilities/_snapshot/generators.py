@@ -31,11 +31,7 @@ def _generator_state(generator: Any) -> Any:
 
 
 def _plain_state(state: Any) -> Any:
-    """For a checkpoint.
-
-    NumPy takes lists in place of its arrays.
-
-    """
+    """Converts NumPy's arrays in a generator state to lists, which NumPy accepts and a checkpoint can hold."""
     if isinstance(state, dict):
         return {key: _plain_state(value) for key, value in state.items()}
     return state.tolist() if type(state).__module__ == "numpy" else state
@@ -80,8 +76,8 @@ def _device_arguments(device: Any) -> tuple[Any, ...]:
     return () if device.type == "mps" else (device,)  # there is one such device, which torch 2.1 takes no argument for
 
 
-class _RandomState:
-    """The global generators.
+class _RNGState:
+    """Saves the state of the global generators.
 
     Of the accelerators it reads the given device only, which starts no other.
 

@@ -7,15 +7,19 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """What training changes in a model that its ``state_dict()`` does not hold."""
 
-from typing import Optional
+from typing import Any, Optional
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torchmetrics import Metric
 
+from lightning.pytorch.utilities._metric_internals import _metric_states
 from lightning.pytorch.utilities._plain_data import _fingerprint
+from lightning.pytorch.utilities._torch_internals import _buffer_dict, _non_persistent_names, _tensor_version
 
 _SMALL_BYTES = 2**16  # a buffer of up to this size is saved also if it has not changed, since it may be random
 
@@ -29,7 +33,7 @@ def _non_persistent_buffers(model: Module) -> dict[str, Tensor]:
         f"{prefix}.{name}".lstrip("."): buffer
         for prefix, module in model.named_modules()
         for name, buffer in module.named_buffers(recurse=False)
-        if name in module._non_persistent_buffers_set and not is_lazy(buffer)
+        if name in _non_persistent_names(module) and not is_lazy(buffer)
     }
 
 
@@ -48,7 +52,11 @@ class _InitialModel:
         self._fingerprints = {name: _fingerprint(_local(buffer)) for name, buffer in large.items()}
 
     def changed_training(self, modes: dict[str, bool]) -> dict[str, bool]:
-        """``modes`` overrides those of the modules, while a validation run has them in eval mode."""
+        """Returns the modes of the modules whose mode has changed.
+
+        ``modes`` overrides those of the modules, while a validation run has them in eval mode.
+
+        """
         present = {name: modes.get(name, module.training) for name, module in self._model.named_modules()}
         return {name: mode for name, mode in present.items() if mode != self._training.get(name)}
 
@@ -90,33 +98,47 @@ def _load_buffers(model: Module, buffers: dict[str, Tensor], device: torch.devic
             if _fingerprint(_local(present)) != _fingerprint(value):  # an expanded tensor cannot be written to
                 _local(present).data.copy_(value)
         else:  # a cache that the step has built or grown
-            is_persistent = name in module._buffers and name not in module._non_persistent_buffers_set
+            is_persistent = name in _buffer_dict(module) and name not in _non_persistent_names(module)
             vars(module).pop(name, None)
             module.register_buffer(name, value.to(getattr(present, "device", device)), persistent=is_persistent)
 
 
-def _mark_gradients_as_spent(optimizer: Optimizer, *_: object) -> None:
-    """An optimizer's post-step hook.
+def _clone_tensors(value: Any) -> Any:
+    return apply_to_collection(value, Tensor, lambda tensor: tensor.detach().clone())
 
-    Each later write to a gradient raises its version.
+
+def _copy_metric_states(metric: Metric) -> dict[str, Any]:
+    """Copies a metric's states, but not the items of its lists, which can be many and are never changed."""
+    states = _metric_states(metric, with_bookkeeping=True)
+    return {name: list(value) if isinstance(value, list) else _clone_tensors(value) for name, value in states.items()}
+
+
+def _mark_gradients_as_applied(optimizer: Optimizer, *_: object) -> None:
+    """Marks the gradients that an optimizer has just stepped on, as its post-step hook.
+
+    A later write to a gradient raises its version, and so removes the mark.
 
     """
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if parameter.grad is not None:
-                parameter.grad._spent_version = parameter.grad._version
+                parameter.grad._applied_version = _tensor_version(parameter.grad)
+
+
+def _is_applied(gradient: Tensor) -> bool:
+    return getattr(gradient, "_applied_version", None) == _tensor_version(gradient)
 
 
 def _gradient_versions(model: Module) -> list[tuple[int, int]]:
     gradients = (parameter.grad for parameter in model.parameters())
-    return [(id(gradient), gradient._version) for gradient in gradients if gradient is not None]
+    return [(id(gradient), _tensor_version(gradient)) for gradient in gradients if gradient is not None]
 
 
-def _unspent_gradients(model: Module) -> dict[str, Tensor]:
+def _pending_gradients(model: Module) -> dict[str, Tensor]:
     return {
         name: _local(gradient).to("cpu", copy=True)
         for name, parameter in model.named_parameters()
-        if (gradient := parameter.grad) is not None and getattr(gradient, "_spent_version", None) != gradient._version
+        if (gradient := parameter.grad) is not None and not _is_applied(gradient)
     }
 
 

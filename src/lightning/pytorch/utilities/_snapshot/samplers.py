@@ -30,11 +30,11 @@ from lightning.pytorch.utilities._snapshot.generators import (
     _plain_state,
     _set_generator_state,
 )
-from lightning.pytorch.utilities._snapshot.snapshot import _refill
+from lightning.pytorch.utilities._snapshot.snapshot import _replace_items
 
 _STATELESS = (BatchSampler, SequentialSampler, RandomSampler, DistributedSampler, DistributedSamplerWrapper)
-_MOST_NESTED = 3  # objects, from the batch sampler on
-_MOST_CONSTANT_ITEMS = 100_000  # a longer attribute that has not changed is compared, and not saved
+_MAX_NESTED = 3  # objects, from the batch sampler on
+_MAX_CONSTANT_ITEMS = 100_000  # a longer attribute that has not changed is compared, and not saved
 
 
 @dataclass
@@ -50,7 +50,7 @@ class _SamplerState:
     state_dict: Any = None
 
 
-def _owners(value: Any, depth: int = _MOST_NESTED) -> Iterator[Any]:
+def _owners(value: Any, depth: int = _MAX_NESTED) -> Iterator[Any]:
     """Yields the objects in which a sampler may keep state."""
     if type(value) in _STATELESS or _is_torchdata(value, "BatchSampler") or _is_torchdata(value, "RandomSampler"):
         inner = _inner_sampler(value)
@@ -58,7 +58,7 @@ def _owners(value: Any, depth: int = _MOST_NESTED) -> Iterator[Any]:
         return
     is_foreign = isinstance(value, (Dataset, DataLoader, Module, pl.Trainer, pl.LightningDataModule, pl.Callback))
     is_code = callable(value) or inspect.ismodule(value) or _is_generator(value)
-    is_data = depth < _MOST_NESTED and hasattr(type(value), "__getitem__")
+    is_data = depth < _MAX_NESTED and hasattr(type(value), "__getitem__")
     if not depth or is_foreign or is_code or is_data or not hasattr(value, "__dict__"):
         return
     yield value
@@ -72,16 +72,16 @@ def _attributes(owner: Any) -> dict[str, Any]:
 
 
 def _is_setting(owner: Any, name: str, value: Any) -> bool:
-    """A resumed run keeps its own settings.
+    """Returns whether an attribute is a setting, which a resumed run takes from its own program.
 
-    A seed is none, because programs draw it at random.
+    A seed is not one, because programs draw it at random.
 
     """
     constructors = (vars(kind).get("__init__") for kind in type(owner).__mro__)
     arguments = {
         name for init in filter(inspect.isfunction, constructors) for name in inspect.signature(init).parameters
     }
-    is_long = (sized_len(value) or 0) > _MOST_CONSTANT_ITEMS if getattr(value, "ndim", 1) else False
+    is_long = (sized_len(value) or 0) > _MAX_CONSTANT_ITEMS if getattr(value, "ndim", 1) else False
     return is_long or (name.lstrip("_") in arguments and "seed" not in name)
 
 
@@ -163,7 +163,7 @@ def _assign(owner: Any, name: str, value: Any) -> None:
     present = vars(owner).get(name)
     is_array = isinstance(present, Tensor) or (_is_numpy(present) and present.ndim and present.flags.writeable)
     if isinstance(present, (list, dict, set, deque)) and isinstance(present, type(value)):
-        _refill(present, value)
+        _replace_items(present, value)
     elif is_array and (present.shape, present.dtype) == (getattr(value, "shape", None), getattr(value, "dtype", None)):
         (present.data if isinstance(present, Tensor) else present)[...] = value
     else:

@@ -9,10 +9,10 @@
 
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
-from typing import Any, Callable, Optional
+from typing import TYPE_CHECKING, Any, Callable, Optional
 
 import torch
 from torch import Tensor
@@ -23,16 +23,20 @@ from torch.optim.lr_scheduler import LRScheduler
 from lightning.pytorch.utilities._snapshot.generators import (
     _generator_state,
     _is_generator,
-    _RandomState,
+    _RNGState,
     _set_generator_state,
 )
 from lightning.pytorch.utilities._snapshot.tensor_store import _SavedTensor, _TensorStore
+from lightning.pytorch.utilities._torch_internals import _dtensor_builder, _local_shard
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 _Restore = Callable[[], Any]  # puts a value back, and returns it
 
 
 class _Snapshot:
-    """Every object stays the one that it was, so references from outside, such as tied weights, stay right.
+    """Saves values and restores them in place, so that references from outside, such as tied weights, stay right.
 
     The ``keep`` methods add to the record, and `restore` plays it back in the same order.
 
@@ -65,10 +69,10 @@ class _Snapshot:
     def keep_items(self, container: Any) -> None:
         """Keeps which items a list, dict, deque or set holds, and not their values."""
         items = copy(container)
-        self._steps.append(lambda: _refill(container, items))
+        self._steps.append(lambda: _replace_items(container, items))
 
-    def keep_random_state(self, device: Optional[torch.device] = None) -> None:
-        self._steps.append(_RandomState(device).restore)
+    def keep_rng_state(self, device: Optional[torch.device] = None) -> None:
+        self._steps.append(_RNGState(device).restore)
 
     def on_restore(self, step: Callable[[], Any]) -> None:
         self._steps.append(step)
@@ -84,20 +88,20 @@ class _Snapshot:
 
     def _save_new(self, value: Any) -> _Restore:
         if isinstance(value, Tensor) and is_lazy(value):
-            return _save_unshaped(value)
-        if isinstance(value, Tensor) and hasattr(value, "_local_tensor"):
+            return _save_lazy(value)
+        if isinstance(value, Tensor) and _local_shard(value) is not None:
             return self._save_shard(value)
         if isinstance(value, Tensor) and not value.is_meta:
             self._tensors.append(_SavedTensor(value, self._store))
             return self._tensors[-1].restore
         if isinstance(value, dict):
             entries = [(key, self._save(item)) for key, item in value.items()]
-            return lambda: _refill(value, {key: item() for key, item in entries})
+            return lambda: _replace_items(value, {key: item() for key, item in entries})
         if isinstance(value, (list, deque)) or type(value) is tuple:
             items = [self._save(item) for item in value]
             if type(value) is tuple:
                 return lambda: tuple(item() for item in items)
-            return lambda: _refill(value, [item() for item in items])
+            return lambda: _replace_items(value, [item() for item in items])
         if _is_generator(value):
             state = _generator_state(value)
             return lambda: _set_generator_state(value, state)
@@ -106,50 +110,55 @@ class _Snapshot:
         return lambda: value
 
     def _save_shard(self, tensor: Any) -> _Restore:
-        """Of a DTensor, only this rank's part is kept."""
-        reference, kind, spec = _reference(tensor), type(tensor), tensor._spec
-        shard = self._save(tensor._local_tensor)
+        """Saves this rank's part of a DTensor."""
+        reference = _reference(tensor)
+        build = _dtensor_builder(tensor)
+        shard = self._save(_local_shard(tensor))
 
         def restore() -> Tensor:
             nonlocal reference
-            local, found = shard(), reference()
+            local = shard()
+            found = reference()
             if found is None:
-                reference = weakref.ref(found := kind(local, spec, requires_grad=False))
+                found = build(local)
+                reference = weakref.ref(found)
             return found
 
         return restore
 
 
 def _reference(value: Any) -> Callable[[], Any]:
-    """A tensor that a trial drops has to free its memory.
+    """Returns a weak reference to a tensor, so that one which a trial drops frees its memory.
 
-    But torch cannot move a weakly held sharded parameter.
+    Other values are held strongly, and so is a sharded parameter, which torch cannot move while it is weakly held.
 
     """
-    is_sharded_parameter = isinstance(value, torch.nn.Parameter) and hasattr(value, "_local_tensor")
+    is_sharded_parameter = isinstance(value, torch.nn.Parameter) and _local_shard(value) is not None
     return weakref.ref(value) if isinstance(value, Tensor) and not is_sharded_parameter else lambda: value
 
 
-def _refill(container: Any, items: Any) -> Any:
+def _replace_items(container: Any, items: Any) -> Any:
     container.clear()
     (container.update if isinstance(container, (dict, set)) else container.extend)(items)
     return container
 
 
-def _save_unshaped(tensor: Tensor) -> _Restore:
-    kind, placeholder = type(tensor), tensor.data
+def _save_lazy(tensor: Tensor) -> _Restore:
+    kind = type(tensor)
+    placeholder = tensor.data
 
     def restore() -> Tensor:
         if not is_lazy(tensor):
             tensor.grad = None
-            tensor.data, tensor.__class__ = placeholder, kind
+            tensor.data = placeholder
+            tensor.__class__ = kind
         return tensor
 
     return restore
 
 
 @contextmanager
-def _swapped(owner: Any, **attributes: Any) -> Iterator[None]:
+def _override_attributes(owner: Any, **attributes: Any) -> Iterator[None]:
     """Sets attributes, and afterwards puts all of ``owner``'s back, also those that other code has set."""
     before = dict(vars(owner))
     try:
@@ -159,3 +168,14 @@ def _swapped(owner: Any, **attributes: Any) -> Iterator[None]:
         for name in vars(owner).keys() - before.keys():
             del vars(owner)[name]
         vars(owner).update(before)
+
+
+@contextmanager
+def _use_callbacks(trainer: "pl.Trainer", callbacks: Iterable["pl.Callback"]) -> Iterator[None]:
+    """Gives the Trainer other callbacks for the length of the context."""
+    before = trainer.callbacks
+    trainer.callbacks = list(callbacks)
+    try:
+        yield
+    finally:
+        trainer.callbacks = before

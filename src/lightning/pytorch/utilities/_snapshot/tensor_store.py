@@ -64,19 +64,20 @@ class _OffloadingStore(_TensorStore):
     def __init__(self, device: torch.device, folder: str, processes_on_host: int = 1) -> None:
         self._folder = folder
         self._file: Optional[IO[bytes]] = None
-        self._room: float = 0
+        self._available: float = 0
         if device.type not in ("cpu", "mps"):  # on these two, host memory is what is being searched
             headroom = host._system_headroom()
-            self._room = float("inf") if headroom is None else _SHARE_OF_HOST * headroom / processes_on_host
+            self._available = float("inf") if headroom is None else _SHARE_OF_HOST * headroom / processes_on_host
 
     @override
     def put(self, tensor: Tensor) -> Any:
         size = tensor.numel() * tensor.element_size()
-        if size <= max(_SMALL_BYTES, self._room) or not _is_plain(tensor):
-            self._room -= size
+        if size <= max(_SMALL_BYTES, self._available) or not _is_plain(tensor):
+            self._available -= size
             return tensor.data.to("cpu", copy=True)
         try:
-            file = self._file = self._file or self._open()
+            file = self._file or self._open()
+            self._file = file
             offset = file.seek(0, os.SEEK_END)
             for chunk in _chunks(tensor.data.permute(_memory_order(tensor)).contiguous().view(-1)):
                 chunk = chunk.cpu()
@@ -119,16 +120,18 @@ class _OffloadingStore(_TensorStore):
 
 
 class _SavedTensor:
-    """A tensor's value.
+    """Saves a tensor's value.
 
     The tensor is not kept alive, so one that a trial drops frees its memory as in training.
 
     """
 
     def __init__(self, tensor: Tensor, store: _TensorStore) -> None:
-        self._ref, self._store = weakref.ref(tensor), store
+        self._ref = weakref.ref(tensor)
+        self._store = store
         self._form = self._form_of(tensor)
-        self._is_inference, self._requires_grad = tensor.is_inference(), tensor.is_leaf and tensor.requires_grad
+        self._is_inference = tensor.is_inference()
+        self._requires_grad = tensor.is_leaf and tensor.requires_grad
         self._is_parameter = isinstance(tensor, torch.nn.Parameter)
         self._device = tensor.device
         self._handle = store.put(self._distinct(tensor))
@@ -161,7 +164,8 @@ class _SavedTensor:
             self._store.get(self._handle, tensor if tensor.is_sparse else self._distinct(tensor))
             if tensor.is_leaf and tensor.requires_grad != self._requires_grad:
                 tensor.requires_grad_(self._requires_grad)
-        self._ref, self.is_restored = weakref.ref(tensor), True
+        self._ref = weakref.ref(tensor)
+        self.is_restored = True
         return tensor
 
     def _allocate(self) -> Tensor:

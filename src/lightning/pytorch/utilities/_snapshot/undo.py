@@ -21,16 +21,18 @@ from torch import Tensor
 from torch.nn import Module
 from torchmetrics import Metric
 
-from lightning.pytorch.utilities._batch import _MOST_VISITED, _contents
+from lightning.pytorch.utilities._batch import _MAX_VISITED, _contents
+from lightning.pytorch.utilities._metric_internals import _metric_states
 from lightning.pytorch.utilities._plain_data import _is_numpy
 from lightning.pytorch.utilities._snapshot.generators import (
     _generator_state,
     _is_generator,
-    _RandomState,
+    _RNGState,
     _set_generator_state,
 )
 from lightning.pytorch.utilities._snapshot.model import _has_lazy_parameters, _keep_extra_state
-from lightning.pytorch.utilities._snapshot.snapshot import _refill, _Snapshot
+from lightning.pytorch.utilities._snapshot.snapshot import _replace_items, _Snapshot
+from lightning.pytorch.utilities._torch_internals import _buffer_dict, _tensor_version
 
 _SMALL_ITEMS = 4096  # a tensor of up to this many is always copied
 _FIRST_STEP_ITEMS = 2**23  # of larger ones are copied before the first step, to see whether it writes to them
@@ -53,7 +55,7 @@ def _items(array: Any) -> int:
 
 
 def _version(array: Any) -> Optional[int]:
-    return array._version if isinstance(array, Tensor) and not array.is_inference() else None
+    return _tensor_version(array) if isinstance(array, Tensor) and not array.is_inference() else None
 
 
 def _are_equal(array: Any, saved: Any) -> bool:
@@ -74,10 +76,10 @@ def _write(array: Any, saved: Any) -> None:
 
 
 class _State:
-    """One moment, which can be put back any number of times."""
+    """Holds the state before one step, which can be restored any number of times."""
 
     def __init__(self, device: Optional[torch.device]) -> None:
-        self.random = _RandomState(device)
+        self.random = _RNGState(device)
         self.generators: list[tuple[Any, Any]] = []
         self.attributes: tuple[list[dict], list[dict]] = ([], [])  # the live dicts, and copies of them
         self.containers: list[tuple[Any, Any]] = []
@@ -89,9 +91,9 @@ class _State:
         self.batch_arrays: set[int] = set()
         self.others = _Snapshot()
 
-    def restore(self, with_random: bool = True) -> None:
+    def restore(self, with_rng: bool = True) -> None:
         for attributes, saved in (*zip(*self.attributes), *self.containers):
-            _refill(attributes, saved)
+            _replace_items(attributes, saved)
         self.restore_batch_containers()
         for items, length in self.lengths:
             del items[length:]
@@ -104,14 +106,14 @@ class _State:
         for array, saved in self.copies:
             _write(array, saved)
         self.others.restore()
-        if with_random:
+        if with_rng:
             self.random.restore()
             for generator, state in self.generators:
                 _set_generator_state(generator, state)
 
     def restore_batch_containers(self) -> None:
         for container, saved in self.batch_containers:
-            _refill(container, saved)
+            _replace_items(container, saved)
 
     def has_grown(self) -> bool:
         """Returns whether a list on the model is longer than it was."""
@@ -168,10 +170,10 @@ class _Undo:
             self._special.append(module)
         if is_root or self._with_attributes or isinstance(module, Metric):
             self._dicts.append(attributes)
-        if module._buffers or is_root:
-            self._buffer_dicts.append(module._buffers)
+        if _buffer_dict(module) or is_root:
+            self._buffer_dicts.append(_buffer_dict(module))
         if isinstance(module, Metric):
-            self._metric_states += [(attributes, name) for name in module._defaults]
+            self._metric_states += [(attributes, name) for name in _metric_states(module)]
         elif is_root:
             self._root = attributes
         elif self._with_attributes:
@@ -230,7 +232,7 @@ class _Undo:
         arrays = []
         for node in _contents(*roots, into_objects=into_objects):
             if isinstance(node, _CONTAINERS):
-                if is_complete or len(node) <= _MOST_VISITED:
+                if is_complete or len(node) <= _MAX_VISITED:
                     containers.append((node, dict(node) if isinstance(node, dict) else list(node)))
                 elif isinstance(node, list):
                     state.lengths.append((node, len(node)))

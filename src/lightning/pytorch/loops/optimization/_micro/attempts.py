@@ -10,7 +10,6 @@
 import gc
 import logging
 import math
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -21,20 +20,21 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning.fabric.utilities.rank_zero import rank_prefixed_message
-from lightning.pytorch.loops.optimization._micro.checks import _is_sharded
 from lightning.pytorch.loops.optimization._micro.held_logs import _HeldLogs
+from lightning.pytorch.loops.optimization._micro.options import _is_sharded
 from lightning.pytorch.loops.optimization._micro.part_size import _PartSize, _PartSizes
 from lightning.pytorch.loops.optimization._micro.parts import _Batch, _CannotSplit, _Part, _Samples
 from lightning.pytorch.loops.optimization._micro.recompute import _BlockRecompute
-from lightning.pytorch.loops.optimization._micro.step_check import _StepCheck, _Verdict
+from lightning.pytorch.loops.optimization._micro.step_check import _CheckResult, _StepCheck
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._collator import _Collator
 from lightning.pytorch.utilities._memory import gauge
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory, _may_be_out_of_memory
-from lightning.pytorch.utilities._memory.heap import _keep_tensors_out_of_the_heap
+from lightning.pytorch.utilities._memory.heap import _limit_heap_growth
 from lightning.pytorch.utilities._memory.onednn import _onednn_is_stuck, _turn_onednn_off
 from lightning.pytorch.utilities._snapshot.model import _training_batch_norms
 from lightning.pytorch.utilities._snapshot.undo import _State, _Undo
+from lightning.pytorch.utilities._torch_internals import _uses_cuda_graphs
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.warnings import MicroBatchWarning
 
@@ -51,7 +51,7 @@ _BATCH_NORM = (
 
 
 class _Plan(NamedTuple):
-    """How to run one batch."""
+    """Says how to run one batch."""
 
     size: Optional[int] = None  # of the parts, or `None` for the whole batch
     recomputes: bool = False
@@ -71,10 +71,26 @@ class _Job:
     plan: _Plan = _Plan()
 
 
-class _Ran(NamedTuple):
+class _Attempt(NamedTuple):
+    """Holds the parts of a batch that has run, their outputs, and what they logged."""
+
     parts: list[_Part]
     outputs: list[Any]
     logs: _HeldLogs
+
+
+@dataclass
+class _StageState:
+    """Holds all that decides how a stage runs its next batches, for ``ExactResume``."""
+
+    sizes: _PartSizes
+    limit: Optional[int]
+    in_use: Optional[int]
+    recompute_from: float
+    retries: int
+    inner_samples: int
+    uses_in_parts: bool
+    reported: Optional[tuple[int, int]]
 
 
 class _OutOfMemory(torch.cuda.OutOfMemoryError):
@@ -107,8 +123,8 @@ class _Stage:
         self.forget_model()
 
     def forget_model(self) -> None:
-        self.verdict: Optional[_Verdict] = None
-        self.keeps_whole = False  # the step calls `in_parts`
+        self.verdict: Optional[_CheckResult] = None
+        self.uses_in_parts = False  # the step calls `in_parts`
         self._undo: Optional[_Undo] = None
         self._blocks: Optional[_BlockRecompute] = None
         self._warned: set[str] = set()
@@ -122,7 +138,7 @@ class _Stage:
         self._undo = None
         self.has_weights = is_overridden("micro_batch_weight", model) and not self.trainer.predicting
         if self.fixed is None:  # the holes that a failed attempt leaves would be too small for the optimizer's step
-            _keep_tensors_out_of_the_heap(self.trainer.strategy.root_device)
+            _limit_heap_growth(self.trainer.strategy.root_device)
 
     def new_undo(self) -> _Undo:
         trainer = self.trainer
@@ -153,7 +169,7 @@ class _Stage:
 
     def _parts(self, batch: _Batch, size: Optional[int]) -> list[_Part]:
         trainer = self.trainer
-        if size is None or self.keeps_whole:
+        if size is None or self.uses_in_parts:
             weight = self.weigh(batch.whole) if self.has_weights and trainer.training else 1.0
             parts = [_Part(batch.whole, 1, weight)]
         else:
@@ -188,14 +204,14 @@ class _Stage:
             message = f"In micro-batches, the {step} may not give the whole batch's result: {'; '.join(new)}."
             warnings.warn(message, MicroBatchWarning, stacklevel=1)
 
-    def run_parts(self, job: _Job, after_step: Optional[Callable[[Any, _Part, list[_Part]], None]] = None) -> _Ran:
+    def run_parts(self, job: _Job, after_step: Optional[Callable[[Any, _Part, list[_Part]], None]] = None) -> _Attempt:
         """Runs the job by its plan, and calls ``after_step`` with each part's output."""
         self._dataloader_idx = job.batch.dataloader_idx
         self.inner_size = self.fixed or job.plan.size
-        parts = self._parts(job.batch, job.plan.size)
-        is_split = len(parts) > 1
-        ran = _Ran(parts, [], _HeldLogs(self.trainer._results, self.undo.modules if is_split else ()))
         with self._recompute.applied() if job.plan.recomputes else nullcontext():
+            parts = self._parts(job.batch, job.plan.size)
+            is_split = len(parts) > 1
+            ran = _Attempt(parts, [], _HeldLogs(self.trainer._results, self.undo.modules if is_split else ()))
             for part in parts:
                 if is_split and _uses_cuda_graphs():
                     torch.compiler.cudagraph_mark_step_begin()
@@ -205,7 +221,7 @@ class _Stage:
                         after_step(output, part, parts)
                 # the next part may overwrite these tensors, as `torch.compile(mode="reduce-overhead")` has it do
                 ran.outputs.append(
-                    apply_to_collection(output, torch.Tensor, _own_copy, allow_frozen=True) if is_split else output
+                    apply_to_collection(output, torch.Tensor, _copy_of, allow_frozen=True) if is_split else output
                 )
                 del output
         return ran
@@ -216,7 +232,7 @@ class _Stage:
             self._blocks = _BlockRecompute(self.trainer.lightning_module, self.trainer.strategy.root_device)
         return self._blocks
 
-    def _check(self, job: _Job, size: int) -> _Verdict:
+    def _check(self, job: _Job, size: int) -> _CheckResult:
         if self.verdict is None:
             self._dataloader_idx = job.batch.dataloader_idx
             self.inner_size = None
@@ -236,7 +252,7 @@ class _Stage:
                 result = attempt()
                 break
             except Exception as error:
-                plan_failed = self._judge(error, job)
+                plan_failed = self._raise_unless_retryable(error, job)
                 cause = error
             undo.learn(job.start)
             if job.start.lost():
@@ -256,7 +272,7 @@ class _Stage:
         return result
 
     def _run_fixed(self, job: _Job, attempt: Callable[[], _T], size: int) -> _T:
-        if not (self.keeps_whole or self._is_within(job, size)):
+        if not (self.uses_in_parts or self._is_within(job, size)):
             self._check(job, size)
             job.plan = _Plan(size)
         try:
@@ -273,13 +289,13 @@ class _Stage:
         try:
             return job.batch.is_within(size)
         except _CannotSplit:
-            if not _names_in_parts(self.trainer.lightning_module):
+            if not _mentions_in_parts(self.trainer.lightning_module):
                 raise
-            self.keeps_whole = True
+            self.uses_in_parts = True
             return True
 
     def _count(self, job: _Job) -> int:
-        return self.inner_samples if self.keeps_whole else job.batch.samples.count
+        return self.inner_samples if self.uses_in_parts else job.batch.samples.count
 
     def _policy(self, job: _Job) -> _PartSize:
         return self.sizes.of(job.batch.data_size / max(self._count(job), 1))
@@ -294,7 +310,7 @@ class _Stage:
         except _CannotSplit:
             return _Plan(None, recomputes)
         size = self._policy(job).propose(count, may_probe)
-        if size < count and not self.keeps_whole:
+        if size < count and not self.uses_in_parts:
             self._check(job, size)
         return _Plan(size if size < count else None, recomputes)
 
@@ -303,11 +319,12 @@ class _Stage:
             if isinstance(collator, _Collator):
                 collator.send_above(1)
 
-    def _judge(self, error: Exception, job: _Job) -> bool:
+    def _raise_unless_retryable(self, error: Exception, job: _Job) -> bool:
         """Raises ``error`` unless another attempt may succeed, and returns whether that needs another plan."""
         is_certain = _is_out_of_memory(error)
         is_possible = is_certain or _may_be_out_of_memory(error)
-        if not is_possible and not (job.plan.recomputes and self._recompute.drop_suspect()):
+        may_blame_a_block = job.plan.recomputes and not isinstance(error, Warning)
+        if not is_possible and not (may_blame_a_block and self._recompute.drop_suspect()):
             raise error
         _drop_frames(error)
         if is_possible and not is_certain and _onednn_is_stuck():
@@ -319,14 +336,14 @@ class _Stage:
         may_recompute = self.trainer.training and not job.plan.recomputes and bool(self._recompute)
         try:
             size = job.plan.size or self._count(job)
-            verdict = _Verdict() if size == 1 or self.keeps_whole else self._check(job, size)
+            verdict = _CheckResult() if size == 1 or self.uses_in_parts else self._check(job, size)
         except _CannotSplit as refusal:
             if not may_recompute:
                 raise refusal from error
             size = 1
-            verdict = _Verdict()
-        size = job.plan.size or (self.inner_samples if self.keeps_whole else size)
-        changes_in_parts = verdict.findings or (not self.keeps_whole and _training_batch_norms(self.undo.modules))
+            verdict = _CheckResult()
+        size = job.plan.size or (self.inner_samples if self.uses_in_parts else size)
+        changes_in_parts = verdict.findings or (not self.uses_in_parts and _training_batch_norms(self.undo.modules))
         if may_recompute and (size == 1 or changes_in_parts):
             self.recompute_from = min(self.recompute_from, job.batch.data_size)
             return job.plan._replace(recomputes=True)
@@ -343,7 +360,7 @@ class _Stage:
     def _free_memory(self) -> None:
         device = self.trainer.strategy.root_device
         gc.collect(1)  # the failed step's cycles are young, and a full collection can cost more than the step
-        _keep_tensors_out_of_the_heap(device)  # the rlimit may be new
+        _limit_heap_growth(device)  # the rlimit may be new
         gauge._gauge_for(device, self.trainer.num_devices).release()
 
     def _note_success(self, job: _Job) -> None:
@@ -360,19 +377,21 @@ class _Stage:
         self.in_use = self.limit or max(job.batch.likely_count, 0 if self.sizes else self.in_use or 0)
         if job.plan.recomputes and self._recompute.used and "recompute" not in self._warned:
             self._warned.add("recompute")
-            self._say(f"To fit the batch, the activations of {len(self._recompute.used)} blocks are now recomputed.")
+            self._log_info(
+                f"To fit the batch, the activations of {len(self._recompute.used)} blocks are now recomputed."
+            )
         if self.retries == 0 and not self.sizes or (self.in_use, self.retries) == self._reported:
             return
         has_retried = self._reported is None or self._reported[1] != self.retries
         if self.limit is not None and self.limit != before and (has_retried or self.sizes.has_one_class):
-            self._say(f"The micro-batch size for {self.trainer.state.stage.value} is now {self.limit}.")  # type: ignore[union-attr]
+            self._log_info(f"The micro-batch size for {self.trainer.state.stage.value} is now {self.limit}.")  # type: ignore[union-attr]
         self._reported = (self.in_use, self.retries)
         prefix = "" if self.name == "train" else f"{self.name}_"
         values = {f"{prefix}micro_batch_size": float(self.in_use), f"{prefix}micro_batch_retries": float(self.retries)}
         for logger in self.trainer.loggers:
             logger.log_metrics(values, step=self.trainer.fit_loop.epoch_loop._batches_that_stepped)
 
-    def _say(self, message: str) -> None:
+    def _log_info(self, message: str) -> None:
         log.info(rank_prefixed_message(message, self.trainer.global_rank if self.trainer.world_size > 1 else None))
 
     def _warn_once(self, message: str) -> None:
@@ -380,24 +399,34 @@ class _Stage:
             self._warned.add(message)
             warnings.warn(message, MicroBatchWarning, stacklevel=1)
 
-    def state_dict(self) -> dict[str, Any]:
-        names = ("limit", "in_use", "recompute_from", "retries", "inner_samples", "keeps_whole", "_reported")
-        return {"sizes": self.sizes.state_dict(), **{name: getattr(self, name) for name in names}}
+    def state(self) -> _StageState:
+        return _StageState(
+            self.sizes,
+            self.limit,
+            self.in_use,
+            self.recompute_from,
+            self.retries,
+            self.inner_samples,
+            self.uses_in_parts,
+            self._reported,
+        )
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.sizes.load_state_dict(state["sizes"])
-        vars(self).update({name: value for name, value in state.items() if name != "sizes"})
+    def load(self, state: _StageState) -> None:
+        self.sizes = state.sizes
+        self.limit = state.limit
+        self.in_use = state.in_use
+        self.recompute_from = state.recompute_from
+        self.retries = state.retries
+        self.inner_samples = state.inner_samples
+        self.uses_in_parts = state.uses_in_parts
+        self._reported = state.reported
 
 
-def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone()
 
 
-def _uses_cuda_graphs() -> bool:
-    return "torch._inductor.cudagraph_trees" in sys.modules and torch.cuda.is_initialized()
-
-
-def _names_in_parts(model: "pl.LightningModule") -> bool:
+def _mentions_in_parts(model: "pl.LightningModule") -> bool:
     """Returns whether a method of the model mentions ``in_parts``, for a batch on which the check cannot find out."""
     methods = (member for kind in type(model).__mro__ for member in vars(kind).values())
     return any(
@@ -408,7 +437,7 @@ def _names_in_parts(model: "pl.LightningModule") -> bool:
 
 
 @contextmanager
-def _explained(what: str, remedies: str) -> Iterator[None]:
+def _explain_oom(what: str, remedies: str) -> Iterator[None]:
     """Says that it was ``what`` that ran out of memory."""
     try:
         yield

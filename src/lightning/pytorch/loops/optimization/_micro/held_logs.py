@@ -15,16 +15,19 @@ from typing import Any, NamedTuple, Optional
 import torch
 from torch import Tensor
 from torchmetrics import Metric
-from torchmetrics.utilities.data import dim_zero_sum
 
 from lightning.pytorch.loops.optimization._micro.joining import _Evidence, _gap, _Joiner, _weighted_mean
 from lightning.pytorch.loops.optimization._micro.parts import _Part
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultCollection
+from lightning.pytorch.utilities._metric_internals import _is_summed, _metric_states, _set_step_value, _step_value
+from lightning.pytorch.utilities._snapshot.snapshot import _override_attributes
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 
 class _Call(NamedTuple):
+    """Holds one part's call of ``self.log``."""
+
     value: Any
     options: dict[str, Any]
     part: _Part
@@ -32,30 +35,36 @@ class _Call(NamedTuple):
 
 
 class _HeldLogs:
-    """Lives for one attempt, so one that fails logs nothing, and ``sync_dist`` sends once however a rank has split."""
+    """Collects what the parts of a batch log during one attempt.
+
+    An attempt that fails therefore logs nothing, and ``sync_dist`` sends once, however a rank has split its batch.
+
+    """
 
     def __init__(self, results: Optional[_ResultCollection], modules: Iterable[torch.nn.Module] = ()) -> None:
         """``modules`` are those of a model whose batch is split."""
         self._results = results
         self._calls: dict[tuple[str, str, int], list[_Call]] = {}
         self._counts: Counter = Counter()
-        self._states_before = {id(module): _mark(module) for module in modules if isinstance(module, Metric)}
+        self._states_before = {id(module): _metric_totals(module) for module in modules if isinstance(module, Metric)}
 
     @contextmanager
     def of(self, part: _Part) -> Iterator[None]:
         self._part = part
         self._counts.clear()
-        attributes = {} if self._results is None else vars(self._results)
-        attributes["log"] = self._hold
+        if self._results is None:
+            yield
+            return
+        self._results.log = self._hold
         try:
             yield
         finally:
-            del attributes["log"]
+            del self._results.log
 
     @torch.compiler.disable
     def _hold(self, fx: str, name: str, value: Any, **options: Any) -> None:
         self._counts[fx, name] += 1
-        call = _Call(value, options, self._part, getattr(value, "_forward_cache", None))
+        call = _Call(value, options, self._part, _step_value(value))
         self._calls.setdefault((fx, name, self._counts[fx, name]), []).append(call)
 
     @property
@@ -71,7 +80,7 @@ class _HeldLogs:
             value = calls[-1].value
             options = dict(calls[-1].options)
             if len(calls) > 1 and isinstance(value, Metric):
-                value._forward_cache = self._metric_value(calls)
+                _set_step_value(value, self._metric_value(calls))
             elif len(calls) > 1:
                 value = _joined(joiner, fx, name, calls)
             if options["batch_size"] is not None:
@@ -86,8 +95,9 @@ class _HeldLogs:
 
     def _can_tell_batch_size(self) -> bool:
         assert self._results is not None
+        batch: Any = self._results.batch
         try:
-            self._results.batch_size = self._results.batch_size or extract_batch_size(self._results.batch)
+            self._results.batch_size = self._results.batch_size or extract_batch_size(batch)
         except MisconfigurationException:
             return False
         return True
@@ -128,12 +138,12 @@ class _HeldLogs:
         before = self._states_before.get(id(metric))
         if before is None:  # its state does not tell what this batch has added
             return _weighted_mean(values, [call.part.samples for call in calls])
-        total = {name: getattr(metric, name) for name in before}
-        vars(metric).update({n: v[before[n] :] if isinstance(v, list) else v - before[n] for n, v in total.items()})
-        try:
+        added = {
+            name: value[before[name] :] if isinstance(value, list) else value - before[name]
+            for name, value in _metric_states(metric).items()
+        }
+        with _override_attributes(metric, **added):
             return type(metric).compute(metric).squeeze()  # the class's own neither syncs nor caches
-        finally:
-            vars(metric).update(total)
 
 
 def _path(name: str) -> str:
@@ -166,9 +176,9 @@ def _joined(joiner: _Joiner, fx: str, name: str, calls: list[_Call]) -> Any:
     return joiner.join(values, _parts(calls), _path(name))
 
 
-def _mark(metric: Metric) -> Optional[dict[str, Any]]:
-    """Where the metric's states stand, if they are all sums or lists."""
-    states = {name: getattr(metric, name) for name in metric._defaults}
-    if states and all(isinstance(v, list) or metric._reductions[name] is dim_zero_sum for name, v in states.items()):
+def _metric_totals(metric: Metric) -> Optional[dict[str, Any]]:
+    """Returns the sum or the length of each of a metric's states, or ``None`` if it has another kind."""
+    states = _metric_states(metric)
+    if states and all(isinstance(v, list) or _is_summed(metric, name) for name, v in states.items()):
         return {name: len(value) if isinstance(value, list) else value.clone() for name, value in states.items()}
     return None

@@ -22,7 +22,7 @@ from lightning.pytorch.utilities._snapshot.undo import _Undo
 
 
 class _Inputs:
-    """The arguments of one call, each of which holds all samples or none."""
+    """Splits the arguments of one call, each of which holds all samples or none."""
 
     def __init__(self, inputs: tuple[Any, ...]) -> None:
         self._inputs = dict(enumerate(inputs))  # a tuple could be taken for a list of samples

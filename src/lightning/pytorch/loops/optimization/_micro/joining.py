@@ -42,7 +42,11 @@ def _is_integer(value: Any) -> bool:
 
 
 def _weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
-    """A part of weight 0 is left out, since its mean over nothing is not a number."""
+    """Returns the weighted mean.
+
+    A part of weight 0 is left out, since its mean over nothing is not a number.
+
+    """
     total = sum(weights)
     return sum(value * (weight / total) for value, weight in zip(values, weights) if weight) if total else values[0]
 
@@ -163,7 +167,7 @@ def _gap(found: Any, expected: Any, scale: float = 0.0) -> float:
 
 
 class _Evidence:
-    """How far each rule is from the value of the whole, for each path, over the draws of a check."""
+    """Collects how far each rule is from the whole batch's value, for each output, over the draws of a check."""
 
     def __init__(self) -> None:
         self._gaps: dict[str, dict[str, dict[int, list[float]]]] = {}  # by path, rule and draw
@@ -204,7 +208,7 @@ class _Evidence:
         self._gaps.setdefault(path, {}).setdefault(rule, defaultdict(list))[draw].append(gap)
 
     def worst_gap(self, path: str) -> float:
-        """Of the likeliest rule."""
+        """Returns the largest gap of the likeliest rule."""
         return max(abs(statistics.fmean(gaps)) for gaps in next(iter(self._gaps[path].values())).values())
 
     def conclude(self, tolerance: float) -> "_Joiner":
@@ -220,9 +224,10 @@ class _Evidence:
 
 
 def _holds(rule: str, gaps: list[float], tolerance: float) -> bool:
-    """There are several gaps if the step is random.
+    """Returns whether a rule gave the whole batch's value.
 
-    Then only the form of arrays and lists counts, and a number's gap has to stand out from its noise.
+    A random step has several gaps. Then only the form of arrays and lists counts, and a number's gap has to stand out
+    from its noise.
 
     """
     if not all(map(math.isfinite, gaps)):
@@ -234,7 +239,7 @@ def _holds(rule: str, gaps: list[float], tolerance: float) -> bool:
 
 
 class _Joiner:
-    """Without a rule for a path, it goes by the values' shapes.
+    """Joins the parts' values by the rules that the check found, and by their shapes where it found none.
 
     Args:
         rules: The rules that gave the whole's value, for each path.

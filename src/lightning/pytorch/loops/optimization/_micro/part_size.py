@@ -12,7 +12,8 @@ It knows no Trainer.
 """
 
 import math
-from typing import Any, Optional
+from dataclasses import dataclass, field
+from typing import Optional
 
 _FIRST_WAIT = 8  # chances to probe that are let pass after a failure. Each failed probe doubles it
 _LONGEST_WAIT = 1024
@@ -20,10 +21,11 @@ _CLASSES_PER_DOUBLING = 2  # of the amount of data in a sample
 
 
 def _even_size(samples: int, limit: float) -> int:
-    """The largest part, when ``samples`` are shared evenly among the fewest parts of at most ``limit``."""
+    """Returns the largest part when ``samples`` are shared evenly among the fewest parts of at most ``limit``."""
     return max(math.ceil(samples / max(math.ceil(samples / limit), 1)), 1)
 
 
+@dataclass
 class _PartSize:
     """Halves until a size fits, and closes in on the failure over the next batches.
 
@@ -31,43 +33,44 @@ class _PartSize:
 
     """
 
-    def __init__(self, size: Optional[int] = None) -> None:
-        self.limit: float = size or math.inf
-        self._failed: Optional[int] = None if size is None else size + 1  # the smallest size known to fail
-        self._wait = _FIRST_WAIT
-        self._waited = 0
+    limit: float = math.inf
+    smallest_failure: Optional[int] = None
+    wait: int = _FIRST_WAIT
+    waited: int = 0
 
     def propose(self, samples: int, may_probe: bool) -> int:
         size = _even_size(samples, self.limit)
         if size >= samples or not may_probe:
             return size
-        if self._failed is None:
+        if self.smallest_failure is None:
             return max(_even_size(samples, 2 * size), self._next_larger(samples, size))
-        if (larger := self._next_larger(samples, size)) < self._failed:
-            return max(_even_size(samples, (size + self._failed) // 2), larger)
-        self._waited += 1
-        return larger if self._waited > self._wait else size
+        if (larger := self._next_larger(samples, size)) < self.smallest_failure:
+            return max(_even_size(samples, (size + self.smallest_failure) // 2), larger)
+        self.waited += 1
+        return larger if self.waited > self.wait else size
 
     @staticmethod
     def _next_larger(samples: int, size: int) -> int:
         return math.ceil(samples / (math.ceil(samples / size) - 1))
 
     def passed(self, size: int) -> None:
-        if self._failed is not None and size >= self._failed:
-            self._failed = None
-            self._wait = _FIRST_WAIT
-            self._waited = 0
+        if self.smallest_failure is not None and size >= self.smallest_failure:
+            self.smallest_failure = None
+            self.wait = _FIRST_WAIT
+            self.waited = 0
         self.limit = max(self.limit, size)
 
     def failed(self, size: int) -> None:
-        if self._waited > self._wait or (self._failed is None and self.limit != math.inf):  # it had grown, or tried to
-            self._wait = min(2 * self._wait, _LONGEST_WAIT)
-        self._failed = size
-        self._waited = 0
+        was_growing = self.smallest_failure is None and self.limit != math.inf
+        if self.waited > self.wait or was_growing:
+            self.wait = min(2 * self.wait, _LONGEST_WAIT)
+        self.smallest_failure = size
+        self.waited = 0
         if size <= self.limit:
             self.limit = math.ceil(size / 2)
 
 
+@dataclass
 class _PartSizes:
     """Keeps a `_PartSize` for each class of batches whose samples hold about the same amount of data.
 
@@ -75,32 +78,23 @@ class _PartSizes:
 
     """
 
-    def __init__(self, saved: Optional[int] = None) -> None:
-        self._classes: dict[int, _PartSize] = {}
-        self._saved = saved  # the size in a checkpoint, which the first class gets
+    saved: Optional[int] = None  # the size in a checkpoint, which the first class gets
+    classes: dict[int, _PartSize] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
-        """Whether memory has run out so far."""
-        return bool(self._classes or self._saved)
+        """Returns whether memory has run out so far."""
+        return bool(self.classes or self.saved)
 
     @property
     def has_one_class(self) -> bool:
-        return len(self._classes) == 1
+        return len(self.classes) == 1
 
     def of(self, data_per_sample: float) -> _PartSize:
         number = round(_CLASSES_PER_DOUBLING * math.log2(max(data_per_sample, 1)))
-        if number not in self._classes:
+        if number not in self.classes:
             # what was too much with less data is too much with this
-            limits = [size.limit for other, size in self._classes.items() if other < number and size._failed]
-            self._classes[number] = _PartSize(int(min(limits)) if limits else self._saved)
-            self._saved = None
-        return self._classes[number]
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"saved": self._saved, "classes": {number: dict(vars(size)) for number, size in self._classes.items()}}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._saved = state["saved"]
-        self._classes = {number: _PartSize() for number in state["classes"]}
-        for number, size in self._classes.items():
-            vars(size).update(state["classes"][number])
+            limits = [size.limit for other, size in self.classes.items() if other < number and size.smallest_failure]
+            known = int(min(limits)) if limits else self.saved
+            self.classes[number] = _PartSize() if known is None else _PartSize(known, smallest_failure=known + 1)
+            self.saved = None
+        return self.classes[number]

@@ -20,7 +20,7 @@ from torch.utils.data import default_collate
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._batch import _data_size, _fields, _Layout, _leading_size
 from lightning.pytorch.utilities._batch_size import _declared_size
-from lightning.pytorch.utilities._collator import _Collator, _mark, _Origin
+from lightning.pytorch.utilities._collator import _BatchOrigin, _Collator, _signature
 from lightning.pytorch.utilities._pytree import tree_unflatten
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 
 class _CannotSplit(ValueError):
+    """Says that the layout of a batch is not certain enough to split it."""
+
     def __init__(self, reason: str) -> None:
         super().__init__(
             f"This batch cannot be split for `micro_batch_size`. {reason} Override `split_batch` on the LightningModule"
@@ -39,6 +41,8 @@ class _CannotSplit(ValueError):
 
 @dataclass
 class _Part:
+    """Holds one micro-batch."""
+
     batch: Any  # dropped once it has run, since an in-place `.to()` has left it on the device
     samples: int
     weight: float
@@ -50,8 +54,8 @@ def _even_ranges(samples: int, count: int) -> list[range]:
     return [range(start, stop) for start, stop in zip(edges, edges[1:])]
 
 
-class _Cut:
-    """One loader's batch, which is cut along its first dimension."""
+class _SlicedBatch:
+    """Makes parts of one loader's batch by slicing its first dimension."""
 
     lengths = None
 
@@ -68,16 +72,18 @@ class _Cut:
             self.count = self._layout.size(batch, is_strict=True)
         except ValueError as error:
             raise _CannotSplit(error.args[0]) from None
-        for path, shape in () if known or is_default or declared is None else self._layout.shapes(batch).items():
+        self.take = partial(self._layout.take, batch)
+        if known or is_default or declared is None:
+            return
+        for path, shape in self._layout.shapes(batch).items():
             if self.count > declared or (self.count < declared and declared in shape[1:]):
                 raise _CannotSplit(f"`{path}` has the shape {shape}, where {declared} samples were expected first.")
-        self.take = partial(self._layout.take, batch)
 
 
-class _Collated:
-    """One loader's batch, of which a part is the ``collate_fn`` of some samples."""
+class _CollatedBatch:
+    """Makes parts of one loader's batch by calling the ``collate_fn`` on some of its samples."""
 
-    def __init__(self, origin: _Origin, samples: list[Any]) -> None:
+    def __init__(self, origin: _BatchOrigin, samples: list[Any]) -> None:
         self._origin = origin
         self._samples = samples
         self.count = len(samples)
@@ -92,9 +98,9 @@ class _Collated:
 
 @dataclass
 class _Selection:
-    """Some samples from the batch of each loader."""
+    """Selects some samples from the batch of each loader."""
 
-    sources: list[Union[_Cut, _Collated]]
+    sources: list[Union[_SlicedBatch, _CollatedBatch]]
     indices: list[Sequence[int]]
     assemble: Callable[[list[Any]], Any]  # makes what the step gets from a batch of each loader
 
@@ -111,16 +117,20 @@ class _Selection:
     def build(self) -> Any:
         return self.assemble([source.take(indices) for source, indices in zip(self.sources, self.indices)])
 
-    def part_count(self, size: int, least: int = 1) -> int:
-        """``least`` is the fewest samples that a part should have."""
+    def part_count(self, size: int, minimum: int = 1) -> int:
+        """Returns the number of parts of at most ``size`` samples.
+
+        ``minimum`` is the fewest samples that a part should have.
+
+        """
         counts = set(map(len, self.indices))
-        wanted = min(math.ceil(self.count / size), max(min(counts) // least, 1))
+        wanted = min(math.ceil(self.count / size), max(min(counts) // minimum, 1))
         # each loader's mean is exact only if every part has the same share of all of them
-        even = (count for count in range(wanted, min(counts) // least + 1) if math.gcd(*counts) % count == 0)
+        even = (count for count in range(wanted, min(counts) // minimum + 1) if math.gcd(*counts) % count == 0)
         return wanted if len(counts) == 1 else next(even, wanted)
 
-    def split(self, size: int, least: int = 1, by_length: bool = False) -> list["_Selection"]:
-        count = self.part_count(size, least)
+    def split(self, size: int, minimum: int = 1, by_length: bool = False) -> list["_Selection"]:
+        count = self.part_count(size, minimum)
         orders = self.indices
         if by_length and (lengths := self.lengths):
             orders = [sorted(orders[0], key=lambda index: -lengths[index])]  # the longest run out of memory first
@@ -144,7 +154,7 @@ class _Selection:
 
 @dataclass
 class _SplitByHook:
-    """A batch, or a part of one, that the model's ``split_batch`` takes apart."""
+    """Splits a batch, or a part of one, with the model's ``split_batch``."""
 
     trainer: "pl.Trainer"
     batch: Any
@@ -154,7 +164,7 @@ class _SplitByHook:
     def build(self) -> Any:
         return self.batch
 
-    def split(self, size: int, least: int = 1, by_length: bool = False) -> list["_SplitByHook"]:
+    def split(self, size: int, minimum: int = 1, by_length: bool = False) -> list["_SplitByHook"]:
         pairs = list(call._call_lightning_module_hook(self.trainer, "split_batch", self.batch, size))
         if not all(isinstance(p, tuple) and len(p) == 2 and isinstance(p[1], int) and p[1] <= size for p in pairs):
             raise ValueError("`split_batch` must return pairs of a part and its number of samples, at most `size`.")
@@ -174,7 +184,7 @@ _Samples = Union[_Selection, _SplitByHook]
 
 
 class _Batch:
-    """A batch as the loop has fetched it.
+    """Holds a batch as the loop has fetched it.
 
     Its layout is looked at only when ``samples`` is first read.
 
@@ -192,7 +202,7 @@ class _Batch:
             for collator, batch in zip(self.collators, self._raw)
         ]
         self.whole = self._prepare(raw)
-        self._mark = _mark(self.whole) if any(self._origins) else None
+        self._signature = _signature(self.whole) if any(self._origins) else None
         self._was_edited = False
 
     def _prepare(self, batch: Any) -> Any:
@@ -203,20 +213,19 @@ class _Batch:
         structure = self._combined.iterables if structure is None else structure
         if self._combined._mode == "sequential" or any(structure is loader for loader in self._loaders):
             return [batch]
+        batches = _fields(batch) or {}
         return [
-            found
-            for key, item in (_fields(structure) or {}).items()
-            for found in self._per_loader(_fields(batch)[key], item)
+            found for key, item in (_fields(structure) or {}).items() for found in self._per_loader(batches[key], item)
         ]
 
     def note_edits(self) -> None:
-        """Called after the hooks that start a batch.
+        """Notes whether the hooks that start a batch have changed it.
 
         What they have changed in it would be missing from parts that are collated again.
 
         """
-        self._was_edited |= self._mark is not None and _mark(self.whole) != self._mark
-        self._mark = None
+        self._was_edited |= self._signature is not None and _signature(self.whole) != self._signature
+        self._signature = None
 
     @property
     def likely_count(self) -> int:
@@ -248,21 +257,23 @@ class _Batch:
         hook_owner = trainer._data_connector._datahook_selector.get_instance("on_before_batch_transfer")  # type: ignore[union-attr]
         has_hook = is_overridden("on_before_batch_transfer", hook_owner)
         if has_hook and not any(found):  # the hook has run on the whole batch, and may have given it any form
-            count = self._origins[0] and self._origins[0].count
-            source = _Cut(
+            count = self._origins[0].count if self._origins[0] else None
+            source = _SlicedBatch(
                 self.whole, self._loaders[0] if len(self._loaders) == 1 else None, count, is_as_collated=False
             )
             return _Selection([source], [range(source.count)], lambda batches: batches[0])
         batches = self._raw if has_hook else self._per_loader(self.whole)
         present = [index for index, batch in enumerate(batches) if batch is not None]  # `max_size` has ended the others
-        sources: list[Union[_Cut, _Collated]] = []
+        sources: list[Union[_SlicedBatch, _CollatedBatch]] = []
         for index in present:
             origin = self._origins[index]
             if origin is not None and (samples := found[index]):
-                sources.append(_Collated(origin, samples))
+                sources.append(_CollatedBatch(origin, samples))
             else:
                 sources.append(
-                    _Cut(batches[index], self._loaders[index], origin and origin.count, not self._was_edited)
+                    _SlicedBatch(
+                        batches[index], self._loaders[index], origin.count if origin else None, not self._was_edited
+                    )
                 )
 
         def assemble(parts: list[Any]) -> Any:
@@ -273,8 +284,8 @@ class _Batch:
         return _Selection(sources, [range(source.count) for source in sources], assemble)
 
 
-def _cut_evenly(batch: Any, size: int) -> list[tuple[Any, int]]:
+def _split_evenly(batch: Any, size: int) -> list[tuple[Any, int]]:
     """Cuts any batch along its first dimension, into parts of at most ``size`` samples."""
-    source = _Cut(batch)
+    source = _SlicedBatch(batch)
     count = max(math.ceil(source.count / size), 1)
     return [(source.take(indices), len(indices)) for indices in _even_ranges(source.count, count)]

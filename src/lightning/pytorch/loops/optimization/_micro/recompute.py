@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning.pytorch.utilities._snapshot.undo import _Undo
+from lightning.pytorch.utilities._torch_internals import _tensor_version
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
@@ -58,7 +59,11 @@ def _has_children(module: nn.Module) -> bool:
 
 
 def _has_several_layers(module: nn.Module) -> bool:
-    """A convolution with its norm and activation is one layer."""
+    """Returns whether a module has several weight matrices.
+
+    A convolution with its norm has one.
+
+    """
     return sum(is_lazy(parameter) or parameter.ndim > 1 for parameter in module.parameters()) > 1
 
 
@@ -112,18 +117,18 @@ class _BlockRecompute:
         self._suspect = None
         with ExitStack() as stack:
             for block in self._undos:
-                own = vars(block).get("forward")
-                stack.callback(
-                    partial(setattr, block, "forward", own) if own else partial(vars(block).pop, "forward", None)
-                )
-                vars(block)["forward"] = partial(self._forward, block, block.forward)
+                if "forward" in vars(block):  # as accelerate's hooks and `torch.compile` leave it
+                    stack.callback(setattr, block, "forward", block.forward)
+                else:
+                    stack.callback(delattr, block, "forward")
+                block.forward = partial(self._forward, block, block.forward)
             yield
 
     def _forward(self, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or _is_inside_a_checkpoint():
             return forward(*args, **kwargs)
         inputs = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-        versions = [value._version for value in inputs]
+        versions = list(map(_tensor_version, inputs))
         calls = 0
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -133,17 +138,13 @@ class _BlockRecompute:
             return forward(*args, **kwargs)
 
         output = _call_with_recompute(run, self._undos[block], *args, **kwargs)
-        if [value._version for value in inputs] != versions:
+        if list(map(_tensor_version, inputs)) != versions:
             self._suspect = block
             raise RuntimeError("The block has changed its input in place, so it cannot be run again.")
         self.used.add(block)
         return output
 
     def drop_suspect(self) -> bool:
-        """Called after an error.
-
-        Returns whether a block may have caused it by running again, which it then no longer does.
-
-        """
-        self.used.discard(self._suspect)  # type: ignore[arg-type]
+        """Stops recomputing the block that may have caused an error, and returns whether there is one."""
+        self.used.discard(self._suspect)
         return self._undos.pop(self._suspect, None) is not None  # type: ignore[arg-type]

@@ -19,18 +19,18 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning.pytorch.loggers.logger import DummyLogger
-from lightning.pytorch.loops.optimization._micro.checks import _is_sharded
 from lightning.pytorch.loops.optimization._micro.held_logs import _HeldLogs
 from lightning.pytorch.loops.optimization._micro.joining import _Evidence, _gap, _Joiner, _weighted_mean
+from lightning.pytorch.loops.optimization._micro.options import _is_sharded
 from lightning.pytorch.loops.optimization._micro.parts import _Batch, _Part, _Samples, _Selection
 from lightning.pytorch.loops.optimization._micro.weight_guard import _WeightGuard
 from lightning.pytorch.plugins.precision import MixedPrecision
 from lightning.pytorch.utilities._dispatch_internals import _Observer
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory
 from lightning.pytorch.utilities._plain_data import _fingerprint
-from lightning.pytorch.utilities._snapshot.generators import _RandomState
+from lightning.pytorch.utilities._snapshot.generators import _RNGState
 from lightning.pytorch.utilities._snapshot.model import _training_batch_norms
-from lightning.pytorch.utilities._snapshot.snapshot import _swapped
+from lightning.pytorch.utilities._snapshot.snapshot import _override_attributes
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.optimization._micro.attempts import _Stage
@@ -41,20 +41,26 @@ _DRAWS = 4  # the samples of one draw may happen to have equal lengths or classe
 _NOISY_DRAWS = 2
 _NOISY_REPEATS = 16
 _GRADIENT_PARAMETERS = 4  # the last small ones, whose backward pass is short
-_MOST_GRADIENT_ITEMS = 2**20
-_LEAST_TOLERANCE = 100 * torch.finfo(torch.float32).eps
+_MAX_GRADIENT_ITEMS = 2**20
+_MIN_TOLERANCE = 100 * torch.finfo(torch.float32).eps
 
 
 @dataclass
-class _Verdict:
+class _CheckResult:
+    """Holds the ways in which parts differ from the whole, and the rules for joining their outputs."""
+
     findings: list[str] = field(default_factory=list)
     joiner: _Joiner = field(default_factory=lambda: _Joiner({}, {}, can_reorder=False))
 
 
 class _Method(NamedTuple):
-    """A check falls back on a blunter method if a sharper one fails on the user's step."""
+    """Says how to check a step.
 
-    is_sharp: bool  # it runs without autocast, and compares gradients too
+    A simpler method is tried if the user's step fails under a more precise one.
+
+    """
+
+    is_precise: bool  # it runs without autocast, and compares gradients too
     fixes_noise: bool
 
 
@@ -62,6 +68,8 @@ _METHODS = (_Method(True, True), _Method(False, True), _Method(False, False))
 
 
 class _Run(NamedTuple):
+    """Holds the results of one run of the step during the check."""
+
     outputs: list[Any]
     gradients: list[Tensor]
     parts: list[_Part]
@@ -84,8 +92,12 @@ class _StepCheck:
         self._has_loss = stage.trainer.training
         self._is_sharded = _is_sharded(stage.trainer)
 
-    def run(self, batch: _Batch, size: int) -> _Verdict:
-        """``size`` is the most samples that are known or hoped to fit."""
+    def run(self, batch: _Batch, size: int) -> _CheckResult:
+        """Checks the step on samples from ``batch``.
+
+        ``size`` is the most samples that are known or hoped to fit.
+
+        """
         samples = batch.samples
         # ranks that may communicate inside the step have to call it equally often, so nothing is tried twice there
         is_in_lockstep = self._trainer.world_size > 1 and self._stage.fixed is not None
@@ -93,7 +105,7 @@ class _StepCheck:
         methods = list(_METHODS[1:2] if self._is_sharded else _METHODS)
         while True:
             try:
-                with self._without_trace(batch, methods[0]):
+                with self._isolated(batch, methods[0]):
                     return self._compare(samples, count, methods[0])
             except Exception as error:
                 reason = repr(error)[:200]
@@ -103,13 +115,13 @@ class _StepCheck:
                 count //= 2
             else:
                 methods.pop(0)
-            if self._stage.keeps_whole:
-                return _Verdict()
+            if self._stage.uses_in_parts:
+                return _CheckResult()
             if not methods:
-                return _Verdict([f"the step could not be checked, since on {count} samples it raised {reason}"])
+                return _CheckResult([f"the step could not be checked, since on {count} samples it raised {reason}"])
 
     @contextmanager
-    def _without_trace(self, batch: _Batch, method: _Method) -> Iterator[None]:
+    def _isolated(self, batch: _Batch, method: _Method) -> Iterator[None]:
         trainer = self._trainer
         undo = self._stage.new_undo()
         outside = undo.capture(batch.whole)
@@ -120,9 +132,9 @@ class _StepCheck:
             stack.callback(self._guard.restore)
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
-            stack.enter_context(_swapped(trainer, _loggers=[DummyLogger()] if trainer.loggers else []))
-            if method.is_sharp and isinstance(trainer.precision_plugin, MixedPrecision):
-                stack.enter_context(_swapped(trainer.precision_plugin, forward_context=nullcontext))
+            stack.enter_context(_override_attributes(trainer, _loggers=[DummyLogger()] if trainer.loggers else []))
+            if method.is_precise and isinstance(trainer.precision_plugin, MixedPrecision):
+                stack.enter_context(_override_attributes(trainer.precision_plugin, forward_context=nullcontext))
             if self._is_sharded:  # a forward pass that no backward pass follows would upset its bookkeeping
                 stack.enter_context(torch.no_grad())
             for module in _training_batch_norms(self._modules):  # it gets a warning of its own
@@ -131,17 +143,17 @@ class _StepCheck:
             self._start = undo.capture(batch.whole)
             yield
 
-    def _run(self, selections: list[_Samples], random_state: _RandomState, method: _Method) -> _Run:
+    def _run(self, selections: list[_Samples], rng_state: _RNGState, method: _Method) -> _Run:
         """Runs parts one after the other from the state before the check, each with the same random numbers."""
         self._guard.restore()
-        self._start.restore(with_random=False)
+        self._start.restore(with_rng=False)
         run = _Run([], [], [], _HeldLogs(self._trainer._results, self._modules))
         for selection in selections:
-            random_state.restore()
+            rng_state.restore()
             part = self._stage.part_of(selection)
             with run.logs.of(part), self._observer:
                 output = self._step(self._stage.to_device(part))
-                if method.is_sharp and self._has_loss and output is not None:
+                if method.is_precise and self._has_loss and output is not None:
                     run.gradients.append(self._gradient(output["loss"]))
             run.outputs.append(apply_to_collection(output, Tensor, lambda tensor: tensor.detach().clone()))
             run.parts.append(part)
@@ -150,32 +162,33 @@ class _StepCheck:
 
     def _gradient(self, loss: Tensor) -> Tensor:
         parameters = self._trainer.lightning_module.parameters()
-        small = [p for p in parameters if p.requires_grad and p.numel() <= _MOST_GRADIENT_ITEMS][-_GRADIENT_PARAMETERS:]
+        small = [p for p in parameters if p.requires_grad and p.numel() <= _MAX_GRADIENT_ITEMS][-_GRADIENT_PARAMETERS:]
         gradients = torch.autograd.grad(loss, small, allow_unused=True)
         return torch.cat([
             (torch.zeros_like(p) if g is None else g.to_dense()).flatten() for p, g in zip(small, gradients)
         ])
 
-    def _compare(self, samples: _Samples, count: int, method: _Method) -> _Verdict:
+    def _compare(self, samples: _Samples, count: int, method: _Method) -> _CheckResult:
         device = self._trainer.strategy.root_device
         self._observer = _Observer(method.fixes_noise, self._guard.before_write)
         is_noisy = self._is_noisy(samples.draw(count, 0), method)
-        if self._stage.keeps_whole:
-            return _Verdict()
+        if self._stage.uses_in_parts:
+            return _CheckResult()
         evidence = _Evidence()
         losses: list[tuple[float, list[float]]] = []
-        gradient_gap = order_gap = 0.0
+        gradient_gap = 0.0
+        order_gap = 0.0
         changed: set[str] = set()
         keeps_lists = False
         for draw in range(_NOISY_DRAWS if is_noisy else _DRAWS):
             few = samples.draw(count, draw)
             for _ in range(_NOISY_REPEATS if is_noisy else 1):
-                random_state = _RandomState(device)
-                whole = self._run([few], random_state, method)
+                rng_state = _RNGState(device)
+                whole = self._run([few], rng_state, method)
                 logged = whole.logs.step_values()
                 changes = self._guard.changes()
                 keeps_lists |= self._start.has_grown()
-                split = self._run(list(few.split(math.ceil(few.count / 2))), random_state, method)
+                split = self._run(list(few.split(math.ceil(few.count / 2))), rng_state, method)
                 split.logs.compare(logged, evidence, draw)
                 changed |= self._guard.differing(changes)
                 if self._has_loss and None in (*whole.outputs, *split.outputs):
@@ -186,9 +199,9 @@ class _StepCheck:
                     if whole.gradients and not is_noisy:
                         gradient_gap = max(gradient_gap, _gradient_gap(whole, split))
             if self._has_loss and isinstance(few, _Selection) and not is_noisy and whole.outputs[0] is not None:
-                rotated = self._run([few.rotated()], random_state, method._replace(is_sharp=False)).outputs[0]
+                rotated = self._run([few.rotated()], rng_state, method._replace(is_precise=False)).outputs[0]
                 order_gap = max(order_gap, abs(_gap(rotated and rotated["loss"], whole.outputs[0]["loss"])))
-        if self._has_loss and not losses and whole.outputs[0] is not None and sum(p.weight for p in whole.parts):
+        if self._has_loss and not losses and whole.outputs[0] is not None and any(p.weight for p in whole.parts):
             raise FloatingPointError("the loss is not a number")
         tolerance = self._tolerance()
         joiner = evidence.conclude(tolerance)
@@ -202,27 +215,27 @@ class _StepCheck:
                 f"the step changes `{min(changed)}`{f' and {len(changed) - 1} more' * (len(changed) > 1)}, and does so"
                 " for each part (move the update to a batch hook, such as `on_train_batch_end`)"
             )
-        return _Verdict(findings, joiner)
+        return _CheckResult(findings, joiner)
 
     def _is_noisy(self, few: _Samples, method: _Method) -> bool:
         """Returns whether the step draws random numbers that could not be held fixed."""
-        before = _RandomState(self._trainer.strategy.root_device)
+        before = _RNGState(self._trainer.strategy.root_device)
         first = self._run([few], before, method)
-        after = _RandomState()
-        if self._stage.keeps_whole:
+        after = _RNGState()
+        if self._stage.uses_in_parts:
             return False
         has_drawn = any(
             _fingerprint(after.states[n]) != _fingerprint(before.states[n]) for n in after.states if n != "torch"
         )
         second = self._run([few], after, method)
-        results = [(run.outputs, run.logs.step_values()) for run in (first, second)]
-        return self._observer.is_random or has_drawn or self._tolerance() < abs(_gap(*results)) < math.inf
+        gap = _gap((first.outputs, first.logs.step_values()), (second.outputs, second.logs.step_values()))
+        return self._observer.is_random or has_drawn or self._tolerance() < abs(gap) < math.inf
 
     def _tolerance(self) -> float:
         epsilons = [4 * torch.finfo(dtype).eps for dtype in self._observer.dtypes]
         if self._trainer.strategy.root_device.type != "cpu":  # TF32 has the precision of float16
             epsilons.append(torch.finfo(torch.float16).eps)
-        return max([_LEAST_TOLERANCE, *epsilons])
+        return max([_MIN_TOLERANCE, *epsilons])
 
 
 def _gradient_gap(whole: _Run, split: _Run) -> float:

@@ -18,7 +18,7 @@ from lightning.pytorch.loops.optimization._micro.joining import _gap
 from lightning.pytorch.utilities._snapshot.tensor_store import _is_plain
 
 _IDEMPOTENT = ("clamp", "clip", "embedding_renorm")  # doing these for each part changes nothing
-_MOST_COMPARED = 2**16  # items of a tensor
+_MAX_COMPARED = 2**16  # items of a tensor
 
 
 def _named_tensors(model: Optional[Module]) -> dict[str, Tensor]:
@@ -27,6 +27,8 @@ def _named_tensors(model: Optional[Module]) -> dict[str, Tensor]:
 
 
 class _WeightGuard:
+    """Tracks and undoes a step's writes to parameters and buffers."""
+
     def __init__(self, model: Optional[Module]) -> None:
         self._model = model
         self._tensors = _named_tensors(model)
@@ -60,7 +62,7 @@ class _WeightGuard:
             if name not in self._data or tensor.shape != self._data[name].shape:
                 continue
             if name in self._written or tensor.data_ptr() != self._data[name].data_ptr():
-                stride = tensor.numel() // _MOST_COMPARED + 1
+                stride = tensor.numel() // _MAX_COMPARED + 1
                 pair = tensor.detach(), self._copies.get(name, self._data[name])
                 now, before = (value.flatten()[::stride].cpu().double() for value in pair)
                 rounding = 4 * torch.finfo(tensor.dtype).eps * before.abs() if tensor.is_floating_point() else 0

@@ -13,27 +13,28 @@ from typing import TYPE_CHECKING, Any, Optional
 import torch
 from torch.optim import Optimizer
 
-from lightning.pytorch.loops.optimization._micro.attempts import _explained, _Job, _Ran, _Stage, _uses_cuda_graphs
-from lightning.pytorch.loops.optimization._micro.checks import _is_sharded
+from lightning.pytorch.loops.optimization._micro.attempts import _Attempt, _explain_oom, _Job, _Stage
 from lightning.pytorch.loops.optimization._micro.joining import _weighted_mean
+from lightning.pytorch.loops.optimization._micro.options import _is_sharded
 from lightning.pytorch.loops.optimization._micro.parts import _Part
-from lightning.pytorch.loops.optimization._micro.step_check import _Verdict
+from lightning.pytorch.loops.optimization._micro.step_check import _CheckResult
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.trainer import call
-from lightning.pytorch.utilities._ddp_internals import _broadcast_buffers, _reduce_gradients, _wrapper_bypassed
+from lightning.pytorch.utilities._ddp_internals import _broadcast_buffers, _bypass_ddp, _reduce_gradients
 from lightning.pytorch.utilities._memory import gauge
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory, _may_be_out_of_memory
-from lightning.pytorch.utilities._snapshot.module_state import _load_gradients, _unspent_gradients
+from lightning.pytorch.utilities._snapshot.module_state import _load_gradients, _pending_gradients
+from lightning.pytorch.utilities._torch_internals import _uses_cuda_graphs
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
 
-class _Window:
-    """A failure can leave gradients half added. They are then dropped, and the window's batches run again.
+class _WindowRunner:
+    """Runs the batches of one accumulation window, and adds up their gradients.
 
-    That takes less memory than a copy of the gradients, and unlike a list of the finished ones it is right for tied
-    weights.
+    A failure can leave gradients half added. They are then dropped, and the window's batches run again. That takes less
+    memory than a copy of the gradients, and unlike a list of the finished ones it is right for tied weights.
 
     """
 
@@ -43,10 +44,10 @@ class _Window:
         self._optimizer = optimizer
         self._window = trainer.fit_loop.epoch_loop._window
         self._done: list[_Job] = []  # their batches stay on the host, in case they have to run again
-        self._are_gradients_spoiled = False
+        self._has_partial_gradients = False
         self._may_probe = is_new  # a failed probe later on would have the window's batches run again
         # gradients whose batches cannot run again: a checkpoint's, or those of an earlier call of LBFGS's closure
-        self._base = {} if is_new or stage.fixed else _unspent_gradients(trainer.lightning_module)
+        self._base = {} if is_new or stage.fixed else _pending_gradients(trainer.lightning_module)
         self.has_gradients = False  # on any rank, once the window has closed
         if is_new:
             self._window.clear()
@@ -59,10 +60,10 @@ class _Window:
             window.scale = self._estimate_weight(job) * window.size
         _broadcast_buffers(trainer.model)
         retries = stage.retries
-        with _wrapper_bypassed(trainer.strategy):
+        with _bypass_ddp(trainer.strategy):
             ran = stage.run(job, partial(self._attempt, job), self._may_probe)
         self._may_probe = False
-        joiner = (stage.verdict or _Verdict()).joiner
+        joiner = (stage.verdict or _CheckResult()).joiner
         ran.logs.release(joiner, job.batch.likely_count, with_synced=self._count_batch(ran))
         if job.start is not None and not closes:
             self._done.append(job)
@@ -79,7 +80,11 @@ class _Window:
         return ClosureResult(loss / window.size, extra=joiner.join(extras, parts, "outputs") if extras[0] else {})
 
     def _estimate_weight(self, job: _Job) -> float:
-        """A sharded model reduces gradients in every backward pass, so its ranks need the same estimate."""
+        """Returns the weight by which losses are divided until the window's own is known.
+
+        A sharded model reduces gradients in every backward pass, so its ranks need the same estimate.
+
+        """
         weight = max(self._stage.weigh(job.batch.whole), 1.0)
         return self._mean_over_ranks([weight])[0] if _is_sharded(self._trainer) else weight
 
@@ -91,7 +96,7 @@ class _Window:
         total = strategy.reduce(torch.tensor(values, dtype=dtype, device=strategy.root_device), reduce_op="sum")
         return [value / self._trainer.world_size for value in total.tolist()]
 
-    def _count_batch(self, ran: _Ran) -> bool:
+    def _count_batch(self, ran: _Attempt) -> bool:
         """Adds to the window what the ranks have run of this batch.
 
         Returns whether they have logged the same number of synced values. A rank that has skipped its batch may not.
@@ -115,22 +120,23 @@ class _Window:
         if self.has_gradients and trainer.world_size > 1:
             if frees_cache and trainer.strategy.root_device.type == "cuda":  # NCCL allocates outside torch's cache
                 gauge._gauge_for(trainer.strategy.root_device, trainer.num_devices).release()
-            with _explained("Reducing the gradients across ranks", "or a smaller `bucket_cap_mb`"):
+            with _explain_oom("Reducing the gradients across ranks", "or a smaller `bucket_cap_mb`"):
                 _reduce_gradients(trainer.model)
 
-    def _attempt(self, job: _Job) -> _Ran:
-        if self._are_gradients_spoiled:
+    def _attempt(self, job: _Job) -> _Attempt:
+        if self._has_partial_gradients:
             present = self._stage.undo.capture(job.batch.whole, is_complete=True)
             try:
-                self._compute_again(job)
+                self._replay_window(job)
             finally:
                 present.restore()
         return self._run_parts(job)
 
-    def _compute_again(self, job: _Job) -> None:
-        """By their own plans, the earlier batches draw the same random numbers.
+    def _replay_window(self, job: _Job) -> None:
+        """Computes the gradients of the window's earlier batches again.
 
-        If one of them now fails, it takes the plan of the batch that failed first.
+        Each runs by its own plan, so it draws the same random numbers. If one of them now fails, it takes the plan of
+        the batch that failed first.
 
         """
         while True:
@@ -150,12 +156,12 @@ class _Window:
                     raise
                 _drop_frames(error)
             earlier.plan = smaller
-        self._are_gradients_spoiled = False
+        self._has_partial_gradients = False
 
-    def _run_parts(self, job: _Job) -> _Ran:
-        was_spoiled = self._are_gradients_spoiled
+    def _run_parts(self, job: _Job) -> _Attempt:
+        had_partial_gradients = self._has_partial_gradients
         ran = self._stage.run_parts(job, self._backward)
-        self._are_gradients_spoiled = was_spoiled
+        self._has_partial_gradients = had_partial_gradients
         return ran
 
     def _backward(self, output: Optional[dict[str, Any]], part: _Part, parts: list[_Part]) -> None:
@@ -167,14 +173,13 @@ class _Window:
             )
         if output is None or not (part.weight or _is_sharded(trainer)):
             return
-        self._are_gradients_spoiled = True
+        self._has_partial_gradients = True
         loss = output["loss"] / window.size
         if not part.weight:  # the other ranks wait for this backward pass, and a mean over nothing is not a number
-            _mute(loss)
+            _zero_backward(loss)
         total = window.scale / window.size if self._stage.has_weights else sum(each.weight for each in parts)
-        fresh = (
-            [p for p in trainer.model.parameters() if p.grad is None] if len(parts) > 1 and _uses_cuda_graphs() else []
-        )
+        parameters = trainer.lightning_module.parameters() if len(parts) > 1 and _uses_cuda_graphs() else ()
+        fresh = [parameter for parameter in parameters if parameter.grad is None]
         call._call_strategy_hook(
             trainer, "backward", loss if part.weight == total else loss * (part.weight / total), self._optimizer
         )
@@ -205,8 +210,8 @@ def _rescale_gradients(trainer: "pl.Trainer") -> bool:
     return has_run
 
 
-def _mute(loss: torch.Tensor) -> None:
-    """Has the backward pass from ``loss`` add zeros to the gradients."""
+def _zero_backward(loss: torch.Tensor) -> None:
+    """Makes the backward pass from ``loss`` add zeros to the gradients."""
     nodes = [loss.grad_fn]
     seen = set()
     while nodes:

@@ -10,7 +10,7 @@
 from numbers import Real
 from typing import Any, Optional, cast
 
-from torch.nn.modules.batchnorm import SyncBatchNorm
+from torch.nn import SyncBatchNorm
 
 import lightning.pytorch as pl
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -38,7 +38,7 @@ def _is_sharded(trainer: "pl.Trainer") -> bool:
     return isinstance(trainer.strategy, (pl.strategies.ModelParallelStrategy, pl.strategies.FSDPStrategy))
 
 
-def _obstacle(trainer: "pl.Trainer", is_auto: bool) -> Optional[str]:
+def _unsupported_reason(trainer: "pl.Trainer", is_auto: bool) -> Optional[str]:
     model = trainer.lightning_module
     strategy = trainer.strategy
     kinds = pl.strategies
@@ -63,13 +63,13 @@ def _obstacle(trainer: "pl.Trainer", is_auto: bool) -> Optional[str]:
     return None
 
 
-def _refusal(obstacle: str) -> MisconfigurationException:
+def _unsupported(obstacle: str) -> MisconfigurationException:
     return MisconfigurationException(f"`micro_batch_size` cannot be used {obstacle}, or leave it out.")
 
 
-def _check_is_served(trainer: "pl.Trainer", is_auto: bool) -> None:
-    if (obstacle := _obstacle(trainer, is_auto)) is not None:
-        raise _refusal(obstacle)
+def _check_supported(trainer: "pl.Trainer", is_auto: bool) -> None:
+    if (obstacle := _unsupported_reason(trainer, is_auto)) is not None:
+        raise _unsupported(obstacle)
 
 
 def _warn_of_unused_weights(trainer: "pl.Trainer") -> None:

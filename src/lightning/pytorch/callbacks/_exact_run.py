@@ -18,8 +18,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-import lightning.pytorch as pl
-from lightning.pytorch.loops._data.checkpoint import _Moment, _present_moment, _SavedPosition
+from lightning.pytorch.callbacks.early_stopping import EarlyStopping
+from lightning.pytorch.callbacks.model_checkpoint import ModelCheckpoint
+from lightning.pytorch.loops._data.checkpoint import _current_positions, _LoaderPositions, _SavedPosition
 from lightning.pytorch.loops._data.epoch import _saves_on_exception
 from lightning.pytorch.loops._data.indexed import _IndexedPosition
 from lightning.pytorch.loops._data.record import _IndexedPlace, _Run
@@ -30,10 +31,11 @@ from lightning.pytorch.utilities._plain_data import _is_plain_data
 from lightning.pytorch.utilities._sample_seeds import _SeededSource
 from lightning.pytorch.utilities._snapshot import module_state
 from lightning.pytorch.utilities._snapshot.data import _generators_of, _keep_data
-from lightning.pytorch.utilities._snapshot.generators import _generator_states, _RandomState, _set_generator_states
+from lightning.pytorch.utilities._snapshot.generators import _generator_states, _RNGState, _set_generator_states
 from lightning.pytorch.utilities._snapshot.model import _keep_forward_state, _keep_weights
-from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot, _swapped
+from lightning.pytorch.utilities._snapshot.snapshot import _override_attributes, _Snapshot
 from lightning.pytorch.utilities._snapshot.tensor_store import _OffloadingStore
+from lightning.pytorch.utilities._torch_internals import _accepts_step_hooks
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
@@ -45,26 +47,28 @@ _START_HOOKS = ("on_sanity_check_start", "on_sanity_check_end", "on_train_start"
 
 
 @dataclass
-class _Start:
-    """The run as a batch or a validation run began.
+class _BatchStart:
+    """Holds the state of the run from the start of a batch or a validation run.
 
     One that an exception cuts short is run again, so this is what gets saved.
 
     """
 
-    moment: _Moment
+    moment: _LoaderPositions
     run: _Run
     global_step: int
     gradient_versions: list[tuple[int, int]]
 
 
 class _ExactRun:
+    """Saves and restores, for one ``fit``, the state that ``ExactResume`` adds to checkpoints."""
+
     def __init__(self, loop: "_FitLoop", seeds_samples: bool) -> None:
         self._loop = loop
         self._trainer = loop.trainer
-        self._keeps_starts = _saves_on_exception(loop.trainer)
+        self._saves_batch_starts = _saves_on_exception(loop.trainer)
         self._initial: Optional[module_state._InitialModel] = None
-        self._start: Optional[_Start] = None
+        self._start: Optional[_BatchStart] = None
         self._saved: Optional[_Run] = None  # until the resumed run has got it back
         self._last: Optional[_Run] = None  # as `fit` left it
         self._was_pending = False
@@ -78,8 +82,8 @@ class _ExactRun:
     def on_fit_start(self) -> None:
         self._initial = module_state._InitialModel(self._trainer.lightning_module)
         if not self._trainer.lightning_module.automatic_optimization:
-            optimizers = (each for each in self._trainer.optimizers if hasattr(each, "_optimizer_step_post_hooks"))
-            self._step_hooks = [o.register_step_post_hook(module_state._mark_gradients_as_spent) for o in optimizers]
+            optimizers = filter(_accepts_step_hooks, self._trainer.optimizers)
+            self._step_hooks = [o.register_step_post_hook(module_state._mark_gradients_as_applied) for o in optimizers]
 
     def teardown(self) -> None:
         if self._loop._data_fetcher is not None:
@@ -97,24 +101,24 @@ class _ExactRun:
         return _SeededSource(source, part.loader, key, place.consumed, is_batched)
 
     def note_start(self) -> None:
-        """Called before a batch is fetched, and before a validation run."""
-        if not self._keeps_starts:
+        """Saves the state from which an interrupted batch or validation run would be repeated."""
+        if not self._saves_batch_starts:
             return
         model = self._trainer.lightning_module
         held = self._loop._position.read_ahead()
         if self._generators_epoch != self._trainer.current_epoch:  # looking through a large model takes milliseconds
             self._find_generators()
-        run = self._present_state(modes={})
+        run = self._current_state(modes={})
         run.buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
         run.in_validation = self._trainer.validating
-        moment = _present_moment(self._loop, held if _is_plain_data(held) else [])
-        self._start = _Start(moment, run, self._trainer.global_step, module_state._gradient_versions(model))
+        moment = _current_positions(self._loop, held if _is_plain_data(held) else [])
+        self._start = _BatchStart(moment, run, self._trainer.global_step, module_state._gradient_versions(model))
 
     def note_end(self) -> None:
         self._start = None
 
-    def earlier_moment(self) -> Optional[_Moment]:
-        return self._start and self._start.moment
+    def positions_at_start(self) -> Optional[_LoaderPositions]:
+        return None if self._start is None else self._start.moment
 
     def _find_generators(self) -> list[Any]:
         """Returns those of the model and the datamodule."""
@@ -128,15 +132,15 @@ class _ExactRun:
         self._generators_epoch = self._trainer.current_epoch
         return self._generators
 
-    def _savers(self) -> list[Any]:
-        return [callback for callback in self._trainer.callbacks if isinstance(callback, pl.callbacks.ModelCheckpoint)]
+    def _checkpoint_callbacks(self) -> list[Any]:
+        return [callback for callback in self._trainer.callbacks if isinstance(callback, ModelCheckpoint)]
 
-    def _present_state(self, modes: dict[str, bool]) -> _Run:
+    def _current_state(self, modes: dict[str, bool]) -> _Run:
         """Returns the part of the state that a batch changes."""
         trainer = self._trainer
         initial = self._initial or module_state._InitialModel(trainer.lightning_module)
         return _Run(
-            random=_RandomState(trainer.strategy.root_device).state_dict(),
+            random=_RNGState(trainer.strategy.root_device).state_dict(),
             generators=_generator_states(self._generators),
             logged=_logged_state(trainer),
             seed=os.environ.get("PL_GLOBAL_SEED"),
@@ -159,18 +163,18 @@ class _ExactRun:
             return self._last
         self._find_generators()
         modes = loop.val_loop._module_mode.mode if trainer.validating or trainer.sanity_checking else {}
-        run = self._start.run if self._start else self._present_state(modes)
+        run = self._start.run if self._start else self._current_state(modes)
         initial = self._initial or module_state._InitialModel(model)
-        stoppers = (callback for callback in trainer.callbacks if isinstance(callback, pl.callbacks.EarlyStopping))
+        stoppers = (callback for callback in trainer.callbacks if isinstance(callback, EarlyStopping))
         return replace(
             run,
-            gradients=module_state._unspent_gradients(model) if loop._window.is_open else {},
+            gradients=module_state._pending_gradients(model) if loop._window.is_open else {},
             buffers=initial.buffers_to_save(run.buffers if self._start else None),
             should_stop=trainer.should_stop and any(stopper.stopping_reason.value for stopper in stoppers),
             hook=None if trainer.interrupted else model._current_fx_name,
             savers=[
                 (max(saver._last_global_step_saved, saver._step_being_saved), saver._defer_save_until_validation)
-                for saver in self._savers()
+                for saver in self._checkpoint_callbacks()
             ],
             step_before_batch=None if self._start else loop._step_before_batch,
             csv_rows=_count_csv_rows(trainer),
@@ -198,7 +202,7 @@ class _ExactRun:
     def before_loaders(self, position: _SavedPosition) -> None:
         inexact = self._loop._position.inexact
         saved = position.own.run
-        _drop_later_csv_rows(self._trainer, saved and saved.csv_rows)
+        _drop_later_csv_rows(self._trainer, None if saved is None else saved.csv_rows)
         if saved is None:
             inexact.append(
                 "the checkpoint was saved without `ExactResume`, so random numbers, logged metrics and the place in a"
@@ -217,22 +221,26 @@ class _ExactRun:
             return
         self._saved = saved
         self._was_pending = position.record.reload_is_pending
-        self._restore_random_state()
+        self._restore_rng_state()
 
     def after_loaders(self, have_drawn: bool) -> None:
-        """``have_drawn`` says that the uninterrupted run built its loaders at this point too."""
+        """Restores the RNG state once the dataloaders are built.
+
+        ``have_drawn`` says that the uninterrupted run built its loaders at this point too.
+
+        """
         if self._saved is None:
             return
         self._loop._position.reload_is_pending |= self._was_pending and not have_drawn
         if have_drawn:
-            self._saved.random = _RandomState(self._trainer.strategy.root_device).state_dict()
+            self._saved.random = _RNGState(self._trainer.strategy.root_device).state_dict()
             self._saved.generators = _generator_states(self._find_generators())
             self._saved.dataset_lengths = None
-        self._restore_random_state(with_generators=False)
+        self._restore_rng_state(with_generators=False)
 
-    def _restore_random_state(self, with_generators: bool = True) -> None:
+    def _restore_rng_state(self, with_generators: bool = True) -> None:
         assert self._saved is not None
-        _RandomState(self._trainer.strategy.root_device).load_state_dict(self._saved.random)
+        _RNGState(self._trainer.strategy.root_device).load_state_dict(self._saved.random)
         if with_generators:
             _set_generator_states(self._find_generators(), self._saved.generators)
 
@@ -267,10 +275,12 @@ class _ExactRun:
             for owner, state in zip(owners, states):
                 if state:
                     owner.load_state_dict(state)
-            for owner in (model, *callbacks) if self.checkpoint else ():
-                owner.on_load_checkpoint(*(() if owner is model else (trainer, model)), self.checkpoint)
+            if self.checkpoint:
+                model.on_load_checkpoint(self.checkpoint)
+                for callback in callbacks:
+                    callback.on_load_checkpoint(trainer, model, self.checkpoint)
             snapshot.restore()
-        self._restore_random_state()
+        self._restore_rng_state()
 
     def keep_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Copies the keys that hooks have added, since the model may take them over and then change them."""
@@ -309,7 +319,7 @@ class _ExactRun:
         self.checkpoint = {}
         if (saved := self._saved) is None:
             return None
-        self._restore_random_state(with_generators=False)
+        self._restore_rng_state(with_generators=False)
         self._saved = None
         _load_logged_state(trainer, saved.logged)
         module_state._load_flags(model, saved.training or {}, saved.requires_grad)
@@ -317,8 +327,8 @@ class _ExactRun:
         module_state._load_buffers(model, saved.buffers, trainer.strategy.root_device)
         if trainer._micro_batches is not None:
             trainer._micro_batches.load_policy_states(saved.part_sizes)
-        if len(self._savers()) == len(saved.savers):
-            for saver, (step, is_deferred) in zip(self._savers(), saved.savers):
+        if len(self._checkpoint_callbacks()) == len(saved.savers):
+            for saver, (step, is_deferred) in zip(self._checkpoint_callbacks(), saved.savers):
                 saver._last_global_step_saved = step
                 saver._defer_save_until_validation = is_deferred
         trainer.should_stop |= saved.should_stop
@@ -326,20 +336,20 @@ class _ExactRun:
             self._loop.epoch_loop._step_before_batch = saved.step_before_batch
         return saved.hook
 
-    def _call_later_savers(self, hook: str, *args: Any) -> None:
+    def _call_remaining_checkpoints(self, hook: str, *args: Any) -> None:
         """Lets the callbacks save that were listed after the one that did.
 
         The others know that they have. A subclass's own ``on_train_batch_end`` may read the batch, which is gone.
 
         """
         model = self._trainer.lightning_module
-        with _swapped(model, _current_fx_name=hook):
-            for saver in self._savers():
+        with _override_attributes(model, _current_fx_name=hook):
+            for saver in self._checkpoint_callbacks():
                 if hook != "on_train_batch_end":
                     getattr(saver, hook)(self._trainer, model)
-                elif not is_overridden(hook, saver, pl.callbacks.ModelCheckpoint) or saver._every_n_train_steps:
+                elif not is_overridden(hook, saver, ModelCheckpoint) or saver._every_n_train_steps:
                     saver._step_at_last_batch = self._loop.epoch_loop._step_before_batch
-                    pl.callbacks.ModelCheckpoint.on_train_batch_end(saver, self._trainer, model, *args)
+                    ModelCheckpoint.on_train_batch_end(saver, self._trainer, model, *args)
 
     def resume_in_mid_epoch(self) -> None:
         connector = self._trainer._logger_connector
@@ -348,11 +358,11 @@ class _ExactRun:
             connector._first_loop_iter = False  # or the first value logged would reset the epoch's
         hook = self._restore()
         if hook == "on_train_batch_end":
-            self._call_later_savers(hook, None, None, loop.batch_idx)
+            self._call_remaining_checkpoints(hook, None, None, loop.batch_idx)
             connector.on_batch_end()
             connector.update_train_step_metrics()
         elif hook == "on_validation_end":
-            self._call_later_savers(hook)
+            self._call_remaining_checkpoints(hook)
             if is_overridden("on_validation_model_train", self._trainer.lightning_module):
                 self._trainer.lightning_module.on_validation_model_train()
 
@@ -361,7 +371,7 @@ class _ExactRun:
             return
         loop = self._loop.epoch_loop
         with _as_of_epoch(self._loop, self._trainer.current_epoch - 1):
-            self._call_later_savers("on_train_epoch_end")
+            self._call_remaining_checkpoints("on_train_epoch_end")
             loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
             loop._batches_that_stepped -= 1  # an epoch's values are logged at its last step
             self._trainer._logger_connector.update_train_epoch_metrics()

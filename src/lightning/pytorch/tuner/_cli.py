@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Runs both searches for a config, and writes one with their answers."""
+"""The ``tune`` subcommand, which runs both searches for a config and writes one with their answers."""
 
 import os
 from dataclasses import dataclass
@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any, Optional
 import lightning.pytorch as pl
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.tuner import _plot
-from lightning.pytorch.tuner._cli.keys import _keys_of, _rate_keys, _with_sources
 from lightning.pytorch.tuner.lr_finder import _USUAL_NAMES
 from lightning.pytorch.tuner.tuning import Tuner
+from lightning.pytorch.utilities._library_internals import _argument_links, _argument_names
+from lightning.pytorch.utilities._snapshot.snapshot import _use_callbacks
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.parsing import lightning_hasattr
 from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
@@ -62,45 +63,54 @@ class _TuneOptions:
 
 
 def _add_tune(cli: "LightningCLI", subcommands: Any, trainer_class: type, parser_kwargs: dict[str, Any]) -> None:
-    """It takes all that ``fit`` takes.
+    """Adds the subcommand, with all the arguments of ``fit``.
 
     A CLI that has its own subcommands, or its own use for the name, goes without.
 
     """
     if type(cli).subcommands is not pl.cli.LightningCLI.subcommands or hasattr(cli, "tune"):
         return
-    if any(action.dest.split(".")[0] == "tune" for action in cli._parser("fit")._actions):
+    if any(name.split(".")[0] == "tune" for name in _argument_names(cli._parser("fit"))):
         return
     kwargs = {**parser_kwargs.get("fit", {}), "description": _DESCRIPTION, **parser_kwargs.get("tune", {})}
-    parser = cli._subcommand_parsers["tune"] = cli._prepare_subcommand_parser(trainer_class, "fit", **kwargs)
+    parser = cli._prepare_subcommand_parser(trainer_class, "fit", **kwargs)
+    cli._subcommand_parsers["tune"] = parser
     parser.add_class_arguments(_TuneOptions, "tune", instantiate=False)
     subcommands.add_subcommand("tune", parser, help=_DESCRIPTION)
 
 
 class _TuneCommand:
+    """Runs the subcommand."""
+
     def __init__(self, cli: "LightningCLI") -> None:
-        self._cli, self._parser, self._config = cli, cli._parser("fit"), cli.config["tune"].clone()
+        self._cli = cli
+        self._parser = cli._parser("fit")
+        self._config = cli.config["tune"].clone()
         self._options = _TuneOptions(**vars(self._config.pop("tune")))
         self._tuner = Tuner(cli.trainer)
         self._plots: dict[str, Any] = {}
 
     def run(self) -> None:
-        options, parser, config, trainer = self._options, self._parser, self._config, self._cli.trainer
+        options = self._options
+        parser = self._parser
+        config = self._config
+        trainer = self._cli.trainer
         # "last" lets one config both start a run and resume it, and stays in the tuned config
         if config.get("ckpt_path") not in (None, "last") or trainer.fast_dev_run:
             raise MisconfigurationException("`tune` prepares a whole new run. Unset `ckpt_path` and `fast_dev_run`.")
-        trainer.callbacks = [c for c in trainer.callbacks if not isinstance(c, pl.cli.SaveConfigCallback)]
         size_name = options.batch_arg_name
         rate_name = options.lr_arg_name or next((n for n in _USUAL_NAMES if _keys_of(config, ("model",), n)), "lr")
-        size_keys = rate_keys = []  # both are found first, so that a bad config costs no search
+        size_keys = []  # both are found first, so that a bad config costs no search
+        rate_keys = []
         if options.scale_batch_size:
             size_keys = _with_sources(parser, _keys_of(config, ("data", "model"), size_name), "batch", size_name)
         if options.lr_find:
             rate_keys = _with_sources(parser, _rate_keys(parser, config, rate_name), "lr", rate_name)
-        if size_keys:
-            self._set(size_keys, self._find_size())
-        if rate_keys and (rate := self._find_rate(rate_name)) is not None:
-            self._set(rate_keys, rate)
+        with _use_callbacks(trainer, [c for c in trainer.callbacks if not isinstance(c, pl.cli.SaveConfigCallback)]):
+            if size_keys:
+                self._set(size_keys, self._find_size())
+            if rate_keys and (rate := self._find_rate(rate_name)) is not None:
+                self._set(rate_keys, rate)
         folder = options.output_dir or trainer.log_dir
         if trainer.is_global_zero:
             self._save(str(folder))
@@ -137,7 +147,8 @@ class _TuneCommand:
         return finder.suggestion()
 
     def _save(self, folder: str) -> None:
-        files, path = get_filesystem(folder), os.path.join(folder, "tuned.yaml")
+        files = get_filesystem(folder)
+        path = os.path.join(folder, "tuned.yaml")
         files.makedirs(folder, exist_ok=True)
         self._parser.save(self._config, path, skip_none=False, overwrite=True, multifile=False)
         rank_zero_info(f"Train with: fit --config {path}")
@@ -148,3 +159,35 @@ class _TuneCommand:
             with files.open(os.path.join(folder, name), "wb") as file:
                 (figure := plot()).savefig(file, format="png")
             _plot._pyplot().close(figure)
+
+
+def _keys_of(config: Any, owners: tuple[str, ...], name: str) -> list[str]:
+    """Returns the keys at which these classes are given the argument ``name``."""
+    keys = (f"{owner}.{infix}{name}" for owner in owners for infix in ("", "init_args.", "dict_kwargs."))
+    return [key for key in keys if key in config]
+
+
+def _rate_keys(parser: Any, config: Any, name: str) -> list[str]:
+    """Returns the keys of the learning rate, also in an optimizer that the config describes."""
+    keys = _keys_of(config, ("model",), name) + _keys_of(config, tuple(parser._optimizers), "lr")
+    nested = [key for key in config.keys() if key.startswith("model.") and key.endswith(".init_args.lr")]  # noqa: SIM118
+    return keys or (nested if len(nested) == 1 else [])
+
+
+def _with_sources(parser: Any, keys: list[str], option: str, name: str) -> list[str]:
+    """Adds the keys that ``keys`` are linked from, which a config must hold in their place."""
+    if not keys:
+        raise MisconfigurationException(
+            f"`tune` could not write its result, because no class in the config has the argument `{name}`. Name the"
+            f" argument in `--tune.{option}_arg_name`, or turn this search off. See `tune --help`."
+        )
+    sources = []
+    for link in (link for link in _argument_links(parser) if link.target[0] in keys):
+        if link.compute_fn is not None:
+            raise MisconfigurationException(
+                f"`tune` could not write its result, because `{link.target[0]}` is computed from other arguments. Link"
+                " it without a `compute_fn`, or turn this search off. See `tune --help`."
+            )
+        if link.apply_on == "parse":
+            sources.append(link.source[0][0])
+    return keys + sources

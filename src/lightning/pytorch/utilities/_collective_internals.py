@@ -54,7 +54,7 @@ def _pairwise(outputs: list[Tensor], inputs: list[Tensor], *_: Any) -> None:
 
 
 def _sum(tensors: list[Tensor], group: Any, operation: Any, *_: Any) -> None:
-    """Code that counts the ranks, or divides by their number, gets what it expects.
+    """Multiplies by the number of ranks, so that code which counts them or divides by them gets what it expects.
 
     Older torch does not tell which reduction it is, and there the values stay as they are.
 
@@ -100,7 +100,7 @@ def _run_locally(schema: Any, kernel: Callable[..., Any], *args: Any, **_: Any) 
 
 @contextmanager
 def _local_kernels() -> Iterator[None]:
-    """The functional collectives, and those of objects, call these operators too."""
+    """Overrides the c10d operators, which the functional collectives and those of objects call too."""
     library = torch.library.Library("c10d", "IMPL")
     try:
         with warnings.catch_warnings():
@@ -118,7 +118,7 @@ def _local_kernels() -> Iterator[None]:
 
 
 def _keep_objects(*_: Any, **__: Any) -> None:
-    """A receiver keeps what it has, since it cannot make up the bytes of a pickle."""
+    """Leaves a receiver's objects as they are, since it cannot make up the bytes of a pickle."""
 
 
 def _scatter_objects(
@@ -142,7 +142,7 @@ def _local_collectives() -> Iterator[None]:
 
 @contextmanager
 def _replaced(functions: dict[Any, Any]) -> Iterator[None]:
-    """In every module that has imported them by name."""
+    """Replaces functions in every module that has imported them by name."""
     by_name = {function.__name__: function for function in functions}
     scopes = [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]
     found = [(scope, name) for scope in scopes for name, function in by_name.items() if scope.get(name) is function]

@@ -23,14 +23,19 @@ _RESULTS = ("optimal_batch_size", "report", "optimal_lr")
 
 
 def _until_tuner_exit(trainer: Optional["pl.Trainer"], function: Callable, *args: Any, **kwargs: Any) -> Any:
-    """The Trainer handles the ``Tuner``'s early exit in the main process, which an exception here never reaches."""
+    """Calls ``function``, and finishes the run if a ``Tuner`` ends it early.
+
+    The Trainer handles the ``Tuner``'s early exit in the main process, which an exception here never reaches.
+
+    """
     try:
         return function(*args, **kwargs)
     except _TunerExitException:
         assert trainer is not None
         pl.trainer.call._call_teardown_hook(trainer)
         trainer._teardown()
-        trainer.state.status, trainer.state.stage = pl.trainer.states.TrainerStatus.FINISHED, None
+        trainer.state.status = pl.trainer.states.TrainerStatus.FINISHED
+        trainer.state.stage = None
         return None
 
 
@@ -61,9 +66,10 @@ def _pack_results(trainer: "pl.Trainer") -> dict[str, str]:
 
 
 def _unpack_results(trainer: "pl.Trainer", extra: dict[str, Any], arguments: Sequence[Any]) -> None:
-    """``arguments`` are those of the run.
+    """Gives the finders, the model and the dataloaders of the main process what the search found.
 
-    The Trainer in this process has never been given their datamodule.
+    ``arguments`` are those of the run. They are needed because the Trainer in this process was never given the
+    datamodule.
 
     """
     if (path := extra.get("tuner_results_path")) is None:
@@ -77,7 +83,8 @@ def _unpack_results(trainer: "pl.Trainer", extra: dict[str, Any], arguments: Seq
         match = next((result for result in results if result[0] == type(finder).__name__), None)
         if match is not None:
             results = [result for result in results if result is not match]
-            vars(finder).update(match[1])
+            for name, value in match[1].items():
+                setattr(finder, name, value)
         if (report := getattr(finder, "report", None)) is None or report.batch_size is None:
             continue
         trainer.accumulate_grad_batches = report.accumulate_grad_batches or trainer.accumulate_grad_batches
