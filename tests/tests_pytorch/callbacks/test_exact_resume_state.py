@@ -8,6 +8,7 @@
 """What `ExactResume` brings back besides the place in the data."""
 
 import csv
+import itertools
 import os
 from datetime import timedelta
 
@@ -176,24 +177,22 @@ def test_inside_a_window_with_micro_batches(micro_batch_size, stop_at):
 
 def test_lbfgs_keeps_its_window_when_memory_runs_out():
     class Searching(Learner):
-        calls = 0
-        fails_at = None
-
         def forward(self, x):
-            self.calls += 1
-            if self.calls == self.fails_at:
+            # a count on the model would be put back with the failed attempt
+            if self.trainer.micro_batch_size and self.trainer.fit_loop.batch_idx == 1 and next(calls) == 1:
                 x.register_hook(Tight().run_out)
             return x
 
         def configure_optimizers(self):
             return torch.optim.LBFGS(self.parameters(), lr=0.1, max_iter=3)
 
+    calls = itertools.count()  # the closure's second call for the window's second batch fails
     failing = Searching()
-    failing.fails_at = 3  # the closure's second call for the window's second batch
     plain = fit(Searching(), accumulate_grad_batches=2, max_epochs=1)
     assert fit(failing, accumulate_grad_batches=2, max_epochs=1, micro_batch_size="auto").weight == pytest.approx(
         plain.weight
     )
+    assert failing.trainer._micro_batches._stages["train"].retries == 1
 
 
 @pytest.mark.parametrize(("stop_at", "accumulation"), [(3, 1), (3, 2), (4, 3)])
@@ -400,6 +399,11 @@ def test_damaged_position_is_named():
             r"places\.0\.consumed` is missing",
         ),
         ("position", lambda record: record.update(version=2), "`position` has format 2"),
+        (
+            "position",
+            lambda record: record["ranks"][0]["run"]["part_sizes"]["train"].pop("sizes"),
+            r"part_sizes\.train\.sizes` is missing",
+        ),
         ("micro_batch_size", lambda record: record.pop("sizes"), r"`micro_batch_size\.sizes` is missing"),
     ],
 )

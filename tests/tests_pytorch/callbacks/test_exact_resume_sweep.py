@@ -13,9 +13,7 @@ import pytest
 
 from tests_pytorch.helpers.exact_runs import case, check
 
-RARE = set()
 
-
-@pytest.mark.parametrize("seed", sorted(RARE.union(range(int(os.environ.get("EXACT_CASES", "24"))))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXACT_CASES", "24"))))
 def test_resumed_run_is_the_uninterrupted_one(tmp_path, seed):
     check(case(seed), tmp_path)

@@ -154,6 +154,11 @@ def mixup(model, batch):
     return squared_error(model, [share * batch[0] + (1 - share) * batch[0].flip(0)])
 
 
+def mixup_with_a_permutation(model, batch):
+    share = torch.distributions.Beta(1.0, 1.0).sample()
+    return squared_error(model, [torch.lerp(batch[0], batch[0][torch.randperm(len(batch[0]))], share)])
+
+
 def normalised_advantage(model, batch):
     advantage = batch[0][:, 0]
     return -(model.net(batch[0])[:, 0] * (advantage - advantage.mean()) / advantage.std()).mean()
@@ -186,7 +191,13 @@ def logs_a_correlation(model, batch):
     return squared_error(model, batch)
 
 
+def shuffled(model, batch):
+    order = torch.randperm(len(batch[0]))
+    return cross_entropy(model, (batch[0][order], batch[1][order]))
+
+
 SPLITTABLE = {
+    "shuffled batch": shuffled,
     "cross-entropy": cross_entropy,
     "label smoothing": lambda model, batch: cross_entropy(model, batch, label_smoothing=0.1),
     "squared error": squared_error,
@@ -212,6 +223,7 @@ NOT_SPLITTABLE = {
     "Dice": dice,
     "contrastive": contrastive,
     "mixup": mixup,
+    "mixup with a permutation": mixup_with_a_permutation,
     "normalised advantage": normalised_advantage,
     "BatchNorm": batch_norm,
     "moving-average teacher": moving_average_teacher,

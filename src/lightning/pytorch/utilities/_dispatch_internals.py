@@ -81,6 +81,8 @@ class _Observer(TorchDispatchMode):
 def _fixed_value(name: str, given: dict[str, Any]) -> Any:
     if name in ("normal", "normal_"):
         return given.get("mean", 0.0) + given.get("std", 1.0) / 2
+    if name == "randperm":  # a rotation gives each sample another partner in a part than in the whole, as in mixup
+        return torch.arange(given["n"]).roll(1)
     if name == "uniform_":
         return (given.get("from", 0.0) + given.get("to", 1.0)) / 2
     if name in ("randint", "randint_like"):

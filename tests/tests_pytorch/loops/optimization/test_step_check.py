@@ -34,7 +34,7 @@ def test_no_false_alarm(name, precision):
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-@pytest.mark.parametrize("name", [name for name in NOT_SPLITTABLE if name != "mixup"])  # which its noise hides
+@pytest.mark.parametrize("name", NOT_SPLITTABLE)
 def test_one_warning_names_the_cause(name, precision):
     (message,) = judge(name, precision=precision)
     assert re.search(CAUSES.get(name, "the (loss|gradient) differs by"), message)
@@ -90,3 +90,19 @@ def test_logged_values_equal_the_whole_batchs():
         return trainer.validate(steps.ByTokens(step), steps.texts(40), verbose=False)[0]
 
     assert run(5) == pytest.approx(run(None), rel=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_noise_does_not_make_a_logged_mean_an_extreme(seed):
+    def step(model, batch):
+        model.calls = getattr(model, "calls", 0) + 1  # so that parts never give quite the whole's value
+        value = (100 + random.random() ** 6 * batch[0].sum(1)).mean() + model.calls / 100
+        model.log("value", value)
+        values.append(float(value))
+        return steps.cross_entropy(model, batch)
+
+    random.seed(seed)
+    values = []
+    model = Stepping(step)
+    fit(model, labelled(), 8, max_steps=1)
+    assert float(model.trainer.callback_metrics["value"]) == pytest.approx(sum(values[-2:]) / 2)

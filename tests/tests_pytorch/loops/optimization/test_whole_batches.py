@@ -9,6 +9,7 @@
 
 import logging
 import random
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -21,6 +22,7 @@ from torch.utils.data import DataLoader
 
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loops.optimization._micro.recompute import _repeated_blocks
+from lightning.pytorch.utilities import MicroBatchWarning
 from tests_pytorch.helpers.blocks import Block, deep, run_out_above
 from tests_pytorch.helpers.steps import Stepping, contrastive, cross_entropy, fit, labelled, quiet_trainer
 
@@ -84,6 +86,21 @@ def test_step_that_can_be_split_is_not_recomputed():
 def test_batch_is_split_with_the_warning_if_recomputing_is_not_enough():
     (message,) = outcome(deep(cross_entropy, nn.BatchNorm1d, 40))[0]
     assert "BatchNorm" in message
+
+
+def test_warning_as_an_error_is_not_blamed_on_a_block():
+    """Memory runs out while a block is recomputed, and the next attempt would be the first in parts."""
+
+    class Hungry(Block):
+        def forward(self, x):
+            run_out_above(8, len(x) if torch._C._current_graph_task_id() != -1 else 0)
+            return super().forward(x)
+
+    trainer = quiet_trainer(micro_batch_size="auto", max_epochs=1, limit_val_batches=0)
+    with warnings.catch_warnings(), pytest.raises(MicroBatchWarning, match="BatchNorm"):  # noqa: PT012
+        warnings.simplefilter("error", MicroBatchWarning)
+        model = deep(cross_entropy, nn.BatchNorm1d, 200, Hungry)
+        trainer.fit(model, DataLoader(labelled(48, dtype=torch.float64).dataset, 16))
 
 
 def test_model_that_recomputes_already_is_left_alone():

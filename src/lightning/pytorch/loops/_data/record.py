@@ -181,7 +181,7 @@ class _Run:
     requires_grad: dict[str, bool] = field(default_factory=dict)  # likewise
     dataset_lengths: Optional[list[Optional[int]]] = None
     sample_seed: Optional[int] = None
-    part_sizes: dict[str, Any] = field(default_factory=dict)  # of `micro_batch_size="auto"`
+    part_sizes: dict[str, Any] = field(default_factory=dict)  # for `micro_batch_size`, a record for each stage
     step_before_batch: Optional[int] = None
     csv_rows: Optional[list[int]] = None
     in_validation: bool = False  # an exception cut a validation run short

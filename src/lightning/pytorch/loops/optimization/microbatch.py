@@ -257,11 +257,11 @@ class _MicroBatches:
         )
 
     def policy_states(self) -> dict[str, Any]:
-        """Returns all that decides how ``"auto"`` runs the next batches on this rank."""
-        return {key: _dump_record(stage.state()) for key, stage in self._stages.items() if self._fixed is None}
+        """Returns all that decides how the next batches run on this rank."""
+        return {key: _dump_record(stage.state()) for key, stage in self._stages.items()}
 
     def load_policy_states(self, states: dict[str, Any]) -> None:
-        for key, state in states.items() if self._fixed is None else ():
+        for key, state in states.items():
             self._stage(key).load(_load_record(_StageState, state, f"position.run.part_sizes.{key}"))
 
     def state_dict(self) -> dict[str, Any]:

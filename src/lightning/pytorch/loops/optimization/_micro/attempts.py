@@ -21,6 +21,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning.fabric.utilities.rank_zero import rank_prefixed_message
 from lightning.pytorch.loops.optimization._micro.held_logs import _HeldLogs
+from lightning.pytorch.loops.optimization._micro.joining import _Joiner
 from lightning.pytorch.loops.optimization._micro.options import _is_sharded
 from lightning.pytorch.loops.optimization._micro.part_size import _PartSize, _PartSizes
 from lightning.pytorch.loops.optimization._micro.parts import _Batch, _CannotSplit, _Part, _Samples
@@ -83,6 +84,8 @@ class _Attempt(NamedTuple):
 class _StageState:
     """Holds all that decides how a stage runs its next batches, for ``ExactResume``."""
 
+    fixed: Optional[int]
+    joiner: Optional[_Joiner]
     sizes: _PartSizes
     limit: Optional[int]
     in_use: Optional[int]
@@ -125,6 +128,7 @@ class _Stage:
     def forget_model(self) -> None:
         self.verdict: Optional[_CheckResult] = None
         self.uses_in_parts = False  # the step calls `in_parts`
+        self._saved_joiner: Optional[_Joiner] = None
         self._undo: Optional[_Undo] = None
         self._blocks: Optional[_BlockRecompute] = None
         self._warned: set[str] = set()
@@ -237,6 +241,9 @@ class _Stage:
             self._dataloader_idx = job.batch.dataloader_idx
             self.inner_size = None
             self.verdict = _StepCheck(self, job.step).run(job.batch, size)
+            # a resumed run checks other samples, and has to join and group its parts as the first run did
+            if self._saved_joiner is not None and not self._saved_joiner.contradicts(self.verdict.joiner):
+                self.verdict.joiner = self._saved_joiner
         return self.verdict
 
     def run(self, job: _Job, attempt: Callable[[], _T], may_probe: bool = True) -> _T:
@@ -401,6 +408,8 @@ class _Stage:
 
     def state(self) -> _StageState:
         return _StageState(
+            self.fixed,
+            self._saved_joiner if self.verdict is None else self.verdict.joiner,
             self.sizes,
             self.limit,
             self.in_use,
@@ -412,6 +421,9 @@ class _Stage:
         )
 
     def load(self, state: _StageState) -> None:
+        if state.fixed != self.fixed:
+            return
+        self._saved_joiner = state.joiner
         self.sizes = state.sizes
         self.limit = state.limit
         self.in_use = state.in_use

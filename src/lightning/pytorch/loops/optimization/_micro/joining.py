@@ -12,6 +12,8 @@ import statistics
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
+from dataclasses import dataclass
 from functools import partial, reduce
 from numbers import Integral, Number
 from typing import Any, Callable, Optional
@@ -212,15 +214,22 @@ class _Evidence:
         return max(abs(statistics.fmean(gaps)) for gaps in next(iter(self._gaps[path].values())).values())
 
     def conclude(self, tolerance: float) -> "_Joiner":
-        rules = {
-            path: [
-                rule for rule, draws in by_rule.items() if all(_holds(rule, gaps, tolerance) for gaps in draws.values())
-            ]
-            for path, by_rule in self._gaps.items()
-        }
+        rules = {path: _rules_that_hold(by_rule, tolerance) for path, by_rule in self._gaps.items()}
         fills = {path: next(iter(found)) for path, found in self._fills.items() if len(found) == 1}
         can_reorder = not any((path, found[0]) in self._not_per_sample for path, found in rules.items() if found)
         return _Joiner(rules, fills, can_reorder and all(rules.values()))
+
+
+def _rules_that_hold(by_rule: dict[str, dict[int, list[float]]], tolerance: float) -> list[str]:
+    """Returns the rules that gave the whole batch's value in every draw.
+
+    Noise can hide that a rule is wrong, so where the likeliest one fails, another has to come closer than it did.
+
+    """
+    held = [rule for rule, draws in by_rule.items() if all(_holds(rule, gaps, tolerance) for gaps in draws.values())]
+    distances = {rule: sum(abs(gap) for gaps in draws.values() for gap in gaps) for rule, draws in by_rule.items()}
+    likeliest = next(iter(by_rule))
+    return held if likeliest in held else [rule for rule in held if distances[rule] < distances[likeliest]]
 
 
 def _holds(rule: str, gaps: list[float], tolerance: float) -> bool:
@@ -235,9 +244,14 @@ def _holds(rule: str, gaps: list[float], tolerance: float) -> bool:
     if len(gaps) == 1:
         return abs(gaps[0]) <= tolerance
     error = statistics.stdev(gaps) / math.sqrt(len(gaps))
-    return (rule not in _NUMBER_RULES and error > 0) or abs(statistics.fmean(gaps)) <= tolerance + _SIGNIFICANT * error
+    if rule not in _NUMBER_RULES and error > 0:
+        return True
+    is_one_sided = min(gaps) > tolerance or max(gaps) < -tolerance  # noise alone gives either sign equally often
+    return not is_one_sided and abs(statistics.fmean(gaps)) <= tolerance + _SIGNIFICANT * error
 
 
+@dataclass
+@dataclass
 class _Joiner:
     """Joins the parts' values by the rules that the check found, and by their shapes where it found none.
 
@@ -248,10 +262,14 @@ class _Joiner:
 
     """
 
-    def __init__(self, rules: dict[str, list[str]], fills: dict[str, Any], can_reorder: bool) -> None:
-        self.rules = rules
-        self.can_reorder = can_reorder
-        self._fills = fills
+    rules: dict[str, list[str]]
+    fills: dict[str, Any]
+    can_reorder: bool
+
+    def contradicts(self, other: "_Joiner") -> bool:
+        """Returns whether the two must be of different steps, and not just of different samples."""
+        pairs = ((set(rules), set(other.rules.get(path, ()))) for path, rules in self.rules.items())
+        return any(own and theirs and not own & theirs for own, theirs in pairs)
 
     def join(self, values: Sequence[Any], parts: Sequence[_Part], path: str) -> Any:
         if len(values) == 1:
@@ -264,9 +282,9 @@ class _Joiner:
             return node.rebuild([
                 self.join([own[key] for own in fields], parts, f"{path}[{key!r}]") for key in fields[0]
             ])
-        rules = _rules_for(values, self._fills.get(path, 0))
+        rules = _rules_for(values, self.fills.get(path, 0))
         for name in [name for name in known if name in rules] + list(rules):
-            if name.startswith("dim") and _is_ragged(values, int(name[4:])) and path not in self._fills:
+            if name.startswith("dim") and _is_ragged(values, int(name[4:])) and path not in self.fills:
                 if name not in known:
                     _warn(f"`{path}` has other shapes in each micro-batch, so it becomes a list of samples.")
                     return _extend([list(value) for value in values], parts)
