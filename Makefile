@@ -7,6 +7,10 @@ PACKAGING_TESTS := tools/tests/test_installs.py tools/tests/test_maintenance.py
 
 .PHONY: setup demo test test-packaging lint series matrix benchmark gpu
 
+# these tests fork, which a process cannot do once it has used CUDA. `make gpu` runs those for a GPU
+test test-packaging series: export CUDA_VISIBLE_DEVICES =
+matrix-%: export CUDA_VISIBLE_DEVICES =
+
 $(VENV)/installed: requirements-dev.txt release.json
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q -r requirements-dev.txt
@@ -16,6 +20,7 @@ $(VENV)/installed: requirements-dev.txt release.json
 
 setup: $(VENV)/installed
 	$(BIN)/python tools/fork.py assemble
+	$(BIN)/python -m compileall -q build/tree/src
 
 demo: setup
 	$(BIN)/python examples/finetune.py

@@ -1,8 +1,17 @@
+import functools
 import gc
 import os
 
 import pytest
 import torch
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _cached_entry_points():
+    """Each Trainer would read the metadata of every installed package, which takes a sixth of a small run."""
+    from lightning.fabric.utilities import registry
+
+    registry.entry_points = functools.cache(registry.entry_points)
 
 
 @pytest.fixture(autouse=True)

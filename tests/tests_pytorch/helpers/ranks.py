@@ -26,19 +26,26 @@ if hasattr(torch.distributed.fsdp, "fully_shard") and not hasattr(torch.cpu.Stre
     torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
 
 
-def on_ranks(count, function, seconds=100):
-    """Returns ``function(rank)`` from each of ``count`` forked processes."""
-    context, port = multiprocessing.get_context("fork"), str(find_free_network_port())
+def run_rank(function, rank, port, sender):
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    try:
+        sender.send((function(rank), None))
+    except BaseException:
+        sender.send((None, traceback.format_exc()))
 
-    def run(rank, sender):
-        os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
-        try:
-            sender.send((function(rank), None))
-        except BaseException:
-            sender.send((None, traceback.format_exc()))
 
+def on_ranks(count, function, seconds=100, start_method="fork"):
+    """Returns ``function(rank)`` from each of ``count`` processes.
+
+    A process that has used CUDA cannot fork, so ranks on GPUs need ``"spawn"``, and a function that can be pickled.
+
+    """
+    context = multiprocessing.get_context(start_method)
+    port = str(find_free_network_port())
     pipes = [context.Pipe(duplex=False) for _ in range(count)]
-    processes = [context.Process(target=run, args=(rank, sender)) for rank, (_, sender) in enumerate(pipes)]
+    processes = [
+        context.Process(target=run_rank, args=(function, rank, port, sender)) for rank, (_, sender) in enumerate(pipes)
+    ]
     for process in processes:
         process.start()
     try:

@@ -8,6 +8,7 @@
 """Each behaviour of a device against a fake one, and again on CUDA where there is a GPU."""
 
 import contextlib
+import itertools
 from types import SimpleNamespace
 from unittest import mock
 
@@ -192,9 +193,11 @@ def test_allocator_without_statistics(mode):
 @pytest.mark.parametrize("state", [0, 40])
 def test_device_that_spills_to_the_host_is_not_overrun(mode, state):
     device = FakeDevice(100 * MIB, spills=True)
-    report = search(OnDevice(device, state), mode=mode)
+    # every batch takes equally long, so the largest size is the fastest
+    with mock.patch("lightning.pytorch.tuner._batch_size.stopwatch.perf_counter", side_effect=itertools.count()):
+        report = search(OnDevice(device, state), mode=mode)
     assert max(trial.peak_memory for trial in report.trials) <= 100 * MIB
-    assert report.batch_size >= (100 - state) * {"power": 0.5, "throughput": 0}.get(mode, 0.85)
+    assert report.batch_size >= (100 - state) * (0.5 if mode in ("power", "throughput") else 0.85)
 
 
 def test_start_that_spills_comes_down():

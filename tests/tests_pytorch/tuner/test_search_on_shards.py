@@ -5,6 +5,8 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -25,27 +27,27 @@ KINDS = [("fsdp1", 2), ("fsdp1 flat", 2), ("fsdp2", 2), ("tensor", 2), ("both", 
 NCCL = pytest.param("cuda", marks=pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs"), id="nccl")
 
 
+def fail_at_every_place(kind, ranks, accelerator, rank):
+    flags = {"accelerator": accelerator, "accumulate_grad_batches": 2}
+    expected = fit_sharded(kind, ranks, flags=flags)[1]
+    for index, place in list(enumerate(PLACES))[:: 1 if kind in ("fsdp1", "fsdp2") else 3]:
+        options = {"mode": ("power", "binsearch", "estimate")[index // 4], "margin": 0, "init_val": 8}
+        options.update(max_val=9, steps_per_trial=1)
+        hook = ("on_fit_start", "on_train_batch_end", "on_train_batch_start")[index % 3]
+        finder = finder_at(hook, lambda t, hook=hook: hook == "on_fit_start" or t.fit_loop.batch_idx == 3, **options)
+        model, shards = fit_sharded(kind, ranks, finder, fails=place, flags=flags)
+        assert (finder.optimal_batch_size, shards) == (8, expected), place
+        assert model.failed == ({place} if rank == ranks - 1 else set())
+
+
 @pytest.mark.parametrize("accelerator", ["cpu", NCCL])
 @pytest.mark.parametrize(("kind", "ranks"), KINDS)
 def test_failure_at_every_place_leaves_no_trace(kind, ranks, accelerator):
     if accelerator == "cuda" and torch.cuda.device_count() < ranks:
         pytest.skip("needs more GPUs")
 
-    def run(rank):
-        flags = {"accelerator": accelerator, "accumulate_grad_batches": 2}
-        expected = fit_sharded(kind, ranks, flags=flags)[1]
-        for index, place in list(enumerate(PLACES))[:: 1 if kind in ("fsdp1", "fsdp2") else 3]:
-            options = {"mode": ("power", "binsearch", "estimate")[index // 4], "margin": 0, "init_val": 8}
-            options.update(max_val=9, steps_per_trial=1)
-            hook = ("on_fit_start", "on_train_batch_end", "on_train_batch_start")[index % 3]
-            finder = finder_at(
-                hook, lambda t, hook=hook: hook == "on_fit_start" or t.fit_loop.batch_idx == 3, **options
-            )
-            model, shards = fit_sharded(kind, ranks, finder, fails=place, flags=flags)
-            assert (finder.optimal_batch_size, shards) == (8, expected), place
-            assert model.failed == ({place} if rank == ranks - 1 else set())
-
-    on_ranks(ranks, run)
+    start_method = "spawn" if accelerator == "cuda" else "fork"
+    on_ranks(ranks, partial(fail_at_every_place, kind, ranks, accelerator), 300, start_method)
 
 
 @pytest.mark.parametrize(("kind", "ranks", "accumulation"), [("fsdp2", 4, 2), ("tensor", 2, 8), ("both", 4, 4)])

@@ -256,8 +256,8 @@ def test_real_memory_errors_at_random_points(seed):
 
     def capped():
         whole = fitted(Spending(seed, scale=0), **flags).outcome
-        cap_memory(80 * MIB)
-        model = fitted(Spending(seed), micro_batch_size="auto", **flags)
+        cap_memory(40 * MIB)
+        model = fitted(Spending(seed, scale=MIB // 2), micro_batch_size="auto", **flags)
         return whole, model.outcome, model.sizes
 
     whole, outcome, sizes = in_child(capped)

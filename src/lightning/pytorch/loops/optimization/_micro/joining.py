@@ -13,7 +13,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from dataclasses import dataclass
 from functools import partial, reduce
 from numbers import Integral, Number
 from typing import Any, Callable, Optional
