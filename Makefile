@@ -4,11 +4,13 @@ OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 BIN := $(VENV)/bin
 PACKAGING_TESTS := tools/tests/test_installs.py tools/tests/test_maintenance.py
+LONG_TESTS := tools/tests/test_differential.py tools/tests/test_checkpoint_exchange.py \
+	$(shell find tests -name '*_sweep.py' -o -name 'test_search_on_shards.py' -o -name 'test_search_under_ddp.py')
 
-.PHONY: setup demo test test-packaging lint series matrix benchmark gpu
+.PHONY: setup demo test test-long test-packaging lint series matrix benchmark gpu ecosystem
 
 # these tests fork, which a process cannot do once it has used CUDA. `make gpu` runs those for a GPU
-test test-packaging series: export CUDA_VISIBLE_DEVICES =
+test test-long test-packaging series: export CUDA_VISIBLE_DEVICES =
 matrix-%: export CUDA_VISIBLE_DEVICES =
 
 $(VENV)/installed: requirements-dev.txt release.json
@@ -23,10 +25,14 @@ setup: $(VENV)/installed
 	$(BIN)/python -m compileall -q build/tree/src
 
 demo: setup
+	$(BIN)/python examples/out_of_memory.py --stock "$$($(BIN)/python benchmarks/stock.py)"
 	$(BIN)/python examples/finetune.py
 
 test: setup
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(PACKAGING_TESTS))
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(LONG_TESTS) $(PACKAGING_TESTS))
+
+test-long: setup
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(LONG_TESTS)
 
 test-packaging: setup
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(PACKAGING_TESTS)
@@ -69,6 +75,14 @@ matrix-%: build/%/installed
 	PYTHONPATH=$(CURDIR)/build/tree/src build/$*/bin/python -m pytest -q -n 2 $(MATRIX_TESTS)
 
 matrix: matrix-oldest matrix-middle matrix-newest
+
+build/ecosystem/installed: ecosystem/requirements.txt
+	$(PYTHON) -m venv build/ecosystem
+	build/ecosystem/bin/pip install -q -r ecosystem/requirements.txt
+	touch $@
+
+ecosystem: build/ecosystem/installed
+	CUDA_VISIBLE_DEVICES= build/ecosystem/bin/python ecosystem/compare.py
 
 # installs and downloads nothing: see docs/maintaining.md
 gpu:

@@ -31,6 +31,19 @@ class Timed(BoringModel):
         self.seconds += process_time()
 
 
+class Indices(Timed):
+    def training_step(self, batch: torch.Tensor, batch_idx: int) -> torch.Tensor:
+        return self.layer.bias.sum()
+
+
+class Clocked(BoringModel):
+    def on_train_epoch_start(self) -> None:
+        self.start = perf_counter()
+
+    def on_train_epoch_end(self) -> None:
+        self.log("seconds", perf_counter() - self.start)
+
+
 def trainer(**flags: Any) -> Trainer:
     quiet = {"enable_progress_bar": False, "enable_model_summary": False}
     return Trainer(accelerator="cpu", logger=False, max_epochs=1, limit_val_batches=0, **quiet, **flags)
@@ -47,12 +60,20 @@ def step_seconds(kind: str, folder: str) -> float:
     return model.seconds / STEPS
 
 
+def ddp_step_seconds() -> float:
+    """Returns the time by the clock, since ranks also wait for each other."""
+    os.sched_setaffinity(0, range(os.cpu_count() or 1))
+    ddp = trainer(devices=2, strategy="ddp_fork", enable_checkpointing=False)
+    ddp.fit(Clocked(), DataLoader(torch.randn(2 * STEPS, 32), shuffle=True))
+    return float(ddp.callback_metrics["seconds"]) / STEPS
+
+
 def serve() -> None:
     """Times one fit for each line of input, on the same core as every other such process."""
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     with tempfile.TemporaryDirectory() as folder:
         for kind in map(str.strip, sys.stdin):
-            print(step_seconds(kind, folder), flush=True)
+            print("seconds", ddp_step_seconds() if kind == "ddp" else step_seconds(kind, folder), flush=True)
 
 
 def ratios() -> dict[str, float]:
@@ -60,12 +81,23 @@ def ratios() -> dict[str, float]:
     command = [sys.executable, __file__, "serve"]
     stock_env = {**os.environ, "PYTHONPATH": str(stock_path())}
 
+    def answer(process: Any) -> float:
+        return float(next(line for line in process.stdout if line.startswith("seconds")).split()[1])
+
     def once(*sides: tuple[Any, str]) -> float:
         """Both run at the same time, so that a busy machine slows them alike."""
         for process, kind in sides:
             print(kind, file=process.stdin, flush=True)
-        base, other = (float(process.stdout.readline()) for process, _ in sides)
+        base, other = (answer(process) for process, _ in sides)
         return other / base
+
+    def in_turns(base: Any, other: Any) -> float:
+        """Two ranks need both cores."""
+        seconds = {base: 0.0, other: 0.0}
+        for process in (base, other, other, base):
+            print("ddp", file=process.stdin, flush=True)
+            seconds[process] += answer(process)
+        return seconds[other] / seconds[base]
 
     def ratio(base: Any, other: Any) -> float:
         once(base, other)  # warms both up
@@ -82,6 +114,7 @@ def ratios() -> dict[str, float]:
             "StatefulDataLoader, fork / stock": ratio((stock, "stateful"), (fork, "stateful")),
             "ExactResume, with / without": ratio((twin, "plain"), (fork, "exact")),
             "The same beside OnExceptionCheckpoint": ratio((twin, "exception"), (fork, "exact exception")),
+            "DDP on two ranks, fork / stock": in_turns(stock, fork),
         }
 
 
@@ -93,11 +126,19 @@ def compare() -> None:
         print(f"{name}: {middle:.3f}, with quartiles of {low:.3f} and {high:.3f}")
 
 
-def resume_seconds(samples: int = 10_000_000, size: int = 1000) -> float:
-    class Indices(BoringModel):
-        def training_step(self, batch: torch.Tensor, batch_idx: int) -> torch.Tensor:
-            return self.layer.bias.sum()
+def seeding_microseconds(samples: int = 100_000) -> float:
+    """Returns what ``seed_samples`` adds to the loading of one sample."""
 
+    def seconds(seed_samples: bool) -> float:
+        model = Indices()
+        chosen = [callbacks.ExactResume(seed_samples)]
+        trainer(callbacks=chosen, enable_checkpointing=False).fit(model, DataLoader(range(samples), 250))
+        return model.seconds
+
+    return median(seconds(True) - seconds(False) for _ in range(5)) / samples * 1e6
+
+
+def resume_seconds(samples: int = 10_000_000, size: int = 1000) -> float:
     loader = DataLoader(range(samples), size, shuffle=True)
     with tempfile.TemporaryDirectory() as folder:
         first = trainer(callbacks=[callbacks.ExactResume()], max_steps=len(loader) - 2, enable_checkpointing=False)
@@ -116,4 +157,5 @@ if __name__ == "__main__":
         serve()
     else:
         compare()
+        print(f"seed_samples: {seeding_microseconds():.1f} microseconds a sample")
         print(f"Resuming two batches before the end of ten million shuffled samples: {resume_seconds():.1f} s")

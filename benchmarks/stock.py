@@ -16,3 +16,7 @@ def stock_path() -> Path:
     if not folder.exists():
         tree.unpack(upstream.base_wheel(), folder)
     return folder / "src"
+
+
+if __name__ == "__main__":
+    print(stock_path())

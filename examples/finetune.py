@@ -4,9 +4,9 @@ The backbone is frozen at first. Unfreezing it takes more memory for each sample
 """
 
 import sys
-from pathlib import Path
 
 import torch
+from memory_cap import cap_memory
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 import lightning as L
 from lightning.pytorch.callbacks import BackboneFinetuning, BatchSizeFinder
 
-CAP = 160 * 2**20  # bytes beyond what is in use when training starts
+CAP = 160  # MiB beyond what is in use when training starts
 UNFREEZE_AT = 2
 EPOCHS = 8
 
@@ -56,28 +56,15 @@ class AtEachStage(BatchSizeFinder):
 
     def on_fit_start(self, trainer: L.Trainer, model: L.LightningModule) -> None:
         self.sizes: list[int] = []
-        print(cap_memory(model))
+        model(torch.zeros(64, 1, 8, 8, device=model.device))  # starts the threads
+        cap_memory(CAP, model.device.type)
+        print(f"Memory is capped at {CAP} MiB more than is in use now.")
 
     def on_train_epoch_start(self, trainer: L.Trainer, model: L.LightningModule) -> None:
         if trainer.current_epoch in (0, UNFREEZE_AT):
             print(f"\nEpoch {trainer.current_epoch}: backbone {'unfrozen' if trainer.current_epoch else 'frozen'}")
             self.scale_batch_size(trainer, model)
             self.sizes.append(model.batch_size)
-
-
-def cap_memory(model: L.LightningModule) -> str:
-    if model.device.type == "cuda":
-        total = torch.cuda.get_device_properties(model.device).total_memory
-        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + CAP) / total, model.device)
-    elif model.device.type == "cpu" and sys.platform == "linux":
-        import resource
-
-        model(torch.zeros(64, 1, 8, 8))  # starts the threads, whose stacks count against the limit
-        used = int(Path("/proc/self/status").read_text().split("VmData:")[1].split()[0]) * 1024
-        resource.setrlimit(resource.RLIMIT_DATA, (used + CAP, resource.getrlimit(resource.RLIMIT_DATA)[1]))
-    else:
-        return "There is no memory cap on this platform, so both searches may end at the size of the dataset."
-    return f"Memory is capped at {CAP // 2**20} MiB more than is in use now."
 
 
 if __name__ == "__main__":

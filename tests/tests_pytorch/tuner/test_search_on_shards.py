@@ -30,7 +30,7 @@ NCCL = pytest.param("cuda", marks=pytest.mark.skipif(torch.cuda.device_count() <
 def fail_at_every_place(kind, ranks, accelerator, rank):
     flags = {"accelerator": accelerator, "accumulate_grad_batches": 2}
     expected = fit_sharded(kind, ranks, flags=flags)[1]
-    for index, place in list(enumerate(PLACES))[:: 1 if kind in ("fsdp1", "fsdp2") else 3]:
+    for index, place in enumerate(PLACES):
         options = {"mode": ("power", "binsearch", "estimate")[index // 4], "margin": 0, "init_val": 8}
         options.update(max_val=9, steps_per_trial=1)
         hook = ("on_fit_start", "on_train_batch_end", "on_train_batch_start")[index % 3]
