@@ -45,7 +45,8 @@ class Encoder(L.LightningModule):
             status = Path("/proc/self/status").read_text()
             used = int(status.split("VmData:")[1].split()[0]) * 1024
             resource.setrlimit(resource.RLIMIT_DATA, (used + self.cap * 2**20, resource.RLIM_INFINITY))
-        self.clock = process_time if self.trainer.world_size == 1 else perf_counter  # ranks also wait
+        waits = self.trainer.world_size > 1 or self.trainer.train_dataloader.num_workers
+        self.clock = perf_counter if waits else process_time
         self.seconds = -self.clock()
 
     def on_train_end(self) -> None:
@@ -99,7 +100,7 @@ def fit(rank: int, port: int, size: int, cap: int, flags: dict[str, Any]) -> flo
     model = flags.pop("model", Encoder)(cap, flags.pop("returns_memory", True))
     loader = DataLoader(torch.randn(1, 32, 64).expand(4 * BATCH * STEPS, -1, -1), size)
     if isinstance(model, LoaderBound):
-        loader = DataLoader(Texts(), size, collate_fn=Texts.collate)
+        loader = DataLoader(Texts(), size, collate_fn=Texts.collate, num_workers=flags.pop("workers", 0))
     trainer = L.Trainer(accelerator="cpu", max_steps=model.steps, barebones=True, **flags)
     try:
         trainer.fit(model, loader)
@@ -121,8 +122,8 @@ def run_on_one_core(flags: dict[str, Any]) -> float:
 
 
 def run_pair(pair: tuple[dict[str, Any], ...]) -> list[float]:
-    """Single processes share a core, so that a busy machine slows both alike. Runs with ranks take turns."""
-    if "devices" in pair[0]:
+    """Single processes share a core, so that a busy machine slows both alike. Runs with several take turns."""
+    if "devices" in pair[0] or "workers" in pair[0]:
         return [run(**flags) for flags in pair]
     with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
         return list(pool.map(run_on_one_core, pair))
@@ -147,6 +148,8 @@ if __name__ == "__main__":
     print("With room, against a plain run:", speed(auto, {}), flush=True)
     for name, model in (("2,000 modules", ManyModules), ("the loader as the bottleneck", LoaderBound)):
         print(f"The same with {name}:", speed({**auto, "model": model}, {"model": model}), flush=True)
+    worker = {"model": LoaderBound, "workers": 1}
+    print("The same with the loader in a worker:", speed({**auto, **worker}, worker), flush=True)
     for name, returns_memory in (("with the same allocator", True), ("with glibc's heap", False)):
         best = best_by_hand(cap=CAP_MIB, returns_memory=returns_memory)
         print(

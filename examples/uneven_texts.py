@@ -69,6 +69,6 @@ if __name__ == "__main__":
     print("With room:")
     with multiprocessing.Pool(1) as pool:  # memory that this process had freed would be room beyond the cap
         expected = torch.from_numpy(pool.apply(train, (0, None)))
-    print("Under a cap of 1000 MiB:")
-    found = torch.from_numpy(train(1000, size))
+    print("Under a cap of 700 MiB:")
+    found = torch.from_numpy(train(700, size))
     print(f"The weights differ by {(found - expected).norm() / expected.norm():.0e} of their change.")

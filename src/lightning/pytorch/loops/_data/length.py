@@ -110,8 +110,9 @@ def _fewest_batches(trainer: "pl.Trainer", batches: Union[int, float]) -> Union[
     """Returns the shortest of the ranks' epochs, so that schedules and validation intervals are the same on all."""
     if not trainer._signal_connector.has_other_ranks:
         return batches
-    own = torch.tensor(-1 if batches == math.inf else batches, device=trainer.strategy.root_device)
-    counts = trainer.strategy.all_gather(own).tolist()
+    own = torch.zeros(trainer.world_size, dtype=torch.int64, device=trainer.strategy.root_device)
+    own[trainer.global_rank] = -1 if batches == math.inf else batches
+    counts = trainer.strategy.reduce(own, reduce_op="sum").tolist()
     if min(counts) < 0:  # the vote before each batch ends such an epoch
         return batches
     if min(counts) < max(counts):

@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.nn import Module
 from torchmetrics import Metric
 
-from lightning.pytorch.utilities._batch import _MAX_VISITED, _contents
+from lightning.pytorch.utilities._batch import _MAX_VISITED, _SCALARS, _contents
 from lightning.pytorch.utilities._metric_internals import _metric_states
 from lightning.pytorch.utilities._plain_data import _is_numpy
 from lightning.pytorch.utilities._snapshot.generators import (
@@ -41,6 +41,8 @@ _MODULE_ATTRIBUTES = frozenset(vars(Module())) | {"_hparams", "_hparams_initial"
 
 
 def _may_change_in_place(value: Any) -> bool:
+    if type(value) in _SCALARS:
+        return False
     return isinstance(value, (*_CONTAINERS, tuple, Tensor)) or _is_numpy(value) or _is_generator(value)
 
 
