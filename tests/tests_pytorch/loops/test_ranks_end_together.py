@@ -7,6 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 import os
 import signal
+import time
 import warnings
 from collections import Counter
 from unittest import mock
@@ -24,6 +25,7 @@ from lightning.pytorch.callbacks import (
     LambdaCallback,
     OnExceptionCheckpoint,
 )
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import RebatchedLoader
@@ -156,6 +158,25 @@ def test_preempted_run_resumes_bit_for_bit(loader):
             assert caught == []
 
     on_ranks(2, run)
+
+
+def test_no_rank_finds_the_checkpoint_of_an_exception_after_the_run_has_ended():
+    class SlowDisk(TorchCheckpointIO):
+        def remove_checkpoint(self, path):
+            time.sleep(0.5)
+            super().remove_checkpoint(path)
+
+    def run(_):
+        def outcome(*callbacks):
+            flags = {"devices": 2, "strategy": DDPStrategy(), "plugins": SlowDisk(), "max_epochs": 1}
+            fit(Learner(), ExactResume(), OnExceptionCheckpoint("saved", "stop"), *callbacks, **flags)
+
+        with pytest.raises(SIGTERMException):
+            outcome(sending(signal.SIGTERM, 0, "on_before_backward", 0))
+        outcome()
+        return os.path.exists("saved/stop.ckpt")  # the next run would resume from it
+
+    assert on_ranks(2, run) == [False, False]
 
 
 def test_requeued_run_resumes_bit_for_bit():
