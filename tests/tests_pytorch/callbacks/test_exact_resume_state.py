@@ -31,7 +31,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tests_pytorch.helpers.capped import on_linux
 from tests_pytorch.helpers.ranks import on_ranks
 from tests_pytorch.helpers.resumed import Learner, assert_resumes_exactly, fit, inexact_warnings
-from tests_pytorch.helpers.traced import quiet_trainer
+from tests_pytorch.helpers.traced import HAS_OLD_TORCHDATA, quiet_trainer
 
 
 def saved_position(name):
@@ -329,6 +329,27 @@ def test_each_known_limit_has_its_warning(callback, at, first, second, reason):
     fit(Logging(), ExactResume(), callback, **first)
     with pytest.warns(UserWarning, match=f"The resumed run is not exact: .*{reason}"):
         fit(Logging(), ExactResume(), at=at, **second)
+
+
+def test_custom_sampler_warns_with_an_old_torchdata_only():
+    class Rotating:
+        passes = 0
+
+        def __len__(self):
+            return 12
+
+        def __iter__(self):
+            self.passes += 1
+            return iter((index + self.passes) % 12 for index in range(12))
+
+    def model():
+        return Learner(lambda: stateful.StatefulDataLoader(range(12), 3, sampler=Rotating()))
+
+    stateful = pytest.importorskip("torchdata.stateful_dataloader")
+    fit(model(), ExactResume())
+    with inexact_warnings() as caught:
+        fit(model(), ExactResume(), at=6)
+    assert ["upgrade torchdata" in message for message in caught] == [True] * bool(HAS_OLD_TORCHDATA)
 
 
 def test_manual_step_that_had_stepped_before_its_exception():

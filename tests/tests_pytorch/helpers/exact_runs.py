@@ -307,6 +307,7 @@ def fit(case, folder, seed, ckpt_path=None, callbacks=(), interrupt_after=None):
         )
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
+            warnings.filterwarnings("ignore", ".*before torchdata 0.11")  # most such runs are exact all the same
             try:
                 trainer.fit(model, ckpt_path=ckpt_path, weights_only=True)
             except InterruptedError:

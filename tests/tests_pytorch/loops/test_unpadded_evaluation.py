@@ -24,12 +24,20 @@ from tests_pytorch.helpers.traced import quiet_trainer
 pytestmark = [on_linux, pytest.mark.timeout(120)]
 
 
+class Correlation(SpearmanCorrCoef):
+    def update(self, preds, target):
+        super().update(preds, target)
+        # torchmetrics 0.7 keeps a batch of one sample as a scalar, and then cannot gather it
+        self.preds[-1] = torch.atleast_1d(self.preds[-1])
+        self.target[-1] = torch.atleast_1d(self.target[-1])
+
+
 class Measuring(Learner):
     def __init__(self, *sizes):
         super().__init__()
         self.sizes = sizes
         self.errors = torch.nn.ModuleList(MeanSquaredError() for _ in sizes)
-        self.correlations = torch.nn.ModuleList(SpearmanCorrCoef() for _ in sizes)
+        self.correlations = torch.nn.ModuleList(Correlation() for _ in sizes)
         self.all = CatMetric()
         self.register_buffer("offset", torch.ones(()))
 
@@ -45,7 +53,7 @@ class Measuring(Learner):
         self.correlations[dataloader_idx].update(batch, batch % 3)
         self.log("error", self.errors[dataloader_idx])
         self.log("correlation", self.correlations[dataloader_idx])
-        self.all.update(batch[:, None].expand(-1, 2))
+        self.all.update(1 + batch[:, None].expand(-1, 2))
 
     def on_validation_epoch_end(self):
         self.log("samples", float(len(self.all.compute())))

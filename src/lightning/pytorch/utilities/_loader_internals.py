@@ -20,7 +20,7 @@ from itertools import chain
 from typing import Any, Optional
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from torch.utils.data._utils.pin_memory import pin_memory
 
@@ -63,15 +63,29 @@ def _apply_loaded_state(loader: Any) -> None:
         next(iterator._sampler_iter, None)  # before torchdata 0.11, the state waits for the first indices
 
 
-def _restart_batch_sampler(loader: DataLoader) -> None:
+def _restart_batch_sampler(batches: Any) -> None:
     """Restarts an old torchdata batch sampler.
 
     Before torchdata 0.11, a batch sampler takes its first order when it is built, and misses ``set_epoch``.
 
     """
-    batches: Any = loader.batch_sampler
     if _is_torchdata(batches, "BatchSampler") and getattr(batches, "samples_yielded", None) == 0:
         batches.sampler_iter = iter(batches.sampler)
+
+
+def _starts_sampler_on_load(loader: DataLoader) -> bool:
+    """Returns whether loading a state starts a pass of the sampler, as it does before torchdata 0.11."""
+    return _is_torchdata(loader.batch_sampler, "BatchSampler") and hasattr(loader.batch_sampler, "sampler_iter")
+
+
+def _shuffles_after_seeding(loader: DataLoader, sampler: Any) -> bool:
+    """Returns whether the loader draws from the sampler's generator between the sampler's start and its shuffle.
+
+    That happens before torchdata 0.11, whose ``RandomSampler`` is a subclass of torch's.
+
+    """
+    is_old = _is_torchdata(sampler, "RandomSampler") and isinstance(sampler, RandomSampler)
+    return is_old and sampler.generator is loader.generator
 
 
 def _draw_worker_seed(generator: Optional[torch.Generator]) -> int:
@@ -120,6 +134,8 @@ def _undrawn_indices(iterator: Any, is_batched: bool) -> Optional[Iterator[Any]]
         return source
     # the batch sampler's own iterator also has the indices that `drop_last` would leave out
     held = inspect.getgeneratorlocals(source) if inspect.isgenerator(source) else getattr(source, "__dict__", {})
+    if "batch" in held and _is_torchdata(held.get("self"), "BatchSampler"):  # before torchdata 0.11
+        held = vars(held["self"])
     return held["sampler_iter"] if "sampler_iter" in held else chain.from_iterable(source)
 
 

@@ -15,6 +15,8 @@ import torch
 from tests_pytorch.helpers import steps
 from tests_pytorch.helpers.steps import NOT_SPLITTABLE, SPLITTABLE, Stepping, fit, judge, labelled
 
+needs_cpu_autocast = pytest.mark.skipif(torch.__version__ < "2.2", reason="its masked attention fails under autocast")
+PRECISIONS = ["32-true", pytest.param("bf16-mixed", marks=needs_cpu_autocast)]
 CAUSES = {
     "sum": r"the loss differs by 50% \(it is a sum over the samples: take the mean",
     "token mean": "the loss differs by.*likely a mean over tokens.*`micro_batch_weight`",
@@ -27,13 +29,13 @@ CAUSES = {
 }
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("name", SPLITTABLE)
 def test_no_false_alarm(name, precision):
     assert judge(name, precision=precision) == []
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("name", NOT_SPLITTABLE)
 def test_one_warning_names_the_cause(name, precision):
     (message,) = judge(name, precision=precision)

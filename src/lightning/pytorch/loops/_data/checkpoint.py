@@ -293,7 +293,10 @@ class _SavedPosition:
         for part, place, states in zip(self._position.indexed, places, self.own.samplers or []):
             if in_mid_pass and place.pass_start is not None:
                 continue  # running the pass again brings the sampler there
-            if (reason := self._position.samplers.load(part.sampler, states)) and self.own.run is not None:
+            reason = self._position.samplers.load(part.sampler, states)
+            if states and internals._starts_sampler_on_load(part.loader):
+                reason = "before torchdata 0.11, a resume may start a custom sampler once too often (upgrade torchdata)"
+            if reason and self.own.run is not None:
                 self.reasons.append(reason)
 
     def load_in_mid_epoch(self) -> None:

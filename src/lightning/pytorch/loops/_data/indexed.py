@@ -102,14 +102,17 @@ class _IndexedPosition(_Position):
             origin = orders._current_origin(sampler)
             self._pass.order = _Order(orders._replay(origin, sampler), origin=origin)
             return self._start_loader(sampler)
-        is_recorded = self._epoch.records_order or (self._is_batched and orders._is_replayable(sampler))
+        is_recorded = self._epoch.records_order or (self._is_batched and self._can_replay(sampler))
         if is_recorded and not internals._holds_loaded_order(self.loader):
             return self._start_loader(_SamplerProxy(sampler, lambda: self._record(sampler)))
         return self._start_loader(sampler)
 
+    def _can_replay(self, sampler: Any) -> bool:
+        return orders._is_replayable(sampler) and not internals._shuffles_after_seeding(self.loader, sampler)
+
     def _record(self, sampler: Any) -> Iterator[Any]:
         """Starts the sampler's pass, and notes what it takes to know its order later."""
-        origin = orders._current_origin(sampler) if orders._is_replayable(sampler) else None
+        origin = orders._current_origin(sampler) if self._can_replay(sampler) else None
         if orders._is_drawn_at_once(sampler):  # it cannot be replayed once its weights have been changed
             indices = list(sampler)
             self._pass.order = _Order(indices, origin=origin)
@@ -173,7 +176,7 @@ class _IndexedPosition(_Position):
                 return fetch(watched)
 
         with redirected():
-            internals._restart_batch_sampler(loader)
+            internals._restart_batch_sampler(batches)
             iterator = iter(loader)
         with suppress(TypeError):  # an iterator of a subclass's own may allow no weak reference
             self._iterator = weakref.ref(iterator)
