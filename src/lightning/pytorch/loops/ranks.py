@@ -9,6 +9,8 @@
 
 from typing import TYPE_CHECKING, Any, Union
 
+import torch
+
 from lightning.pytorch.loops._data.length import _UNEVEN_REMEDY, _fewest_batches
 
 if TYPE_CHECKING:
@@ -28,11 +30,12 @@ def _fetch_together(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> Any:
     trainer = loop.trainer
     fetched = next(fetcher, fetcher)
     is_exhausted = fetched is fetcher
-    unseen = 0 if fetcher.done else 1 if fetcher.length is None else fetcher.length - fetcher.fetched
-    dry, done, unseen = trainer._signal_connector.act_on_signals(is_exhausted, fetcher.done, unseen)
+    dry, done = trainer._signal_connector.act_on_signals(is_exhausted, fetcher.done)
     ranks = trainer.world_size
     if 0 < (dry or done) < ranks:
         loop._data_ended_early |= bool(dry)  # which would give a second warning, about `len()`
+        own = 0 if fetcher.done else 1 if fetcher.length is None else fetcher.length - fetcher.fetched
+        unseen = int(trainer.strategy.reduce(torch.tensor(own, device=trainer.strategy.root_device), reduce_op="sum"))
         loop._warning_cache.warn(
             f"{dry or done} of {ranks} ranks ran out of training batches first, so the epoch ends on all of them. At"
             f" least {unseen + (ranks - dry if dry else 0)} batch(es) of the others are left out. {_UNEVEN_REMEDY}"
