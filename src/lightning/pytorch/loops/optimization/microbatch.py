@@ -197,10 +197,8 @@ class _MicroBatches:
         def run() -> ClosureResult:
             window = self._window
             self._window = None
-            if zero_grad is not None:
-                zero_grad()
             if zero_grad is not None or window is None:
-                window = _WindowRunner(trainer, self._stage("train"), optimizer, is_new=zero_grad is not None)
+                window = _WindowRunner(trainer, self._stage("train"), optimizer, zero_grad)
             closes = not trainer.fit_loop._should_accumulate()
             result = window.run(_Job(batch, step), closes)
             if closes:

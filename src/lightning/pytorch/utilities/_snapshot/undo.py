@@ -12,7 +12,8 @@ It copies small tensors, and those that an earlier step has written to. Of the o
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from operator import is_
 from typing import Any, Optional
 
@@ -77,6 +78,22 @@ def _write(array: Any, saved: Any) -> None:
             (array.data if isinstance(array, Tensor) else array)[...] = saved
 
 
+def _shallow_copy(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _apply_changes(before: Any, after: Any, saved: Any) -> None:
+    """Changes ``saved`` as a container has changed from ``before`` to ``after``."""
+    if isinstance(saved, dict):
+        for key in before.keys() - after.keys():
+            saved.pop(key, None)
+        saved.update({key: value for key, value in after.items() if key not in before or before[key] is not value})
+    elif len(after) >= len(before) and all(map(is_, before, after)):
+        saved += after[len(before) :]
+    else:
+        saved[:] = after
+
+
 class _State:
     """Holds the state before one step, which can be restored any number of times."""
 
@@ -112,6 +129,25 @@ class _State:
             self.random.restore()
             for generator, state in self.generators:
                 _set_generator_state(generator, state)
+
+    @contextmanager
+    def keep_changes(self) -> Iterator[None]:
+        """Makes the changes inside the context a part of this state, so that `restore` does not undo them."""
+        containers = [*zip(*self.attributes), *self.containers]
+        contents = [_shallow_copy(container) for container, _ in containers]
+        sizes = [len(items) for items, _ in self.lengths]
+        copies = [*(pair for tensors, stack in self.stacks for pair in zip(tensors, stack)), *self.copies]
+        versions = {id(array): _version(array) for array, _ in (*copies, *self.watched)}
+        yield
+        for (container, saved), before in zip(containers, contents):
+            _apply_changes(before, _shallow_copy(container), saved)
+        self.lengths = [(items, length + len(items) - size) for (items, length), size in zip(self.lengths, sizes)]
+        for array, saved in copies:
+            if _version(array) != versions[id(array)] and array.shape == saved.shape:
+                saved.copy_(array.detach())
+        self.watched = [
+            (array, _version(array) if version == versions[id(array)] else version) for array, version in self.watched
+        ]
 
     def restore_batch_containers(self) -> None:
         for container, saved in self.batch_containers:
@@ -235,7 +271,7 @@ class _Undo:
         for node in _contents(*roots, into_objects=into_objects):
             if isinstance(node, _CONTAINERS):
                 if is_complete or len(node) <= _MAX_VISITED:
-                    containers.append((node, dict(node) if isinstance(node, dict) else list(node)))
+                    containers.append((node, _shallow_copy(node)))
                 elif isinstance(node, list):
                     state.lengths.append((node, len(node)))
             elif _is_writable(node):

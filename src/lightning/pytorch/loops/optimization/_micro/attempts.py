@@ -49,6 +49,11 @@ _REMEDIES = "Try lower `precision`, a smaller model, a sharding strategy, or a d
 _BATCH_NORM = (
     "BatchNorm takes its statistics over each micro-batch (put it in eval mode, or use GroupNorm or LayerNorm)"
 )
+_DEFAULT_ZERO_GRAD_HOOKS = (
+    "Callback.on_before_zero_grad",
+    "ModelHooks.on_before_zero_grad",
+    "LightningModule.optimizer_zero_grad",
+)
 
 
 class _Plan(NamedTuple):
@@ -128,6 +133,7 @@ class _Stage:
     def forget_model(self) -> None:
         self.verdict: Optional[_CheckResult] = None
         self.uses_in_parts = False  # the step calls `in_parts`
+        self.has_checked_zero_grad = False
         self._saved_joiner: Optional[_Joiner] = None
         self._undo: Optional[_Undo] = None
         self._blocks: Optional[_BlockRecompute] = None
@@ -141,6 +147,7 @@ class _Stage:
         model = self.trainer.lightning_module
         self._undo = None
         self.has_weights = is_overridden("micro_batch_weight", model) and not self.trainer.predicting
+        self.has_zero_grad_hook = _has_zero_grad_hook(self.trainer)
         if self.fixed is None:  # the holes that a failed attempt leaves would be too small for the optimizer's step
             _limit_heap_growth(self.trainer.strategy.root_device)
 
@@ -263,7 +270,7 @@ class _Stage:
                 cause = error
             undo.learn(job.start)
             if job.start.lost():
-                self._warn_once(
+                self.warn_once(
                     "An attempt that ran out of memory had written to a large tensor, which could not be put back."
                 )
             job.start.restore()
@@ -401,7 +408,7 @@ class _Stage:
     def _log_info(self, message: str) -> None:
         log.info(rank_prefixed_message(message, self.trainer.global_rank if self.trainer.world_size > 1 else None))
 
-    def _warn_once(self, message: str) -> None:
+    def warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, MicroBatchWarning, stacklevel=1)
@@ -436,6 +443,13 @@ class _Stage:
 
 def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone()
+
+
+def _has_zero_grad_hook(trainer: "pl.Trainer") -> bool:
+    """Returns whether the user's own code runs when the gradients are zeroed."""
+    model = trainer.lightning_module
+    hooks = [model.optimizer_zero_grad, *(owner.on_before_zero_grad for owner in (model, *trainer.callbacks))]
+    return any(getattr(hook, "__qualname__", None) not in _DEFAULT_ZERO_GRAD_HOOKS for hook in hooks)
 
 
 def _mentions_in_parts(model: "pl.LightningModule") -> bool:

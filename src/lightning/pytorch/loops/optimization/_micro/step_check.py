@@ -23,7 +23,7 @@ from lightning.pytorch.loops.optimization._micro.held_logs import _HeldLogs
 from lightning.pytorch.loops.optimization._micro.joining import _Evidence, _gap, _Joiner, _weighted_mean
 from lightning.pytorch.loops.optimization._micro.options import _is_sharded
 from lightning.pytorch.loops.optimization._micro.parts import _Batch, _Part, _Samples, _Selection
-from lightning.pytorch.loops.optimization._micro.weight_guard import _WeightGuard
+from lightning.pytorch.loops.optimization._micro.weight_guard import _list_names, _WeightGuard
 from lightning.pytorch.plugins.precision import MixedPrecision
 from lightning.pytorch.utilities._dispatch_internals import _Observer
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory
@@ -212,8 +212,8 @@ class _StepCheck:
         )
         if changed:
             findings.append(
-                f"the step changes `{min(changed)}`{f' and {len(changed) - 1} more' * (len(changed) > 1)}, and does so"
-                " for each part (move the update to a batch hook, such as `on_train_batch_end`)"
+                f"the step changes {_list_names(changed)}, and does so for each part (move the update to a batch hook,"
+                " such as `on_train_batch_end`)"
             )
         return _CheckResult(findings, joiner)
 

@@ -26,6 +26,10 @@ def _named_tensors(model: Optional[Module]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in named if not is_lazy(tensor) and _is_plain(tensor) and tensor.numel()}
 
 
+def _list_names(names: set[str]) -> str:
+    return f"`{min(names)}`" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
 class _WeightGuard:
     """Tracks and undoes a step's writes to parameters and buffers."""
 

@@ -8,7 +8,7 @@
 """The gradients of one accumulation window, from the parts of its batches."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, Optional
+from typing import TYPE_CHECKING, Any, Callable, Optional
 
 import torch
 from torch.optim import Optimizer
@@ -18,6 +18,7 @@ from lightning.pytorch.loops.optimization._micro.joining import _weighted_mean
 from lightning.pytorch.loops.optimization._micro.options import _is_sharded
 from lightning.pytorch.loops.optimization._micro.parts import _Part
 from lightning.pytorch.loops.optimization._micro.step_check import _CheckResult
+from lightning.pytorch.loops.optimization._micro.zero_grad import _call_zero_grad
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._ddp_internals import _broadcast_buffers, _bypass_ddp, _reduce_gradients
@@ -38,10 +39,15 @@ class _WindowRunner:
 
     """
 
-    def __init__(self, trainer: "pl.Trainer", stage: _Stage, optimizer: Optimizer, is_new: bool) -> None:
+    def __init__(
+        self, trainer: "pl.Trainer", stage: _Stage, optimizer: Optimizer, zero_grad: Optional[Callable[[], None]]
+    ) -> None:
+        """``zero_grad`` is ``None`` for a window that is already open."""
+        is_new = zero_grad is not None
         self._trainer = trainer
         self._stage = stage
         self._optimizer = optimizer
+        self._zero_grad = zero_grad  # until it has been called
         self._window = trainer.fit_loop.epoch_loop._window
         self._done: list[_Job] = []  # their batches stay on the host, in case they have to run again
         self._has_partial_gradients = False
@@ -63,6 +69,7 @@ class _WindowRunner:
         with _bypass_ddp(trainer.strategy):
             ran = stage.run(job, partial(self._attempt, job), self._may_probe)
         self._may_probe = False
+        self._zero_gradients(job, ran.parts)  # a `collate_fn` may have left no part to run
         joiner = (stage.verdict or _CheckResult()).joiner
         ran.logs.release(joiner, job.batch.likely_count, with_synced=self._count_batch(ran))
         if job.start is not None and not closes:
@@ -160,13 +167,19 @@ class _WindowRunner:
 
     def _run_parts(self, job: _Job) -> _Attempt:
         had_partial_gradients = self._has_partial_gradients
-        ran = self._stage.run_parts(job, self._backward)
+        ran = self._stage.run_parts(job, partial(self._backward, job))
         self._has_partial_gradients = had_partial_gradients
         return ran
 
-    def _backward(self, output: Optional[dict[str, Any]], part: _Part, parts: list[_Part]) -> None:
+    def _zero_gradients(self, job: _Job, parts: list[_Part]) -> None:
+        if self._zero_grad is not None:
+            _call_zero_grad(self._zero_grad, self._stage, job.start, is_split=len(parts) > 1)
+            self._zero_grad = None
+
+    def _backward(self, job: _Job, output: Optional[dict[str, Any]], part: _Part, parts: list[_Part]) -> None:
         trainer = self._trainer
         window = self._window
+        self._zero_gradients(job, parts)
         if output is None and _is_sharded(trainer):
             raise RuntimeError(
                 "A sharded model's `training_step` cannot return `None`, since the ranks share its backward pass."
