@@ -300,3 +300,19 @@ def test_cuda_memory_errors_at_random_points():
     whole = fitted(Spending(0, scale=0), **flags).outcome
     with cuda_cap(200 * MIB):
         assert fitted(Spending(0), micro_batch_size="auto", **flags).outcome == close_to(whole)
+
+
+@pytest.mark.parametrize("size", [4, "auto"])
+@pytest.mark.parametrize("edits", [False, True])
+def test_start_hook_that_edits_the_batch_is_told_of_the_transfer_hooks_order(size, edits, recwarn):
+    class Model(Regression):
+        def on_train_batch_start(self, batch, batch_idx):
+            if edits:
+                batch[0].add_(1)
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch[0] / 2, batch[1]
+
+    model = fitted(Model(), micro_batch_size=size)
+    assert sum("before `on_after_batch_transfer`" in str(warning.message) for warning in recwarn) == edits
+    assert (model.outcome == close_to(fitted(Model()).outcome)) != edits

@@ -163,7 +163,7 @@ class _MicroBatches:
         if is_new_pass := self._passes.get(key) != this_pass:
             self._passes[key] = this_pass
             self._stage(key).begin_pass()
-        self._batch = _Batch(trainer, batch, combined, dataloader_idx)
+        self._batch = _Batch(trainer, batch, combined, dataloader_idx, watches_edits=self._stage(key).has_transfer_hook)
         if trainer.training and not trainer.lightning_module.automatic_optimization:
             if not is_new_pass and not self._calls_in_parts():
                 raise _unsupported(_MANUAL)

@@ -24,7 +24,7 @@ from lightning.pytorch.loops.optimization._micro.held_logs import _HeldLogs
 from lightning.pytorch.loops.optimization._micro.joining import _Joiner
 from lightning.pytorch.loops.optimization._micro.options import _is_sharded
 from lightning.pytorch.loops.optimization._micro.part_size import _PartSize, _PartSizes
-from lightning.pytorch.loops.optimization._micro.parts import _Batch, _CannotSplit, _Part, _Samples
+from lightning.pytorch.loops.optimization._micro.parts import _Batch, _CannotSplit, _has_data_hook, _Part, _Samples
 from lightning.pytorch.loops.optimization._micro.recompute import _BlockRecompute
 from lightning.pytorch.loops.optimization._micro.step_check import _CheckResult, _StepCheck
 from lightning.pytorch.trainer import call
@@ -147,6 +147,7 @@ class _Stage:
         model = self.trainer.lightning_module
         self._undo = None
         self.has_weights = is_overridden("micro_batch_weight", model) and not self.trainer.predicting
+        self.has_transfer_hook = _has_data_hook(self.trainer, "on_after_batch_transfer")
         self.has_zero_grad_hook = _has_zero_grad_hook(self.trainer)
         if self.fixed is None:  # the holes that a failed attempt leaves would be too small for the optimizer's step
             _limit_heap_growth(self.trainer.strategy.root_device)
@@ -255,7 +256,12 @@ class _Stage:
 
     def run(self, job: _Job, attempt: Callable[[], _T], may_probe: bool = True) -> _T:
         """Returns ``attempt()`` for the first plan of the job under which memory does not run out."""
-        job.batch.note_edits()
+        if job.batch.note_edits() and self.has_transfer_hook:
+            self.warn_once(
+                "A hook that starts the batch has changed it. With `micro_batch_size`, that hook runs before"
+                " `on_after_batch_transfer` and not after it, so the result can differ from a plain run's. Make both"
+                " changes in the same hook."
+            )
         if self.fixed is not None:
             return self._run_fixed(job, attempt, self.fixed)
         undo = self.undo

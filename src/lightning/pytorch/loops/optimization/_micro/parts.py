@@ -190,7 +190,9 @@ class _Batch:
 
     """
 
-    def __init__(self, trainer: "pl.Trainer", raw: Any, combined: CombinedLoader, dataloader_idx: int) -> None:
+    def __init__(
+        self, trainer: "pl.Trainer", raw: Any, combined: CombinedLoader, dataloader_idx: int, watches_edits: bool
+    ) -> None:
         self._trainer = trainer
         self._combined = combined
         self.dataloader_idx = dataloader_idx
@@ -202,7 +204,7 @@ class _Batch:
             for collator, batch in zip(self.collators, self._raw)
         ]
         self.whole = self._prepare(raw)
-        self._signature = _signature(self.whole) if any(self._origins) else None
+        self._signature = _signature(self.whole) if watches_edits or any(self._origins) else None
         self._was_edited = False
 
     def _prepare(self, batch: Any) -> Any:
@@ -218,14 +220,16 @@ class _Batch:
             found for key, item in (_fields(structure) or {}).items() for found in self._per_loader(batches[key], item)
         ]
 
-    def note_edits(self) -> None:
-        """Notes whether the hooks that start a batch have changed it.
+    def note_edits(self) -> bool:
+        """Notes and returns whether the hooks that start a batch have changed it.
 
         What they have changed in it would be missing from parts that are collated again.
 
         """
-        self._was_edited |= self._signature is not None and _signature(self.whole) != self._signature
+        is_edited = self._signature is not None and _signature(self.whole) != self._signature
+        self._was_edited |= is_edited and any(self._origins)
         self._signature = None
+        return is_edited
 
     @property
     def likely_count(self) -> int:
@@ -254,8 +258,7 @@ class _Batch:
             whole = _SplitByHook(trainer, self.whole, sys.maxsize)
             return _SplitByHook(trainer, self.whole, sum(part.count for part in whole.split(sys.maxsize)))
         found = [None if origin is None or self._was_edited else origin.samples() for origin in self._origins]
-        hook_owner = trainer._data_connector._datahook_selector.get_instance("on_before_batch_transfer")  # type: ignore[union-attr]
-        has_hook = is_overridden("on_before_batch_transfer", hook_owner)
+        has_hook = _has_data_hook(trainer, "on_before_batch_transfer")
         if has_hook and not any(found):  # the hook has run on the whole batch, and may have given it any form
             count = self._origins[0].count if self._origins[0] else None
             source = _SlicedBatch(
@@ -282,6 +285,10 @@ class _Batch:
             return self._prepare(batch) if any(found) and batch is not None else batch
 
         return _Selection(sources, [range(source.count) for source in sources], assemble)
+
+
+def _has_data_hook(trainer: "pl.Trainer", name: str) -> bool:
+    return is_overridden(name, trainer._data_connector._datahook_selector.get_instance(name))  # type: ignore[union-attr]
 
 
 def _split_evenly(batch: Any, size: int) -> list[tuple[Any, int]]:
