@@ -14,6 +14,7 @@ It copies small tensors, and those that an earlier step has written to. Of the o
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain, islice
 from operator import is_
 from typing import Any, Optional
 
@@ -94,13 +95,40 @@ def _apply_changes(before: Any, after: Any, saved: Any) -> None:
         saved[:] = after
 
 
+class _DictCopies:
+    """Holds shallow copies of many dicts, which one step after the other can share while the dicts stay as they are.
+
+    Thousands of new copies in each step would keep the garbage collector busy.
+
+    """
+
+    def __init__(self, dicts: list[dict]) -> None:
+        self._dicts = dicts
+        self._sizes = list(map(len, dicts))
+        self._keys = list(chain.from_iterable(map(dict.keys, dicts)))
+        self._values = list(chain.from_iterable(map(dict.values, dicts)))
+
+    def matches(self, dicts: list[dict]) -> bool:
+        return (
+            self._sizes == list(map(len, dicts))
+            and self._keys == list(chain.from_iterable(map(dict.keys, dicts)))
+            and all(map(is_, self._values, chain.from_iterable(map(dict.values, dicts))))
+        )
+
+    def pairs(self) -> list[tuple[dict, dict]]:
+        """Returns each live dict, with a new dict of what it held."""
+        items = zip(self._keys, self._values)
+        return [(live, dict(islice(items, size))) for live, size in zip(self._dicts, self._sizes)]
+
+
 class _State:
     """Holds the state before one step, which can be restored any number of times."""
 
     def __init__(self, device: Optional[torch.device]) -> None:
         self.random = _RNGState(device)
         self.generators: list[tuple[Any, Any]] = []
-        self.attributes: tuple[list[dict], list[dict]] = ([], [])  # the live dicts, and copies of them
+        self.attributes: list[tuple[dict, dict]] = []  # live dicts, and their copies
+        self.submodules = _DictCopies([])  # their attributes and buffers, which seldom change
         self.containers: list[tuple[Any, Any]] = []
         self.batch_containers: list[tuple[Any, Any]] = []
         self.lengths: list[tuple[list, int]] = []  # of lists that are too long to copy for every step
@@ -111,7 +139,7 @@ class _State:
         self.others = _Snapshot()
 
     def restore(self, with_rng: bool = True) -> None:
-        for attributes, saved in (*zip(*self.attributes), *self.containers):
+        for attributes, saved in (*self.attributes, *self.submodules.pairs(), *self.containers):
             _replace_items(attributes, saved)
         self.restore_batch_containers()
         for items, length in self.lengths:
@@ -133,7 +161,9 @@ class _State:
     @contextmanager
     def keep_changes(self) -> Iterator[None]:
         """Makes the changes inside the context a part of this state, so that `restore` does not undo them."""
-        containers = [*zip(*self.attributes), *self.containers]
+        self.attributes += self.submodules.pairs()
+        self.submodules = _DictCopies([])
+        containers = [*self.attributes, *self.containers]
         contents = [_shallow_copy(container) for container, _ in containers]
         sizes = [len(items) for items, _ in self.lengths]
         copies = [*(pair for tensors, stack in self.stacks for pair in zip(tensors, stack)), *self.copies]
@@ -182,6 +212,8 @@ class _Undo:
         self._modules: dict[int, Module] = {}
         self._root: dict[str, Any] = {}  # the first module's attributes, which are looked through every time
         self._dicts = [vars(owner) for owner in owners if hasattr(owner, "__dict__")]
+        self._submodule_dicts: list[dict[str, Any]] = []
+        self._shared_copies: Optional[_DictCopies] = None
         self._buffer_dicts: list[dict[str, Any]] = []
         self._places: list[tuple[dict[str, Any], str]] = []  # attributes that hold a container or an array
         self._metric_states: list[tuple[dict[str, Any], str]] = []
@@ -206,8 +238,10 @@ class _Undo:
         attributes = vars(module)
         if _has_lazy_parameters(module) or type(module).set_extra_state is not Module.set_extra_state:
             self._special.append(module)
-        if is_root or self._with_attributes or isinstance(module, Metric):
+        if is_root or isinstance(module, Metric):
             self._dicts.append(attributes)
+        elif self._with_attributes:
+            self._submodule_dicts.append(attributes)
         if _buffer_dict(module) or is_root:
             self._buffer_dicts.append(_buffer_dict(module))
         if isinstance(module, Metric):
@@ -241,8 +275,8 @@ class _Undo:
         state.lengths += [(items, len(items)) for items in metric_states if isinstance(items, list) and not is_complete]
         state.containers += [(items, list(items)) for items in metric_states if isinstance(items, list) and is_complete]
         state.copies += [(value, value.detach().clone()) for value in metric_states if isinstance(value, Tensor)]
-        dicts = self._dicts + self._buffer_dicts
-        state.attributes = dicts, list(map(dict.copy, dicts))
+        state.attributes = [(attributes, attributes.copy()) for attributes in self._dicts]
+        state.submodules = self._copy_submodules()
 
         # a batch that is about to move to another device is not written to
         in_batch = self._visit(state, [batch], state.batch_containers, is_complete, into_objects=True)
@@ -264,6 +298,14 @@ class _Undo:
             elif type(module).set_extra_state is not Module.set_extra_state:
                 _keep_extra_state(state.others, module)
         return state
+
+    def _copy_submodules(self) -> _DictCopies:
+        dicts = self._submodule_dicts + self._buffer_dicts
+        if self._shared_copies is not None and self._shared_copies.matches(dicts):
+            return self._shared_copies
+        copies = _DictCopies(dicts)
+        self._shared_copies = copies if self._is_first else None  # or they would keep replaced tensors alive
+        return copies
 
     def _visit(self, state: _State, roots: list[Any], containers: list, is_complete: bool, into_objects: bool) -> list:
         """Notes the containers and generators in ``roots``, and returns the arrays."""
