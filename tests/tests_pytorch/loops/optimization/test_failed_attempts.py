@@ -89,6 +89,31 @@ def test_containers_metrics_and_the_batch_are_put_back():
     assert (model.metrics[0]["count"].compute(), model.total, model.bank[0]) == (8, 8, 8)
 
 
+@pytest.mark.parametrize("between_steps", ["added", "renamed", "deleted"])
+def test_attributes_of_a_submodule_are_put_back_after_their_names_have_changed(between_steps):
+    class Changing(Stepping):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 1 and between_steps != "added":
+                del self.net[0].old
+            if batch_idx == 1 and between_steps != "deleted":
+                self.net[0].new = 2
+            self.before = dict(vars(self.net[0]))
+
+    def step(model, batch):
+        layer = model.net[0]
+        if model.global_step == 1 and len(batch) == 16:
+            layer.old = layer.new = layer.extra = "failed"
+            layer.eval()
+            run_out_above(8, len(batch))
+        return model.net(batch).mean()
+
+    model = Changing(step)
+    model.net[0].old = 1
+    assert fit(model, DataLoader(X, 16), "auto") == []
+    assert model.trainer.micro_batch_size == 8
+    assert vars(model.net[0]) == model.before
+
+
 @pytest.mark.parametrize("fails_at", [0, 2])
 @pytest.mark.parametrize("method", ["fit", "validate"])
 def test_large_batch_that_the_step_changes_in_place(method, fails_at):

@@ -14,7 +14,6 @@ It copies small tensors, and those that an earlier step has written to. Of the o
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain, islice
 from operator import is_
 from typing import Any, Optional
 
@@ -26,6 +25,7 @@ from torchmetrics import Metric
 from lightning.pytorch.utilities._batch import _MAX_VISITED, _SCALARS, _contents
 from lightning.pytorch.utilities._metric_internals import _metric_states
 from lightning.pytorch.utilities._plain_data import _is_numpy
+from lightning.pytorch.utilities._snapshot.dict_copies import _AttributeCopier, _copy_dicts, _DictCopies
 from lightning.pytorch.utilities._snapshot.generators import (
     _generator_state,
     _is_generator,
@@ -95,32 +95,6 @@ def _apply_changes(before: Any, after: Any, saved: Any) -> None:
         saved[:] = after
 
 
-class _DictCopies:
-    """Holds shallow copies of many dicts, which one step after the other can share while the dicts stay as they are.
-
-    Thousands of new copies in each step would keep the garbage collector busy.
-
-    """
-
-    def __init__(self, dicts: list[dict]) -> None:
-        self._dicts = dicts
-        self._sizes = list(map(len, dicts))
-        self._keys = list(chain.from_iterable(map(dict.keys, dicts)))
-        self._values = list(chain.from_iterable(map(dict.values, dicts)))
-
-    def matches(self, dicts: list[dict]) -> bool:
-        return (
-            self._sizes == list(map(len, dicts))
-            and self._keys == list(chain.from_iterable(map(dict.keys, dicts)))
-            and all(map(is_, self._values, chain.from_iterable(map(dict.values, dicts))))
-        )
-
-    def pairs(self) -> list[tuple[dict, dict]]:
-        """Returns each live dict, with a new dict of what it held."""
-        items = zip(self._keys, self._values)
-        return [(live, dict(islice(items, size))) for live, size in zip(self._dicts, self._sizes)]
-
-
 class _State:
     """Holds the state before one step, which can be restored any number of times."""
 
@@ -128,7 +102,7 @@ class _State:
         self.random = _RNGState(device)
         self.generators: list[tuple[Any, Any]] = []
         self.attributes: list[tuple[dict, dict]] = []  # live dicts, and their copies
-        self.submodules = _DictCopies([])  # their attributes and buffers, which seldom change
+        self.submodules: list[_DictCopies] = []  # their attributes and their buffers
         self.containers: list[tuple[Any, Any]] = []
         self.batch_containers: list[tuple[Any, Any]] = []
         self.lengths: list[tuple[list, int]] = []  # of lists that are too long to copy for every step
@@ -139,7 +113,8 @@ class _State:
         self.others = _Snapshot()
 
     def restore(self, with_rng: bool = True) -> None:
-        for attributes, saved in (*self.attributes, *self.submodules.pairs(), *self.containers):
+        self._unpack_submodules()
+        for attributes, saved in (*self.attributes, *self.containers):
             _replace_items(attributes, saved)
         self.restore_batch_containers()
         for items, length in self.lengths:
@@ -161,8 +136,7 @@ class _State:
     @contextmanager
     def keep_changes(self) -> Iterator[None]:
         """Makes the changes inside the context a part of this state, so that `restore` does not undo them."""
-        self.attributes += self.submodules.pairs()
-        self.submodules = _DictCopies([])
+        self._unpack_submodules()
         containers = [*self.attributes, *self.containers]
         contents = [_shallow_copy(container) for container, _ in containers]
         sizes = [len(items) for items, _ in self.lengths]
@@ -178,6 +152,10 @@ class _State:
         self.watched = [
             (array, _version(array) if version == versions[id(array)] else version) for array, version in self.watched
         ]
+
+    def _unpack_submodules(self) -> None:
+        while self.submodules:
+            self.attributes += self.submodules.pop().pairs()
 
     def restore_batch_containers(self) -> None:
         for container, saved in self.batch_containers:
@@ -212,8 +190,7 @@ class _Undo:
         self._modules: dict[int, Module] = {}
         self._root: dict[str, Any] = {}  # the first module's attributes, which are looked through every time
         self._dicts = [vars(owner) for owner in owners if hasattr(owner, "__dict__")]
-        self._submodule_dicts: list[dict[str, Any]] = []
-        self._shared_copies: Optional[_DictCopies] = None
+        self._submodules = _AttributeCopier()
         self._buffer_dicts: list[dict[str, Any]] = []
         self._places: list[tuple[dict[str, Any], str]] = []  # attributes that hold a container or an array
         self._metric_states: list[tuple[dict[str, Any], str]] = []
@@ -241,7 +218,7 @@ class _Undo:
         if is_root or isinstance(module, Metric):
             self._dicts.append(attributes)
         elif self._with_attributes:
-            self._submodule_dicts.append(attributes)
+            self._submodules.add(module)
         if _buffer_dict(module) or is_root:
             self._buffer_dicts.append(_buffer_dict(module))
         if isinstance(module, Metric):
@@ -276,14 +253,15 @@ class _Undo:
         state.containers += [(items, list(items)) for items in metric_states if isinstance(items, list) and is_complete]
         state.copies += [(value, value.detach().clone()) for value in metric_states if isinstance(value, Tensor)]
         state.attributes = [(attributes, attributes.copy()) for attributes in self._dicts]
-        state.submodules = self._copy_submodules()
+        buffer_copies = _copy_dicts(self._buffer_dicts)
+        state.submodules = [self._submodules.copy(), buffer_copies]
 
         # a batch that is about to move to another device is not written to
         in_batch = self._visit(state, [batch], state.batch_containers, is_complete, into_objects=True)
         in_batch = [array for array in in_batch if not isinstance(array, Tensor) or array.device == self._device]
         in_batch = in_batch if with_batch_arrays else []
         state.batch_arrays = set(map(id, in_batch))
-        buffers = [buffer for buffers in self._buffer_dicts for buffer in buffers.values()]
+        buffers = buffer_copies.values
         if len(buffers) != len(self._buffers) or not all(map(is_, buffers, self._buffers)):
             self._buffers = buffers
             self._buffer_groups = _grouped(filter(_is_writable, buffers))
@@ -298,14 +276,6 @@ class _Undo:
             elif type(module).set_extra_state is not Module.set_extra_state:
                 _keep_extra_state(state.others, module)
         return state
-
-    def _copy_submodules(self) -> _DictCopies:
-        dicts = self._submodule_dicts + self._buffer_dicts
-        if self._shared_copies is not None and self._shared_copies.matches(dicts):
-            return self._shared_copies
-        copies = _DictCopies(dicts)
-        self._shared_copies = copies if self._is_first else None  # or they would keep replaced tensors alive
-        return copies
 
     def _visit(self, state: _State, roots: list[Any], containers: list, is_complete: bool, into_objects: bool) -> list:
         """Notes the containers and generators in ``roots``, and returns the arrays."""
