@@ -117,9 +117,9 @@ def test_wrong_hash(project, python):
 
 
 def test_patch_that_does_not_apply(project, python):
-    patch = project / "patches" / "10-resume.patch"
+    (patch,) = (project / "patches").glob("??-resume.patch")
     patch.write_text(patch.read_text().replace("\n-        ", "\n-        changed "))
-    assert "patches/10-resume.patch does not apply" in failure(python, project)
+    assert f"patches/{patch.name} does not apply" in failure(python, project)
 
 
 def test_no_git(project, python):

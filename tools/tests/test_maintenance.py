@@ -19,8 +19,9 @@ def test_edit_is_written_back_to_its_patch_alone(project, python):
         file.write("# an edit\n")
     python(fork, "refresh")
     changed = {name: text for name, text in patches(project).items() if text != before[name]}
-    assert list(changed) == ["06-out-of-memory.patch"]
-    assert "+# an edit\n" in changed["06-out-of-memory.patch"]
+    (name,) = changed
+    assert name.endswith("-out-of-memory.patch")
+    assert "+# an edit\n" in changed[name]
 
 
 def test_assembling_keeps_edits_that_were_not_written_back(project, python):
