@@ -16,9 +16,12 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import SUPPORTED_NODES, _get_node_type
+from torch.utils.hooks import RemovableHandle
 
 _EXTRA_COMPILED_GRAPHS = 64  # one for training and one for validation at each size, in the longest search
+_HOOK_DICTS = [name for name in vars(Module()) if name.startswith(("_forward_", "_backward_"))]
 
 
 def _tensor_version(tensor: Tensor) -> int:
@@ -61,6 +64,19 @@ def _submodule_dict(module: Module) -> dict[str, Any]:
 
 def _non_persistent_names(module: Module) -> set[str]:
     return module._non_persistent_buffers_set
+
+
+def _hook_dicts(module: Module) -> Iterator[dict]:
+    """Yields the dicts that hold forward or backward hooks of a module or of its own parameters."""
+    yield from filter(None, map(vars(module).get, _HOOK_DICTS))
+    for parameter in module._parameters.values():
+        if parameter is not None and not is_lazy(parameter):
+            yield from filter(None, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks))
+
+
+def _next_hook_id() -> int:
+    """Returns a counter that rises whenever a hook is registered, on anything."""
+    return RemovableHandle.next_id
 
 
 def _is_batch_norm(module: Module) -> bool:

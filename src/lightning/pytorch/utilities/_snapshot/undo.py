@@ -32,6 +32,7 @@ from lightning.pytorch.utilities._snapshot.generators import (
     _RNGState,
     _set_generator_state,
 )
+from lightning.pytorch.utilities._snapshot.hooks import _Hooks, _SavedHooks
 from lightning.pytorch.utilities._snapshot.model import _has_lazy_parameters, _keep_extra_state
 from lightning.pytorch.utilities._snapshot.snapshot import _replace_items, _Snapshot
 from lightning.pytorch.utilities._torch_internals import _buffer_dict, _tensor_version
@@ -98,8 +99,10 @@ def _apply_changes(before: Any, after: Any, saved: Any) -> None:
 class _State:
     """Holds the state before one step, which can be restored any number of times."""
 
-    def __init__(self, device: Optional[torch.device]) -> None:
+    def __init__(self, device: Optional[torch.device], hooks: _Hooks) -> None:
         self.random = _RNGState(device)
+        self._hooks = hooks
+        self.hooks: _SavedHooks = {}
         self.generators: list[tuple[Any, Any]] = []
         self.attributes: list[tuple[dict, dict]] = []  # live dicts, and their copies
         self.submodules: list[_DictCopies] = []  # their attributes and their buffers
@@ -117,6 +120,7 @@ class _State:
         for attributes, saved in (*self.attributes, *self.containers):
             _replace_items(attributes, saved)
         self.restore_batch_containers()
+        self._hooks.restore(self.hooks)
         for items, length in self.lengths:
             del items[length:]
         for tensors, stack in self.stacks:
@@ -142,7 +146,11 @@ class _State:
         sizes = [len(items) for items, _ in self.lengths]
         copies = [*(pair for tensors, stack in self.stacks for pair in zip(tensors, stack)), *self.copies]
         versions = {id(array): _version(array) for array, _ in (*copies, *self.watched)}
+        hooks_before = self._hooks.copy()
         yield
+        hooks_after = self._hooks.copy()
+        for key in hooks_before.keys() | hooks_after.keys():
+            _apply_changes(hooks_before.get(key, {}), hooks_after.get(key, {}), self.hooks.setdefault(key, {}))
         for (container, saved), before in zip(containers, contents):
             _apply_changes(before, _shallow_copy(container), saved)
         self.lengths = [(items, length + len(items) - size) for (items, length), size in zip(self.lengths, sizes)]
@@ -175,18 +183,25 @@ class _Undo:
     """Finds once where the state of some modules lies, so that `capture` need not look through them again.
 
     Args:
-        modules: Their attributes, buffers, containers, metrics and generators are covered.
+        modules: Their attributes, buffers, hooks, containers, metrics and generators are covered.
         owners: Objects of which only the attributes are covered.
         device: The accelerator whose random state is covered.
         with_attributes: ``False`` leaves the attributes of all but the first module alone.
+        hooks: Tracks the modules' hooks, if that is shared with another `_Undo`.
 
     """
 
     def __init__(
-        self, modules: Iterable[Module], owners: Iterable[Any], device: torch.device, with_attributes: bool = True
+        self,
+        modules: Iterable[Module],
+        owners: Iterable[Any],
+        device: torch.device,
+        with_attributes: bool = True,
+        hooks: Optional[_Hooks] = None,
     ) -> None:
         self._device = device
         self._with_attributes = with_attributes
+        self._hooks = hooks or _Hooks()
         self._modules: dict[int, Module] = {}
         self._root: dict[str, Any] = {}  # the first module's attributes, which are looked through every time
         self._dicts = [vars(owner) for owner in owners if hasattr(owner, "__dict__")]
@@ -212,6 +227,7 @@ class _Undo:
             return
         is_root = not self._modules
         self._modules[id(module)] = module
+        self._hooks.add(module)
         attributes = vars(module)
         if _has_lazy_parameters(module) or type(module).set_extra_state is not Module.set_extra_state:
             self._special.append(module)
@@ -243,7 +259,7 @@ class _Undo:
             with_batch_arrays: ``False`` covers only the containers in ``batch``.
 
         """
-        state = _State(self._device)
+        state = _State(self._device, self._hooks)
         root = self._root
         held = [value for name, value in root.items() if name not in _MODULE_ATTRIBUTES and _may_change_in_place(value)]
         held += [attributes.get(name) for attributes, name in self._places]
@@ -253,6 +269,7 @@ class _Undo:
         state.containers += [(items, list(items)) for items in metric_states if isinstance(items, list) and is_complete]
         state.copies += [(value, value.detach().clone()) for value in metric_states if isinstance(value, Tensor)]
         state.attributes = [(attributes, attributes.copy()) for attributes in self._dicts]
+        state.hooks = self._hooks.copy()
         buffer_copies = _copy_dicts(self._buffer_dicts)
         state.submodules = [self._submodules.copy(), buffer_copies]
 

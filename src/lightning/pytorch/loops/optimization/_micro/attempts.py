@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Optional, TypeVar
 
 import torch
@@ -33,9 +34,10 @@ from lightning.pytorch.utilities._memory import gauge
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory, _may_be_out_of_memory
 from lightning.pytorch.utilities._memory.heap import _limit_heap_growth
 from lightning.pytorch.utilities._memory.onednn import _onednn_is_stuck, _turn_onednn_off
+from lightning.pytorch.utilities._snapshot.hooks import _Hooks
 from lightning.pytorch.utilities._snapshot.model import _training_batch_norms
 from lightning.pytorch.utilities._snapshot.undo import _State, _Undo
-from lightning.pytorch.utilities._torch_internals import _uses_cuda_graphs
+from lightning.pytorch.utilities._torch_internals import _next_hook_id, _uses_cuda_graphs
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.warnings import MicroBatchWarning
 
@@ -136,16 +138,18 @@ class _Stage:
         self.has_checked_zero_grad = False
         self._saved_joiner: Optional[_Joiner] = None
         self._undo: Optional[_Undo] = None
+        self._hooks = _Hooks()
         self._blocks: Optional[_BlockRecompute] = None
         self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_undo": None, "_blocks": None}
+        return {**vars(self), "_undo": None, "_hooks": _Hooks(), "_blocks": None}
 
     def begin_pass(self) -> None:
         """Hooks may have changed the model since the last one."""
         model = self.trainer.lightning_module
         self._undo = None
+        self._hooks = _Hooks()
         self.has_weights = is_overridden("micro_batch_weight", model) and not self.trainer.predicting
         self.has_transfer_hook = _has_data_hook(self.trainer, "on_after_batch_transfer")
         self.has_zero_grad_hook = _has_zero_grad_hook(self.trainer)
@@ -155,8 +159,9 @@ class _Stage:
     def new_undo(self) -> _Undo:
         trainer = self.trainer
         owners = (*trainer.callbacks, trainer.datamodule)
-        # a sharded model keeps its bookkeeping in its modules' attributes
-        return _Undo(trainer.lightning_module.modules(), owners, trainer.strategy.root_device, not _is_sharded(trainer))
+        modules = trainer.lightning_module.modules()
+        with_attributes = not _is_sharded(trainer)  # a sharded model keeps its bookkeeping in its modules' attributes
+        return _Undo(modules, owners, trainer.strategy.root_device, with_attributes, self._hooks)
 
     @property
     def undo(self) -> _Undo:
@@ -262,6 +267,7 @@ class _Stage:
                 " `on_after_batch_transfer` and not after it, so the result can differ from a plain run's. Make both"
                 " changes in the same hook."
             )
+        attempt = partial(self._warn_of_lost_hooks, attempt, _next_hook_id())
         if self.fixed is not None:
             return self._run_fixed(job, attempt, self.fixed)
         undo = self.undo
@@ -289,6 +295,19 @@ class _Stage:
         undo.end_first_step()
         job.start.restore_batch_containers()  # an in-place `.to()` would keep the batch on the device
         self._note_success(job)
+        return result
+
+    def _warn_of_lost_hooks(self, attempt: Callable[[], _T], first_id: int) -> _T:
+        """Returns ``attempt()``, which should register again the hooks that were undone since ``first_id``."""
+        were_undone = self._hooks.removed_at > first_id
+        next_id = _next_hook_id()
+        result = attempt()
+        if were_undone and _next_hook_id() == next_id:
+            self.warn_once(
+                "The step registered a hook on a module or a parameter in a failed attempt or in the check of the step."
+                " That was undone, and the step has not registered it again. Register it before the step, for example"
+                " in `setup`."
+            )
         return result
 
     def _run_fixed(self, job: _Job, attempt: Callable[[], _T], size: int) -> _T:
