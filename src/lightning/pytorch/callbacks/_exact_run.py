@@ -32,7 +32,7 @@ from lightning.pytorch.utilities._sample_seeds import _SeededSource
 from lightning.pytorch.utilities._snapshot import module_state
 from lightning.pytorch.utilities._snapshot.data import _generators_of, _keep_data
 from lightning.pytorch.utilities._snapshot.generators import _generator_states, _RNGState, _set_generator_states
-from lightning.pytorch.utilities._snapshot.model import _keep_forward_state, _keep_weights
+from lightning.pytorch.utilities._snapshot.model import _keep_forward_state, _keep_training_modes, _keep_weights
 from lightning.pytorch.utilities._snapshot.snapshot import _override_attributes, _Snapshot
 from lightning.pytorch.utilities._snapshot.tensor_store import _OffloadingStore
 from lightning.pytorch.utilities._torch_internals import _accepts_step_hooks
@@ -261,8 +261,7 @@ class _ExactRun:
             schedulers = [config.scheduler for config in strategy.lr_scheduler_configs]
             _keep_weights(snapshot, model, (*strategy.optimizers, *schedulers))
             _keep_forward_state(snapshot, model)
-            for module in model.modules():
-                snapshot.keep_attribute(module, "training")
+            _keep_training_modes(snapshot, model.modules())
             for name in ("_optimizers", "_lightning_optimizers", "lr_scheduler_configs"):
                 snapshot.keep_attribute(strategy, name)
             snapshot.keep_attribute(trainer, "should_stop")

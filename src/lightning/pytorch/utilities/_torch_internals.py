@@ -7,6 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """The private names of torch's tensors, modules, schedulers and compiler on which the fork relies."""
 
+import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor
+from torch.jit._script import OrderedDictWrapper
 from torch.nn import Module, Parameter
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
@@ -21,6 +23,7 @@ from torch.utils._pytree import SUPPORTED_NODES, _get_node_type
 from torch.utils.hooks import RemovableHandle
 
 _EXTRA_COMPILED_GRAPHS = 64  # one for training and one for validation at each size, in the longest search
+_ScriptDict = OrderedDictWrapper  # holds the tensors or children of a TorchScript module, under keys that are fixed
 _HOOK_DICTS = [name for name in vars(Module()) if name.startswith(("_forward_", "_backward_"))]
 
 
@@ -121,7 +124,7 @@ def _uncompiled(model: Any) -> Any:
 
 
 def _has_compiled_method(module: Module) -> bool:
-    methods = (type(module).forward, *filter(callable, vars(module).values()))
+    methods = (inspect.getattr_static(type(module), "forward"), *filter(callable, vars(module).values()))
     return any(hasattr(method, "_torchdynamo_orig_callable") for method in methods)
 
 

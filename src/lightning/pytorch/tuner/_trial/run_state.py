@@ -34,6 +34,7 @@ from lightning.pytorch.utilities._snapshot.model import (
     _drop_new_graphs,
     _has_lazy_parameters,
     _keep_forward_state,
+    _keep_training_modes,
     _keep_weights,
     _modules_and_metrics,
 )
@@ -96,8 +97,7 @@ class _RunState:
         model = trainer.lightning_module
         datamodule = trainer.datamodule
         _keep_forward_state(snapshot, model, with_buffers and not any(map(_has_lazy_parameters, model.modules())))
-        for module in _modules_and_metrics(model):
-            snapshot.keep_attribute(module, "training")
+        _keep_training_modes(snapshot, _modules_and_metrics(model))
         snapshot.keep_attribute(model, "_metric_attributes")
         _drop_new_graphs(snapshot, model)
         snapshot.keep_items(model._param_requires_grad_state)  # a step may fail between toggling an optimizer and back

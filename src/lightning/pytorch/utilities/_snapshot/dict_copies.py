@@ -14,7 +14,7 @@ A new dict for each module in each step would keep the garbage collector busy.
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from operator import getitem
+from operator import getitem, methodcaller
 from typing import Any, NamedTuple
 
 from torch.nn import Module
@@ -40,8 +40,8 @@ class _DictCopies(NamedTuple):
 
 
 def _copy_dicts(dicts: list[dict[str, Any]]) -> _DictCopies:
-    keys = list(chain.from_iterable(dicts))
-    values = list(chain.from_iterable(map(dict.values, dicts)))
+    keys = list(chain.from_iterable(map(methodcaller("keys"), dicts)))
+    values = list(chain.from_iterable(map(methodcaller("values"), dicts)))
     return _DictCopies(list(dicts), list(map(len, dicts)), keys, values)
 
 

@@ -9,6 +9,7 @@
 
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -63,6 +64,11 @@ def _keep_forward_state(snapshot: _Snapshot, model: Module, with_buffers: bool =
             snapshot.keep(generator)
         if type(module).set_extra_state is not Module.set_extra_state:
             _keep_extra_state(snapshot, module)
+
+
+def _keep_training_modes(snapshot: _Snapshot, modules: Iterable[Module]) -> None:
+    for module in modules:  # a TorchScript module keeps its mode outside its `__dict__`
+        snapshot.on_restore(partial(setattr, module, "training", module.training))
 
 
 def _keep_extra_state(snapshot: _Snapshot, module: Module) -> None:

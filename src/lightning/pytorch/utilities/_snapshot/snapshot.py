@@ -27,7 +27,7 @@ from lightning.pytorch.utilities._snapshot.generators import (
     _set_generator_state,
 )
 from lightning.pytorch.utilities._snapshot.tensor_store import _SavedTensor, _TensorStore
-from lightning.pytorch.utilities._torch_internals import _dtensor_builder, _local_shard
+from lightning.pytorch.utilities._torch_internals import _dtensor_builder, _local_shard, _ScriptDict
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -94,7 +94,7 @@ class _Snapshot:
         if isinstance(value, Tensor) and not value.is_meta:
             self._tensors.append(_SavedTensor(value, self._store))
             return self._tensors[-1].restore
-        if isinstance(value, dict):
+        if isinstance(value, (dict, _ScriptDict)):
             entries = [(key, self._save(item)) for key, item in value.items()]
             return lambda: _replace_items(value, {key: item() for key, item in entries})
         if isinstance(value, (list, deque)) or type(value) is tuple:
@@ -138,6 +138,10 @@ def _reference(value: Any) -> Callable[[], Any]:
 
 
 def _replace_items(container: Any, items: Any) -> Any:
+    if isinstance(container, _ScriptDict):
+        for key, item in items.items():
+            container[key] = item
+        return container
     container.clear()
     (container.update if isinstance(container, (dict, set)) else container.extend)(items)
     return container

@@ -35,7 +35,7 @@ from lightning.pytorch.utilities._snapshot.generators import (
 from lightning.pytorch.utilities._snapshot.hooks import _Hooks, _SavedHooks
 from lightning.pytorch.utilities._snapshot.model import _has_lazy_parameters, _keep_extra_state
 from lightning.pytorch.utilities._snapshot.snapshot import _replace_items, _Snapshot
-from lightning.pytorch.utilities._torch_internals import _buffer_dict, _tensor_version
+from lightning.pytorch.utilities._torch_internals import _buffer_dict, _ScriptDict, _tensor_version
 
 _SMALL_ITEMS = 4096  # a tensor of up to this many is always copied
 _FIRST_STEP_ITEMS = 2**23  # of larger ones are copied before the first step, to see whether it writes to them
@@ -81,7 +81,7 @@ def _write(array: Any, saved: Any) -> None:
 
 
 def _shallow_copy(container: Any) -> Any:
-    return dict(container) if isinstance(container, dict) else list(container)
+    return dict(container) if isinstance(container, (dict, _ScriptDict)) else list(container)
 
 
 def _apply_changes(before: Any, after: Any, saved: Any) -> None:

@@ -81,6 +81,8 @@ def _repeated_blocks(module: nn.Module, totals: Optional[Counter] = None) -> Ite
     totals = totals or Counter(map(type, module.modules()))
     siblings = Counter(map(type, module.children()))
     for child in module.children():
+        if isinstance(child, torch.jit.ScriptModule):  # its `forward` cannot be replaced
+            continue
         is_repeated = (totals if isinstance(module, _CONTAINERS) else siblings)[type(child)] > 1
         is_callable = type(child).forward is not nn.Module.forward and _has_children(child)
         # a list with no siblings but other lists is a whole tower, unless it stands in a list itself
