@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Copies the attributes and buffers of many modules into flat lists.
+"""Copies the attributes, buffers and children of many modules into flat lists.
 
 A new dict for each module in each step would keep the garbage collector busy.
 

@@ -20,6 +20,7 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
 from lightning.pytorch.utilities._batch import _MAX_VISITED, _SCALARS, _contents
@@ -35,7 +36,13 @@ from lightning.pytorch.utilities._snapshot.generators import (
 from lightning.pytorch.utilities._snapshot.hooks import _Hooks, _SavedHooks
 from lightning.pytorch.utilities._snapshot.model import _has_lazy_parameters, _keep_extra_state
 from lightning.pytorch.utilities._snapshot.snapshot import _replace_items, _Snapshot
-from lightning.pytorch.utilities._torch_internals import _buffer_dict, _ScriptDict, _tensor_version
+from lightning.pytorch.utilities._torch_internals import (
+    _buffer_dict,
+    _parameter_dict,
+    _ScriptDict,
+    _submodule_dict,
+    _tensor_version,
+)
 
 _SMALL_ITEMS = 4096  # a tensor of up to this many is always copied
 _FIRST_STEP_ITEMS = 2**23  # of larger ones are copied before the first step, to see whether it writes to them
@@ -105,7 +112,9 @@ class _State:
         self.hooks: _SavedHooks = {}
         self.generators: list[tuple[Any, Any]] = []
         self.attributes: list[tuple[dict, dict]] = []  # live dicts, and their copies
-        self.submodules: list[_DictCopies] = []  # their attributes and their buffers
+        self.submodules: list[_DictCopies] = []  # their attributes, buffers and children
+        self.parameters: list[Tensor] = []
+        self.requires_grad: list[bool] = []  # of each parameter
         self.containers: list[tuple[Any, Any]] = []
         self.batch_containers: list[tuple[Any, Any]] = []
         self.lengths: list[tuple[list, int]] = []  # of lists that are too long to copy for every step
@@ -121,6 +130,9 @@ class _State:
             _replace_items(attributes, saved)
         self.restore_batch_containers()
         self._hooks.restore(self.hooks)
+        for parameter, requires_grad in zip(self.parameters, self.requires_grad):
+            if parameter.requires_grad != requires_grad:
+                parameter.requires_grad = requires_grad
         for items, length in self.lengths:
             del items[length:]
         for tensors, stack in self.stacks:
@@ -147,7 +159,11 @@ class _State:
         copies = [*(pair for tensors, stack in self.stacks for pair in zip(tensors, stack)), *self.copies]
         versions = {id(array): _version(array) for array, _ in (*copies, *self.watched)}
         hooks_before = self._hooks.copy()
+        flags_before = [parameter.requires_grad for parameter in self.parameters]
         yield
+        for index, parameter in enumerate(self.parameters):
+            if parameter.requires_grad != flags_before[index]:
+                self.requires_grad[index] = parameter.requires_grad
         hooks_after = self._hooks.copy()
         for key in hooks_before.keys() | hooks_after.keys():
             _apply_changes(hooks_before.get(key, {}), hooks_after.get(key, {}), self.hooks.setdefault(key, {}))
@@ -183,7 +199,8 @@ class _Undo:
     """Finds once where the state of some modules lies, so that `capture` need not look through them again.
 
     Args:
-        modules: Their attributes, buffers, hooks, containers, metrics and generators are covered.
+        modules: Their attributes, buffers, children, hooks, containers, metrics and generators are covered. Of their
+            parameters, only ``requires_grad`` is.
         owners: Objects of which only the attributes are covered.
         device: The accelerator whose random state is covered.
         with_attributes: ``False`` leaves the attributes of all but the first module alone.
@@ -207,6 +224,8 @@ class _Undo:
         self._dicts = [vars(owner) for owner in owners if hasattr(owner, "__dict__")]
         self._submodules = _AttributeCopier()
         self._buffer_dicts: list[dict[str, Any]] = []
+        self._child_dicts: list[dict[str, Any]] = []
+        self._parameters: list[Tensor] = []
         self._places: list[tuple[dict[str, Any], str]] = []  # attributes that hold a container or an array
         self._metric_states: list[tuple[dict[str, Any], str]] = []
         self._special: list[Module] = []  # lazy ones, and those with extra state
@@ -237,6 +256,10 @@ class _Undo:
             self._submodules.add(module)
         if _buffer_dict(module) or is_root:
             self._buffer_dicts.append(_buffer_dict(module))
+        if self._with_attributes:
+            self._parameters += [p for p in _parameter_dict(module).values() if p is not None and not is_lazy(p)]
+        if self._with_attributes and _submodule_dict(module):
+            self._child_dicts.append(_submodule_dict(module))
         if isinstance(module, Metric):
             self._metric_states += [(attributes, name) for name in _metric_states(module)]
         elif is_root:
@@ -271,7 +294,9 @@ class _Undo:
         state.attributes = [(attributes, attributes.copy()) for attributes in self._dicts]
         state.hooks = self._hooks.copy()
         buffer_copies = _copy_dicts(self._buffer_dicts)
-        state.submodules = [self._submodules.copy(), buffer_copies]
+        state.submodules = [self._submodules.copy(), buffer_copies, _copy_dicts(self._child_dicts)]
+        state.parameters = self._parameters.copy()
+        state.requires_grad = [parameter.requires_grad for parameter in self._parameters]
 
         # a batch that is about to move to another device is not written to
         in_batch = self._visit(state, [batch], state.batch_containers, is_complete, into_objects=True)

@@ -28,6 +28,7 @@ from lightning.pytorch.loops.optimization._micro.part_size import _PartSize, _Pa
 from lightning.pytorch.loops.optimization._micro.parts import _Batch, _CannotSplit, _has_data_hook, _Part, _Samples
 from lightning.pytorch.loops.optimization._micro.recompute import _BlockRecompute
 from lightning.pytorch.loops.optimization._micro.step_check import _CheckResult, _StepCheck
+from lightning.pytorch.loops.optimization._micro.weight_guard import _list_names, _parameter_fingerprints
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._collator import _Collator
 from lightning.pytorch.utilities._memory import gauge
@@ -77,6 +78,7 @@ class _Job:
     step: Callable[[Any], Any]  # without a backward pass
     start: Optional[_State] = None  # the state before it, where it may have to run again
     plan: _Plan = _Plan()
+    attempts: int = 0
 
 
 class _Attempt(NamedTuple):
@@ -225,6 +227,7 @@ class _Stage:
         """Runs the job by its plan, and calls ``after_step`` with each part's output."""
         self._dataloader_idx = job.batch.dataloader_idx
         self.inner_size = self.fixed or job.plan.size
+        job.attempts += 1
         with self._recompute.applied() if job.plan.recomputes else nullcontext():
             parts = self._parts(job.batch, job.plan.size)
             is_split = len(parts) > 1
@@ -233,7 +236,8 @@ class _Stage:
                 if is_split and _uses_cuda_graphs():
                     torch.compiler.cudagraph_mark_step_begin()
                 with ran.logs.of(part):
-                    output = job.step(self.to_device(part))
+                    with self._warn_of_repeated_writes() if job.attempts > 1 and not is_split else nullcontext():
+                        output = job.step(self.to_device(part))
                     if after_step is not None:
                         after_step(output, part, parts)
                 # the next part may overwrite these tensors, as `torch.compile(mode="reduce-overhead")` has it do
@@ -242,6 +246,24 @@ class _Stage:
                 )
                 del output
         return ran
+
+    @contextmanager
+    def _warn_of_repeated_writes(self) -> Iterator[None]:
+        """Warns if a step that runs again writes to parameters, which are too large to copy before every step.
+
+        For a batch that is split, the check has warned.
+
+        """
+        before = _parameter_fingerprints(self.trainer.lightning_module)
+        yield
+        after = _parameter_fingerprints(self.trainer.lightning_module)
+        known = self.verdict.changed if self.verdict else ()
+        if changed := {name for name in before if name in known or after.get(name) != before[name]}:
+            self.warn_once(
+                f"The step changes {_list_names(changed)}, and ran again after memory had run out. Parameters are not"
+                " put back, so that update may have been applied twice. Move it to a batch hook, such as"
+                " `on_train_batch_start`."
+            )
 
     @property
     def _recompute(self) -> _BlockRecompute:
@@ -275,7 +297,8 @@ class _Stage:
         job.plan = self._plan(job, may_probe)
         while True:
             try:
-                result = attempt()
+                with torch.set_grad_enabled(torch.is_grad_enabled()):  # the step may fail while it has switched it
+                    result = attempt()
                 break
             except Exception as error:
                 plan_failed = self._raise_unless_retryable(error, job)

@@ -51,6 +51,7 @@ class _CheckResult:
 
     findings: list[str] = field(default_factory=list)
     joiner: _Joiner = field(default_factory=lambda: _Joiner({}, {}, can_reorder=False))
+    changed: set[str] = field(default_factory=set)  # the parameters and buffers that the step writes to
 
 
 class _Method(NamedTuple):
@@ -215,7 +216,7 @@ class _StepCheck:
                 f"the step changes {_list_names(changed)}, and does so for each part (move the update to a batch hook,"
                 " such as `on_train_batch_end`)"
             )
-        return _CheckResult(findings, joiner)
+        return _CheckResult(findings, joiner, changed)
 
     def _is_noisy(self, few: _Samples, method: _Method) -> bool:
         """Returns whether the step draws random numbers that could not be held fixed."""

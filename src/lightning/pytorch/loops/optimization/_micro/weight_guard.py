@@ -15,15 +15,25 @@ from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 
 from lightning.pytorch.loops.optimization._micro.joining import _gap
+from lightning.pytorch.utilities._plain_data import _fingerprint
 from lightning.pytorch.utilities._snapshot.tensor_store import _is_plain
 
 _IDEMPOTENT = ("clamp", "clip", "embedding_renorm")  # doing these for each part changes nothing
 _MAX_COMPARED = 2**16  # items of a tensor
+_FINGERPRINT_ITEMS = 1024
 
 
 def _named_tensors(model: Optional[Module]) -> dict[str, Tensor]:
     named = () if model is None else (*model.named_parameters(), *model.named_buffers())
     return {name: tensor for name, tensor in named if not is_lazy(tensor) and _is_plain(tensor) and tensor.numel()}
+
+
+def _parameter_fingerprints(model: Module) -> dict[str, int]:
+    """Returns a checksum of some items of each parameter, since a write through ``.data`` leaves no other sign."""
+    tensors = _named_tensors(model)
+    return {
+        name: _fingerprint(tensors[name], _FINGERPRINT_ITEMS) for name, _ in model.named_parameters() if name in tensors
+    }
 
 
 def _list_names(names: set[str]) -> str:
