@@ -143,6 +143,32 @@ def test_write_that_could_not_be_put_back_is_reported():
     assert "could not be put back" in fit(model, labelled(), "auto")[0]
 
 
+def observed(room):
+    """As in quantization-aware training, its buffers start infinite, and the first step resizes some in place."""
+
+    def step(model, batch):
+        model.scales.resize_(4).copy_(model.net[0].weight.detach().abs().amax(0))
+        model.range.copy_(torch.minimum(model.range, batch.min()) / 2)
+        run_out_above(room, len(batch))
+        return model.net(batch / model.scales).mean()
+
+    model = Stepping(step, dropout=0)
+    model.register_buffer("scales", torch.ones(1))
+    model.register_buffer("range", torch.full((1,), torch.inf))
+    return model
+
+
+def test_buffer_that_is_resized_in_place():
+    models = [observed(16), observed(16)]
+    assert [fit(model, DataLoader(X, 16), size) for model, size in zip(models, ("auto", None))] == [[], []]
+    assert models[0].weights == models[1].weights
+
+
+def test_buffer_that_starts_infinite_can_be_checked():
+    (message,) = fit(observed(8), DataLoader(X, 16), "auto")
+    assert "the step changes `range`" in message
+
+
 def test_lazy_modules_survive_a_retry():
     def weights(fits, size):
         def step(model, batch):

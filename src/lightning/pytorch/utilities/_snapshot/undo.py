@@ -13,7 +13,7 @@ It copies small tensors, and those that an earlier step has written to. Of the o
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from operator import is_
 from typing import Any, Optional
 
@@ -303,13 +303,8 @@ class _Undo:
         in_batch = [array for array in in_batch if not isinstance(array, Tensor) or array.device == self._device]
         in_batch = in_batch if with_batch_arrays else []
         state.batch_arrays = set(map(id, in_batch))
-        buffers = buffer_copies.values
-        if len(buffers) != len(self._buffers) or not all(map(is_, buffers, self._buffers)):
-            self._buffers = buffers
-            self._buffer_groups = _grouped(filter(_is_writable, buffers))
         groups, large = _grouped(arrays + in_batch)
-        with torch.no_grad():
-            state.stacks = [(group, torch.stack(group)) for group in groups + self._buffer_groups[0]]
+        state.stacks = _stacked(groups) + self._stack_buffers(buffer_copies.values)
         self._copy_or_watch(state, large + self._buffer_groups[1])
         for module in self._special:
             if _has_lazy_parameters(module):  # its first call changes its class, its hooks and its tensors
@@ -318,6 +313,15 @@ class _Undo:
             elif type(module).set_extra_state is not Module.set_extra_state:
                 _keep_extra_state(state.others, module)
         return state
+
+    def _stack_buffers(self, buffers: list[Any]) -> list[tuple[list[Tensor], Tensor]]:
+        """Copies the small buffers, in the groups of the last time if those still hold."""
+        if len(buffers) == len(self._buffers) and all(map(is_, buffers, self._buffers)):
+            with suppress(RuntimeError):  # one was resized in place, as the observers of quantization do
+                return _stacked(self._buffer_groups[0])
+        self._buffers = buffers
+        self._buffer_groups = _grouped(filter(_is_writable, buffers))
+        return _stacked(self._buffer_groups[0])
 
     def _visit(self, state: _State, roots: list[Any], containers: list, is_complete: bool, into_objects: bool) -> list:
         """Notes the containers and generators in ``roots``, and returns the arrays."""
@@ -370,3 +374,8 @@ def _grouped(arrays: Iterable[Any]) -> tuple[list[list[Tensor]], list[Any]]:
         else:
             others.append(array)
     return list(groups.values()), others
+
+
+def _stacked(groups: list[list[Tensor]]) -> list[tuple[list[Tensor], Tensor]]:
+    with torch.no_grad():
+        return [(group, torch.stack(group)) for group in groups]

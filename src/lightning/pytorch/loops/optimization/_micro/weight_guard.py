@@ -78,7 +78,7 @@ class _WeightGuard:
             if name in self._written or tensor.data_ptr() != self._data[name].data_ptr():
                 stride = tensor.numel() // _MAX_COMPARED + 1
                 pair = tensor.detach(), self._copies.get(name, self._data[name])
-                now, before = (value.flatten()[::stride].cpu().double() for value in pair)
+                now, before = (value.flatten()[::stride].cpu().double().nan_to_num(0, 0, 0) for value in pair)
                 rounding = 4 * torch.finfo(tensor.dtype).eps * before.abs() if tensor.is_floating_point() else 0
                 changes[name] = (now - before) * ((now - before).abs() > rounding)
         return changes
