@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.fx.immutable_collections import immutable_list
 from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 
@@ -141,6 +142,28 @@ def test_write_that_could_not_be_put_back_is_reported():
     model = Stepping(step)
     model.register_buffer("bank", torch.zeros(100_000))
     assert "could not be put back" in fit(model, labelled(), "auto")[0]
+
+
+class FrozenDict(dict):
+    def refuse(self, *args, **kwargs):
+        raise TypeError("It is frozen.")
+
+    __setitem__ = update = refuse
+
+
+@pytest.mark.parametrize(
+    "config", [FrozenDict(a=[1]), immutable_list([1]), np.array([np.ones(2), np.ones(3)], dtype=object)], ids=type
+)
+def test_attribute_that_cannot_be_written_to_or_compared_is_left_alone(config):
+    def step(model, batch):
+        run_out_above(8, len(batch))
+        return model.net(batch).mean()
+
+    before = repr(config)
+    model = Stepping(step)
+    model.net.config = config
+    assert fit(model, DataLoader(X, 16), "auto") == []
+    assert repr(model.net.config) == before
 
 
 def observed(room):

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
+from operator import is_
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
 import torch
@@ -138,13 +139,25 @@ def _reference(value: Any) -> Callable[[], Any]:
 
 
 def _replace_items(container: Any, items: Any) -> Any:
-    if isinstance(container, _ScriptDict):
+    """Leaves a container alone that has not changed, since it may be frozen, as the config of a diffusers model is."""
+    if _are_identical(container, items):
+        return container
+    if not isinstance(container, _ScriptDict):
+        container.clear()
+    if isinstance(container, (dict, _ScriptDict)):
         for key, item in items.items():
             container[key] = item
-        return container
-    container.clear()
-    (container.update if isinstance(container, (dict, set)) else container.extend)(items)
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items)
     return container
+
+
+def _are_identical(container: Any, items: Any) -> bool:
+    if len(container) != len(items):
+        return False
+    if isinstance(container, (dict, _ScriptDict)):
+        return list(container.keys()) == list(items.keys()) and all(map(is_, container.values(), items.values()))
+    return all(map(is_, container, items))
 
 
 def _save_lazy(tensor: Tensor) -> _Restore:

@@ -59,7 +59,7 @@ def _may_change_in_place(value: Any) -> bool:
 def _is_writable(value: Any) -> bool:
     if type(value) is Tensor:
         return value.layout is torch.strided and not (value.requires_grad or value.is_nested or value.is_meta)
-    return _is_numpy(value) and value.ndim > 0 and value.flags.writeable
+    return _is_numpy(value) and value.ndim > 0 and value.flags.writeable and not value.dtype.hasobject
 
 
 def _items(array: Any) -> int:
