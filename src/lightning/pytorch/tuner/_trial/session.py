@@ -256,8 +256,8 @@ def _warn_of_changed_hooks(model: "pl.LightningModule") -> Iterator[None]:
     if changed := [name for name, count in _count_hooks(model).items() if count != before.get(name, 0)]:
         rank_zero_warn(
             f"The search's trials have added or removed forward or backward hooks on `{changed[0]}`, and these were not"
-            " put back. Leave hooks alone while `trainer.tuning` is True, and remove a step's own hooks in a `finally`"
-            " block."
+            " put back. That is harmless if the model registers them only once. Otherwise, leave hooks alone while"
+            " `trainer.tuning` is True, and remove a step's own hooks in a `finally` block."
         )
 
 
