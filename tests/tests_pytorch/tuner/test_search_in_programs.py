@@ -161,6 +161,28 @@ def test_passed_loader_under_ddp_reaches_the_main_process():
     assert trainer.accumulate_grad_batches == 2
 
 
+class AttributeDict(dict):
+    __getattr__ = dict.__getitem__
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [
+        lambda samples: AttributeDict(x=torch.tensor(samples)),
+        lambda samples: {"x": torch.tensor(samples), "rows": torch.nested.nested_tensor([[1.0] * n for n in samples])},
+    ],
+)
+def test_batch_that_raises_when_it_is_asked_for_its_shape(collate):
+    class Collated(Limited):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch["x"], batch_idx)
+
+        def train_dataloader(self):
+            return DataLoader(range(1, 65), self.batch_size, collate_fn=collate)
+
+    assert Tuner(quiet_trainer(max_epochs=1, limit_val_batches=0)).scale_batch_size(Collated(8)) == 8
+
+
 def test_pytorch_geometric():
     geometric = pytest.importorskip("torch_geometric")
 

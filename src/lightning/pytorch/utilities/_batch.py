@@ -33,7 +33,10 @@ _REMEDY = "Give every field the batch as its first dimension, or batch in the da
 
 
 def _is_array(value: Any) -> bool:
-    return bool(getattr(value, "ndim", 0)) and hasattr(value, "shape")
+    if isinstance(value, torch.Tensor):  # a nested one raises when it is asked for its shape
+        return value.ndim > 0
+    # a dict with attribute access may raise `KeyError`
+    return not isinstance(value, dict) and bool(getattr(value, "ndim", 0)) and hasattr(value, "shape")
 
 
 @dataclasses.dataclass
@@ -57,7 +60,7 @@ def _open(node: Any) -> Optional[_Node]:
         return _Node(dict(zip(keys, values)), lambda new: kind.unflatten_fn(new, context))
     if isinstance(node, (list, tuple)):
         return _Node(dict(enumerate(node)), type(node))
-    if isinstance(node, Mapping) and isinstance(encodings := getattr(node, _ENCODINGS, None), list):
+    if isinstance(node, Mapping) and isinstance(encodings := getattr(node, "__dict__", {}).get(_ENCODINGS), list):
         return _Node(
             {**node, _ENCODINGS: encodings},
             lambda new: _with_attributes(_with_items(node, dict(zip(node, new))), {_ENCODINGS: new[-1]}),
