@@ -1,5 +1,6 @@
 """Compares the speed of `micro_batch_size="auto"` with sizes that were picked by hand, each in a new process."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -45,8 +46,7 @@ class Encoder(L.LightningModule):
             status = Path("/proc/self/status").read_text()
             used = int(status.split("VmData:")[1].split()[0]) * 1024
             resource.setrlimit(resource.RLIMIT_DATA, (used + self.cap * 2**20, resource.RLIM_INFINITY))
-        waits = self.trainer.world_size > 1 or self.trainer.train_dataloader.num_workers
-        self.clock = perf_counter if waits else process_time
+        self.clock = perf_counter if self.trainer.world_size > 1 else process_time
         self.seconds = -self.clock()
 
     def on_train_end(self) -> None:
@@ -106,6 +106,10 @@ def fit(rank: int, port: int, size: int, cap: int, flags: dict[str, Any]) -> flo
         trainer.fit(model, loader)
     except RuntimeError:
         return float("inf")
+    if loader.num_workers:  # the run takes as long as the busier of the two processes
+        gc.collect()  # ends the worker
+        worker = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return max(model.seconds, worker.ru_utime + worker.ru_stime)
     return model.seconds
 
 
@@ -122,8 +126,8 @@ def run_on_one_core(flags: dict[str, Any]) -> float:
 
 
 def run_pair(pair: tuple[dict[str, Any], ...]) -> list[float]:
-    """Single processes share a core, so that a busy machine slows both alike. Runs with several take turns."""
-    if "devices" in pair[0] or "workers" in pair[0]:
+    """Both runs share a core, so that a busy machine slows them alike. Runs on several ranks take turns."""
+    if "devices" in pair[0]:
         return [run(**flags) for flags in pair]
     with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
         return list(pool.map(run_on_one_core, pair))

@@ -102,12 +102,12 @@ def recomputing(cap: int = 800) -> None:
     while fails - fits > 1:
         middle = (fits + fails) // 2
         fits, fails = (middle, fails) if run(resnet50, None, middle, cap=cap) else (fits, middle)
-    plain = run(resnet50, None, fits, cap=cap)
     print(f"resnet50 under {cap} MiB: a plain run takes {fits} samples")
     for size in (2 * fits, 5 * fits // 2, 3 * fits):
         if (ours := run(resnet50, "auto", size, cap=cap)) is None:
             break
-        ratio = ours.seconds / size / (plain.seconds / fits)
+        rounds = [(run(resnet50, "auto", size, cap=cap), run(resnet50, None, fits, cap=cap)) for _ in range(ROUNDS)]
+        ratio = median(auto.seconds / size / (plain.seconds / fits) for auto, plain in rounds)
         gap = weight_gap(ours, run(resnet50, None, size))
         print(
             f"  'auto' takes {size} whole, in {ratio:.2f} times the time for each sample. Weights differ by {gap:.0e}"
