@@ -57,6 +57,11 @@ def _parameter_dict(module: Module) -> dict[str, Any]:
     return module._parameters
 
 
+def _initialized_parameters(module: Module) -> list[Tensor]:
+    """Returns a module's own parameters, but for lazy ones."""
+    return [value for value in _parameter_dict(module).values() if value is not None and not is_lazy(value)]
+
+
 def _buffer_dict(module: Module) -> dict[str, Any]:
     return module._buffers
 
@@ -72,9 +77,8 @@ def _non_persistent_names(module: Module) -> set[str]:
 def _hook_dicts(module: Module) -> Iterator[dict]:
     """Yields the dicts that hold forward or backward hooks of a module or of its own parameters."""
     yield from filter(None, map(vars(module).get, _HOOK_DICTS))
-    for parameter in module._parameters.values():
-        if parameter is not None and not is_lazy(parameter):
-            yield from filter(None, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks))
+    for parameter in _initialized_parameters(module):
+        yield from filter(None, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks))
 
 
 def _next_hook_id() -> int:

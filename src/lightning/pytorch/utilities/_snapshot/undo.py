@@ -20,7 +20,6 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
 from lightning.pytorch.utilities._batch import _MAX_VISITED, _SCALARS, _contents
@@ -35,10 +34,10 @@ from lightning.pytorch.utilities._snapshot.generators import (
 )
 from lightning.pytorch.utilities._snapshot.hooks import _Hooks, _SavedHooks
 from lightning.pytorch.utilities._snapshot.model import _has_lazy_parameters, _keep_extra_state
-from lightning.pytorch.utilities._snapshot.snapshot import _replace_items, _Snapshot
+from lightning.pytorch.utilities._snapshot.snapshot import _are_identical, _replace_items, _Snapshot
 from lightning.pytorch.utilities._torch_internals import (
     _buffer_dict,
-    _parameter_dict,
+    _initialized_parameters,
     _ScriptDict,
     _submodule_dict,
     _tensor_version,
@@ -257,7 +256,7 @@ class _Undo:
         if _buffer_dict(module) or is_root:
             self._buffer_dicts.append(_buffer_dict(module))
         if self._with_attributes:
-            self._parameters += [p for p in _parameter_dict(module).values() if p is not None and not is_lazy(p)]
+            self._parameters += _initialized_parameters(module)
         if self._with_attributes and _submodule_dict(module):
             self._child_dicts.append(_submodule_dict(module))
         if isinstance(module, Metric):
@@ -316,7 +315,7 @@ class _Undo:
 
     def _stack_buffers(self, buffers: list[Any]) -> list[tuple[list[Tensor], Tensor]]:
         """Copies the small buffers, in the groups of the last time if those still hold."""
-        if len(buffers) == len(self._buffers) and all(map(is_, buffers, self._buffers)):
+        if _are_identical(buffers, self._buffers):
             with suppress(RuntimeError):  # one was resized in place, as the observers of quantization do
                 return _stacked(self._buffer_groups[0])
         self._buffers = buffers
