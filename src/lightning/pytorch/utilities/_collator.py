@@ -173,7 +173,7 @@ class _Collator:
         if loader.collate_fn is self:
             loader.collate_fn = self.collate_fn
         self.send_above(-1)
-        self._waiting.clear()
+        self._waiting = deque(maxlen=0)
 
     def send_above(self, count: int) -> None:
         self._sends_above.fill_(count)
@@ -194,12 +194,12 @@ class _Collator:
 
     def __call__(self, samples: Any) -> Any:
         indices = _indices_being_collated()
-        limit = int(self._sends_above)
+        is_in_worker = get_worker_info() is not None
+        limit = int(self._sends_above) if is_in_worker else 0
         # a dataset's `__getitems__` may have made the batch itself
         if limit < 0 or type(samples) is not list or (isinstance(indices, list) and len(indices) != len(samples)):
             return self.collate_fn(samples)
         count = len(samples)
-        is_in_worker = get_worker_info() is not None
         if is_in_worker and count <= limit and (indices is not None or limit != _NEVER):
             return _Delivery(self._key, self.collate_fn(samples), _BatchOrigin(count, indices=indices))
         kept = list(samples)  # a `collate_fn` may sort them

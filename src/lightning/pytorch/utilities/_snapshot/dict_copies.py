@@ -45,10 +45,10 @@ def _copy_dicts(dicts: list[dict[str, Any]]) -> _DictCopies:
     return _DictCopies(list(dicts), list(map(len, dicts)), keys, values)
 
 
-class _AttributeCopier:
-    """Copies the attributes of modules without torch's bookkeeping, which is most of them.
+class _DictCopier:
+    """Copies dicts whose order does not matter, without torch's bookkeeping, which is most of a module's attributes.
 
-    It remembers their names for as long as no attribute is added or deleted.
+    It remembers their keys for as long as none is added or deleted.
 
     """
 
@@ -56,22 +56,22 @@ class _AttributeCopier:
         self._dicts: list[dict[str, Any]] = []
         self._find_names()
 
-    def add(self, module: Module) -> None:
-        self._dicts.append(vars(module))
+    def add(self, entries: dict[str, Any]) -> None:
+        self._dicts.append(entries)
 
     def copy(self) -> _DictCopies:
         if list(map(len, self._dicts)) == self._lengths:
-            with suppress(KeyError):  # one attribute was deleted, and another was added
+            with suppress(KeyError):  # one key was deleted, and another was added
                 return self._read()
         self._find_names()
         return self._read()
 
     def _find_names(self) -> None:
-        names = [[name for name in attributes if name not in _TORCH_BOOKKEEPING] for attributes in self._dicts]
+        names = [[name for name, _ in entries.items() if name not in _TORCH_BOOKKEEPING] for entries in self._dicts]
         self._lengths = list(map(len, self._dicts))
         self._sizes = list(map(len, names))
         self._names = list(chain.from_iterable(names))
-        self._owners = [attributes for attributes, own in zip(self._dicts, names) for _ in own]
+        self._owners = [entries for entries, own in zip(self._dicts, names) for _ in own]
 
     def _read(self) -> _DictCopies:
         return _DictCopies(self._dicts, self._sizes, self._names, list(map(getitem, self._owners, self._names)))

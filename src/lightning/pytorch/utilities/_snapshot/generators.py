@@ -85,7 +85,9 @@ class _RNGState:
 
     def __init__(self, device: Optional[torch.device] = None) -> None:
         self._device = device
-        self.states = {name: _generator_state(generator) for name, generator in _global_generators().items()}
+        self.states = {"torch": torch.get_rng_state(), "python": random.getstate()}
+        if "numpy" in sys.modules:
+            self.states["numpy"] = sys.modules["numpy"].random.get_state(legacy=False)
         if device is not None and (api := _device_api(device)) is not None:
             self.states[device.type] = api.get_rng_state(*_device_arguments(device))
 

@@ -113,7 +113,7 @@ def _drop_new_graphs(snapshot: _Snapshot, model: Module) -> None:
 
 
 def _has_lazy_parameters(module: Module) -> bool:
-    return any(map(is_lazy, (*module.parameters(recurse=False), *module.buffers(recurse=False))))
+    return any(map(is_lazy, (*_parameter_dict(module).values(), *_buffer_dict(module).values())))
 
 
 def _keep_weights(snapshot: _Snapshot, model: Module, optimization: Iterable[Any]) -> None:

@@ -25,7 +25,7 @@ from torchmetrics import Metric
 from lightning.pytorch.utilities._batch import _MAX_VISITED, _SCALARS, _contents
 from lightning.pytorch.utilities._metric_internals import _metric_states
 from lightning.pytorch.utilities._plain_data import _is_numpy
-from lightning.pytorch.utilities._snapshot.dict_copies import _AttributeCopier, _copy_dicts, _DictCopies
+from lightning.pytorch.utilities._snapshot.dict_copies import _copy_dicts, _DictCopier, _DictCopies
 from lightning.pytorch.utilities._snapshot.generators import (
     _generator_state,
     _is_generator,
@@ -47,6 +47,14 @@ _SMALL_ITEMS = 4096  # a tensor of up to this many is always copied
 _FIRST_STEP_ITEMS = 2**23  # of larger ones are copied before the first step, to see whether it writes to them
 _CONTAINERS = (list, dict, set, deque)
 _MODULE_ATTRIBUTES = frozenset(vars(Module())) | {"_hparams", "_hparams_initial", "_metric_attributes"}
+# a LightningModule assigns these, and changes none of them in place
+_ROOT_ATTRIBUTES = _MODULE_ATTRIBUTES | {
+    "_device",
+    "_dtype",
+    "_fabric_optimizers",
+    "_param_requires_grad_state",
+    "_trainer",
+}
 
 
 def _may_change_in_place(value: Any) -> bool:
@@ -221,8 +229,8 @@ class _Undo:
         self._modules: dict[int, Module] = {}
         self._root: dict[str, Any] = {}  # the first module's attributes, which are looked through every time
         self._dicts = [vars(owner) for owner in owners if hasattr(owner, "__dict__")]
-        self._submodules = _AttributeCopier()
-        self._buffer_dicts: list[dict[str, Any]] = []
+        self._submodules = _DictCopier()
+        self._buffer_dicts = _DictCopier()
         self._child_dicts: list[dict[str, Any]] = []
         self._parameters: list[Tensor] = []
         self._places: list[tuple[dict[str, Any], str]] = []  # attributes that hold a container or an array
@@ -252,9 +260,9 @@ class _Undo:
         if is_root or isinstance(module, Metric):
             self._dicts.append(attributes)
         elif self._with_attributes:
-            self._submodules.add(module)
+            self._submodules.add(attributes)
         if _buffer_dict(module) or is_root:
-            self._buffer_dicts.append(_buffer_dict(module))
+            self._buffer_dicts.add(_buffer_dict(module))
         if self._with_attributes:
             self._parameters += _initialized_parameters(module)
         if self._with_attributes and _submodule_dict(module):
@@ -283,7 +291,7 @@ class _Undo:
         """
         state = _State(self._device, self._hooks)
         root = self._root
-        held = [value for name, value in root.items() if name not in _MODULE_ATTRIBUTES and _may_change_in_place(value)]
+        held = [root[name] for name in root.keys() - _ROOT_ATTRIBUTES if _may_change_in_place(root[name])]
         held += [attributes.get(name) for attributes, name in self._places]
         arrays = self._visit(state, held, state.containers, is_complete, into_objects=False)
         metric_states = [attributes.get(name) for attributes, name in self._metric_states]
@@ -292,7 +300,7 @@ class _Undo:
         state.copies += [(value, value.detach().clone()) for value in metric_states if isinstance(value, Tensor)]
         state.attributes = [(attributes, attributes.copy()) for attributes in self._dicts]
         state.hooks = self._hooks.copy()
-        buffer_copies = _copy_dicts(self._buffer_dicts)
+        buffer_copies = self._buffer_dicts.copy()
         state.submodules = [self._submodules.copy(), buffer_copies, _copy_dicts(self._child_dicts)]
         state.parameters = self._parameters.copy()
         state.requires_grad = [parameter.requires_grad for parameter in self._parameters]
@@ -376,5 +384,4 @@ def _grouped(arrays: Iterable[Any]) -> tuple[list[list[Tensor]], list[Any]]:
 
 
 def _stacked(groups: list[list[Tensor]]) -> list[tuple[list[Tensor], Tensor]]:
-    with torch.no_grad():
-        return [(group, torch.stack(group)) for group in groups]
+    return [(group, torch.stack(group).detach()) for group in groups]
