@@ -75,8 +75,9 @@ LOADERS = {
 }
 
 
+@pytest.mark.parametrize("micro_batch_size", [None, "auto"])
 @pytest.mark.parametrize(("ranks", "accumulation"), [(2, 1), (3, 2)])
-def test_uneven_data_gives_the_run_of_the_shortest_ranks_length(ranks, accumulation):
+def test_uneven_data_gives_the_run_of_the_shortest_ranks_length(ranks, accumulation, micro_batch_size):
     def run(rank):
         def outcome(loader, samples, **flags):
             model = Validating(lambda: LOADERS[loader](samples))
@@ -84,7 +85,7 @@ def test_uneven_data_gives_the_run_of_the_shortest_ranks_length(ranks, accumulat
                 warnings.simplefilter("always")
                 strategy = DDPStrategy()
                 flags.update(devices=ranks, strategy=strategy, use_distributed_sampler=False, max_epochs=2)
-                fit(model, accumulate_grad_batches=accumulation, **flags)
+                fit(model, accumulate_grad_batches=accumulation, micro_batch_size=micro_batch_size, **flags)
             said = [str(w.message) for w in caught if "batch(es)" in str(w.message) or "promised" in str(w.message)]
             return (model.validated, model.trainer.optimizers[0].param_groups[0]["lr"], model.weight), said
 
@@ -107,14 +108,23 @@ def test_reload_on_ranks_of_uneven_length():
     assert on_ranks(2, run) == [[5, 10]] * 2
 
 
-def test_a_step_has_one_collective_besides_ddps():
+@pytest.mark.parametrize(
+    ("loader", "flags"),
+    [
+        ("rebatched", {}),
+        ("stream", {"micro_batch_size": "auto"}),
+        ("indexed", {"micro_batch_size": "auto"}),
+        ("indexed", {"micro_batch_size": 1, "accumulate_grad_batches": 2}),
+    ],
+)
+def test_a_batch_has_one_collective_besides_ddps(loader, flags):
     def run(_):
         def count(steps):
             names = ("all_reduce", "broadcast", "all_gather", "barrier", "all_gather_object", "broadcast_object_list")
             calls = Counter()
             with mock.patch.multiple(dist, **{name: counted(calls, name) for name in names}):
-                trainer = Trainer(accelerator="cpu", devices=2, strategy=DDPStrategy(), max_steps=steps, barebones=True)
-                trainer.fit(Learner(lambda: RebatchedLoader(DataLoader(Stream(40), 2))))
+                trainer = Trainer(accelerator="cpu", devices=2, strategy=DDPStrategy(), max_steps=steps, **quiet)
+                trainer.fit(Learner(lambda: LOADERS[loader](100)))
             return calls
 
         return count(9) - count(4)
@@ -123,7 +133,8 @@ def test_a_step_has_one_collective_besides_ddps():
         original = getattr(dist, name)
         return lambda *args, **kwargs: calls.update([name]) or original(*args, **kwargs)
 
-    assert on_ranks(2, run) == [{"all_reduce": 5}] * 2
+    quiet = {"barebones": True, **flags}
+    assert on_ranks(2, run) == [{"all_reduce": 5 * flags.get("accumulate_grad_batches", 1)}] * 2
 
 
 def sending(number, rank, hook, batch):
@@ -134,12 +145,13 @@ def sending(number, rank, hook, batch):
     return LambdaCallback(**{hook: send})
 
 
+@pytest.mark.parametrize("options", [{"accumulate_grad_batches": 3}, {"micro_batch_size": "auto"}])
 @pytest.mark.parametrize("loader", [lambda: DataLoader(range(24), 3, shuffle=True), lambda: DataLoader(Stream(12), 3)])
-def test_preempted_run_resumes_bit_for_bit(loader):
+def test_preempted_run_resumes_bit_for_bit(loader, options):
     def run(_):
         def outcome(*callbacks, at=None):
             model = Validating(loader)
-            flags = {"devices": 2, "strategy": DDPStrategy(), "accumulate_grad_batches": 3}
+            flags = {"devices": 2, "strategy": DDPStrategy(), **options}
             fit(model, ExactResume(), OnExceptionCheckpoint("saved", "stop"), *callbacks, at=at, **flags)
             return model.weight
 
@@ -156,6 +168,44 @@ def test_preempted_run_resumes_bit_for_bit(loader):
                     outcome(sending(signal.SIGTERM, *moment))
                 assert outcome(at="stop") == whole, moment
             assert caught == []
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize(
+    ("hook", "batches"), [("on_before_backward", 2), ("on_train_batch_end", 3), ("on_validation_batch_start", 2)]
+)
+def test_where_micro_batches_stop_after_a_signal(hook, batches):
+    def run(_):
+        model = Validating(lambda: LOADERS["indexed"](40))
+        flags = {"devices": 2, "strategy": DDPStrategy(), "val_check_interval": 2 if "validation" in hook else 8}
+        with pytest.raises(SIGTERMException):
+            fit(model, sending(signal.SIGTERM, 1, hook, 1), micro_batch_size="auto", **flags)
+        return model.global_step
+
+    assert on_ranks(2, run) == [batches] * 2
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_micro_batches_do_not_trust_the_length_of_a_batch_sampler(accumulation):
+    class Buckets:
+        def __init__(self, batches):
+            self.batches = batches
+
+        def __len__(self):
+            return 10
+
+        def __iter__(self):
+            return ([index, index + 1] for index in range(self.batches))
+
+    def run(rank):
+        def outcome(batches):
+            model = Validating(lambda: DataLoader(range(20), batch_sampler=Buckets(batches)))
+            flags = {"devices": 2, "strategy": DDPStrategy(), "use_distributed_sampler": False, "max_epochs": 2}
+            fit(model, micro_batch_size="auto", accumulate_grad_batches=accumulation, **flags)
+            return model.validated, model.weight
+
+        assert outcome(5 + 2 * rank) == outcome(5)
 
     on_ranks(2, run)
 

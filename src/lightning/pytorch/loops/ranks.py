@@ -9,9 +9,7 @@
 
 from typing import TYPE_CHECKING, Any, Union
 
-import torch
-
-from lightning.pytorch.loops._data.length import _UNEVEN_REMEDY, _fewest_batches
+from lightning.pytorch.loops._data.length import _end_together, _fewest_batches
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -28,20 +26,15 @@ def _fetch_alone(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> Any:
 def _fetch_together(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> Any:
     """Fetches a batch, and tells the other ranks whether it was this rank's last, in the vote on signals."""
     trainer = loop.trainer
-    fetched = next(fetcher, fetcher)
+    position = trainer.fit_loop._position
+    has_voted = position.has_voted and loop.val_loop._validated_step != loop.global_step  # validation may take long
+    position.has_voted = False
+    fetched: Any = next(fetcher, fetcher)
     is_exhausted = fetched is fetcher
+    if has_voted and not is_exhausted and fetched[0] is not None:  # no vote would follow a batch that is `None`
+        return fetched
     dry, done = trainer._signal_connector.act_on_signals(is_exhausted, fetcher.done)
-    ranks = trainer.world_size
-    if 0 < (dry or done) < ranks:
-        loop._data_ended_early |= bool(dry)  # which would give a second warning, about `len()`
-        own = 0 if fetcher.done else 1 if fetcher.length is None else fetcher.length - fetcher.fetched
-        unseen = int(trainer.strategy.reduce(torch.tensor(own, device=trainer.strategy.root_device), reduce_op="sum"))
-        loop._warning_cache.warn(
-            f"{dry or done} of {ranks} ranks ran out of training batches first, so the epoch ends on all of them. At"
-            f" least {unseen + (ranks - dry if dry else 0)} batch(es) of the others are left out. {_UNEVEN_REMEDY}"
-        )
-    if done:
-        fetcher.done = True
+    _end_together(loop, fetcher, dry, done)
     if dry:
         raise StopIteration
     return fetched

@@ -62,6 +62,7 @@ class _EpochPosition:
         self.reload_is_pending = False
         self.pending_accumulation: Optional[int] = None  # a new `accumulate_grad_batches` that comes with the reload
         self.cycled: list[bool] = []  # the parts of `max_size_cycle` that are only being repeated
+        self.has_voted = False  # the ranks have agreed on the next batch already, with `micro_batch_size`
 
     def consumed(self) -> int:
         """Returns the number of this epoch's batches that have reached ``training_step``."""
@@ -72,6 +73,13 @@ class _EpochPosition:
     def read_ahead(self) -> list[Any]:
         """Returns the batches that the loop has fetched and not trained on."""
         return [batch for batch, *_ in getattr(self.loop._data_fetcher, "batches", ())]
+
+    def certain_batches(self) -> int:
+        """Returns how many more batches this epoch is sure to have, since a ``len()`` may be wrong."""
+        fetcher = self.fetcher
+        if fetcher is None or fetcher.length is None or not all(part.has_exact_length for part in self.parts):
+            return len(self.read_ahead())
+        return fetcher.length - fetcher.fetched
 
     @property
     def indexed(self) -> list[_IndexedPosition]:
@@ -191,6 +199,7 @@ class _EpochPosition:
     def begin(self, fetcher: _DataFetcher) -> None:
         """Starts the epoch, once ``fetcher`` is running and knows how many batches the epoch has had."""
         self.fetcher = fetcher
+        self.has_voted = False
         consumed = self.loop.batch_idx + 1
         for part in self.parts:
             part.anchor = fetcher.fetched if isinstance(fetcher, _DataLoaderIterDataFetcher) else consumed + self.ahead

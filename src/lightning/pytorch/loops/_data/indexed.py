@@ -74,6 +74,13 @@ class _IndexedPosition(_Position):
         return (batches.batch_size, batches.drop_last) if self._is_batched else (1, False)
 
     @property
+    @override
+    def has_exact_length(self) -> bool:
+        is_plain = type(self.loader).__iter__ is DataLoader.__iter__
+        is_stateful = internals._is_torchdata(self.loader, "StatefulDataLoader")
+        return (is_plain or is_stateful) and type(self.sampler) in orders._FIXED_LENGTH
+
+    @property
     def has_restarted(self) -> bool:
         """Whether the pass began at its first sample."""
         return not self._pass.consumed

@@ -122,3 +122,27 @@ def _fewest_batches(trainer: "pl.Trainer", batches: Union[int, float]) -> Union[
             f" after {min(counts)}. That leaves out {left_out} batch(es). {_UNEVEN_REMEDY}"
         )
     return min(counts)
+
+
+def _end_together(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher", dry: int, done: int) -> None:
+    """Ends the epoch's data on this rank if it has ended on another, and warns of what is left out.
+
+    Args:
+        loop: The epoch's loop.
+        fetcher: The loop's fetcher.
+        dry: How many ranks have found no batch.
+        done: How many ranks have no further batch.
+
+    """
+    trainer = loop.trainer
+    ranks = trainer.world_size
+    if 0 < (dry or done) < ranks:
+        loop._data_ended_early |= bool(dry)  # which would give a second warning, about `len()`
+        own = 0 if fetcher.done else 1 if fetcher.length is None else fetcher.length - fetcher.fetched
+        unseen = int(trainer.strategy.reduce(torch.tensor(own, device=trainer.strategy.root_device), reduce_op="sum"))
+        loop._warning_cache.warn(
+            f"{dry or done} of {ranks} ranks ran out of training batches first, so the epoch ends on all of them. At"
+            f" least {unseen + (ranks - dry if dry else 0)} batch(es) of the others are left out. {_UNEVEN_REMEDY}"
+        )
+    if done:
+        fetcher.done = True

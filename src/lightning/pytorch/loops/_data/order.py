@@ -38,6 +38,7 @@ from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
 
 _UNSHUFFLED = (SequentialSampler, DistributedSampler, range)  # by any random state, that is
 _DRAWN_AT_ONCE = (SubsetRandomSampler, WeightedRandomSampler)
+_FIXED_LENGTH = (DistributedSampler, DistributedSamplerWrapper)  # others follow a dataset that shrinks
 _MAX_LISTED_INDICES = 50_000_000  # 400 MB in a checkpoint. A longer sampler is treated as an endless one
 _KEPT_INDICES = 1_000_000  # behind the one being read. It is more than workers ever read ahead
 

@@ -41,6 +41,11 @@ class _Position(Iterable):
     def __len__(self) -> int:
         return len(self.loader)
 
+    @property
+    def has_exact_length(self) -> bool:
+        """Whether a pass is sure to yield ``len()`` batches."""
+        return False
+
     def __iter__(self) -> Iterator[Any]:
         if self._epoch.is_deferring:
             return iter(())

@@ -18,6 +18,7 @@ from lightning.pytorch.loops.optimization._micro.joining import _weighted_mean
 from lightning.pytorch.loops.optimization._micro.options import _is_sharded
 from lightning.pytorch.loops.optimization._micro.parts import _Part
 from lightning.pytorch.loops.optimization._micro.step_check import _CheckResult
+from lightning.pytorch.loops.optimization._micro.vote import _mean_over_ranks, _vote_after_batch
 from lightning.pytorch.loops.optimization._micro.zero_grad import _call_zero_grad
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.trainer import call
@@ -93,15 +94,7 @@ class _WindowRunner:
 
         """
         weight = max(self._stage.weigh(job.batch.whole), 1.0)
-        return self._mean_over_ranks([weight])[0] if _is_sharded(self._trainer) else weight
-
-    def _mean_over_ranks(self, values: list[float]) -> list[float]:
-        strategy = self._trainer.strategy
-        if self._trainer.world_size == 1:
-            return values
-        dtype = torch.float32 if strategy.root_device.type == "mps" else torch.float64
-        total = strategy.reduce(torch.tensor(values, dtype=dtype, device=strategy.root_device), reduce_op="sum")
-        return [value / self._trainer.world_size for value in total.tolist()]
+        return _mean_over_ranks(self._trainer, [weight])[0] if _is_sharded(self._trainer) else weight
 
     def _count_batch(self, ran: _Attempt) -> bool:
         """Adds to the window what the ranks have run of this batch.
@@ -114,7 +107,7 @@ class _WindowRunner:
         skipped = sum(part.samples for part, output in zip(ran.parts, ran.outputs) if output is None)
         skipped_share = skipped / sum(part.samples for part in ran.parts) if ran.parts else 1.0
         synced = ran.logs.synced_steps
-        weight, skipped_share, mean, mean_square = self._mean_over_ranks([weight, skipped_share, synced, synced**2])
+        weight, skipped_share, mean, mean_square = _vote_after_batch(trainer, [weight, skipped_share, synced, synced**2])
         if self._window.weighed_batch != trainer.fit_loop.total_batch_idx:  # LBFGS runs a batch several times
             self._window.weighed_batch = trainer.fit_loop.total_batch_idx
             self._window.weight += weight if self._stage.has_weights else 0.0
