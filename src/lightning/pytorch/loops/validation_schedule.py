@@ -106,10 +106,6 @@ class _ValidatedRecord:
     step: Optional[int]  # the `global_step` of the latest validation run
 
 
-def _validated_state(step: Optional[int]) -> dict[str, Any]:
-    return {_VALIDATED_KEY: _dump_record(_ValidatedRecord(step))}
-
-
 def _saved_validated_step(loop_state: dict[str, Any]) -> Optional[int]:
     if _VALIDATED_KEY not in loop_state:
         return None

@@ -47,7 +47,7 @@ def _check_strategy(trainer: "pl.Trainer", error: type[Exception]) -> None:
         is_ddp or (is_sharded and collectives._HAS_LOCAL_COLLECTIVES)
     ):
         raise error(
-            f"The batch size finder is not supported with distributed strategies such as `{type(strategy).__name__}`."
+            f"The Batch size finder is not supported with distributed strategies such as `{type(strategy).__name__}`."
             f" {_NEEDS_NEWER_TORCH if is_sharded else _REMEDY}"
         )
 

@@ -5,13 +5,14 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Runs a finder for the ``Tuner``, and takes back what starting the Trainer for it has changed."""
+"""Takes back what the ``Tuner`` changes when it starts the Trainer for a search."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Callable
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Callable, TypeVar, cast
 
 from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
 from lightning.pytorch.utilities._snapshot.snapshot import _use_callbacks
@@ -20,25 +21,31 @@ from lightning.pytorch.utilities._torch_internals import _uncompiled
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
+_Method = TypeVar("_Method", bound=Callable)
+
 
 def _is_inside_a_run(trainer: "pl.Trainer") -> bool:
     return trainer.state.status == "running" and trainer.lightning_module._current_fx_name is not None
 
 
-def _run_finder(
-    trainer: "pl.Trainer", model: "pl.LightningModule", finder: Any, search: Callable, start: Callable[[], Any]
-) -> None:
-    """Calls ``search`` at once if the Trainer is running, and else lets ``start`` run it as far as the finder."""
-    if _is_inside_a_run(trainer):
-        finder._early_exit = False
-        search(trainer, trainer.lightning_module)
-        return
-    module = trainer.lightning_module if model is None else _uncompiled(model)
-    with _preserve_trainer_state(trainer, module), _use_callbacks(trainer, [finder, *trainer.callbacks]):
-        with _reraise_keyboard_interrupt():
-            start()
-        if hasattr(trainer.strategy, "_tuned_model"):
-            trainer.strategy._tuned_model = trainer.strategy.model
+def _leaves_trainer_unchanged(method: _Method) -> _Method:
+    """Decorates a method of the ``Tuner``, which starts the Trainer unless that is running already."""
+
+    @wraps(method)
+    def wrapper(self: Any, model: "pl.LightningModule", *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
+        if _is_inside_a_run(trainer):
+            return method(self, model, *args, **kwargs)
+        module = trainer.lightning_module if model is None else _uncompiled(model)
+        with _preserve_trainer_state(trainer, module), _use_callbacks(trainer, trainer.callbacks):
+            try:
+                with _reraise_keyboard_interrupt():
+                    return method(self, model, *args, **kwargs)
+            finally:
+                if hasattr(trainer.strategy, "_tuned_model"):
+                    trainer.strategy._tuned_model = trainer.strategy.model
+
+    return cast(_Method, wrapper)
 
 
 @contextmanager

@@ -107,7 +107,8 @@ class _WindowRunner:
         skipped = sum(part.samples for part, output in zip(ran.parts, ran.outputs) if output is None)
         skipped_share = skipped / sum(part.samples for part in ran.parts) if ran.parts else 1.0
         synced = ran.logs.synced_steps
-        weight, skipped_share, mean, mean_square = _vote_after_batch(trainer, [weight, skipped_share, synced, synced**2])
+        own = [weight, skipped_share, synced, synced**2]
+        weight, skipped_share, mean, mean_square = _vote_after_batch(trainer, own)
         if self._window.weighed_batch != trainer.fit_loop.total_batch_idx:  # LBFGS runs a batch several times
             self._window.weighed_batch = trainer.fit_loop.total_batch_idx
             self._window.weight += weight if self._stage.has_weights else 0.0
