@@ -113,7 +113,7 @@ def test_reload_on_ranks_of_uneven_length():
     [
         ("rebatched", {}),
         ("stream", {"micro_batch_size": "auto"}),
-        ("indexed", {"micro_batch_size": "auto"}),
+        ("indexed", {"micro_batch_size": "auto", "use_distributed_sampler": False}),
         ("indexed", {"micro_batch_size": 1, "accumulate_grad_batches": 2}),
     ],
 )
@@ -184,6 +184,23 @@ def test_where_micro_batches_stop_after_a_signal(hook, batches):
         return model.global_step
 
     assert on_ranks(2, run) == [batches] * 2
+
+
+def test_micro_batches_on_a_dataset_that_shrinks_on_one_rank():
+    def run(rank):
+        def outcome(samples):
+            data = list(range(20))
+
+            def shrink(*_):
+                del data[samples:]
+
+            model = Validating(lambda: DataLoader(data, 2))
+            flags = {"devices": 2, "strategy": DDPStrategy(), "use_distributed_sampler": False, "max_epochs": 2}
+            return fit(model, LambdaCallback(on_train_epoch_end=shrink), micro_batch_size="auto", **flags).weight
+
+        assert outcome(10 + 4 * rank) == outcome(10)
+
+    on_ranks(2, run, seconds=30)
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])

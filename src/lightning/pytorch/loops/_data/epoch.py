@@ -77,7 +77,9 @@ class _EpochPosition:
     def certain_batches(self) -> int:
         """Returns how many more batches this epoch is sure to have, since a ``len()`` may be wrong."""
         fetcher = self.fetcher
-        if fetcher is None or fetcher.length is None or not all(part.has_exact_length for part in self.parts):
+        assert fetcher is not None
+        parts = zip(self.parts, fetcher.combined_loader.limits or [])
+        if fetcher.length is None or not all(part.surely_yields(batches) for part, batches in parts):
             return len(self.read_ahead())
         return fetcher.length - fetcher.fetched
 

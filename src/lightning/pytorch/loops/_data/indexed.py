@@ -74,13 +74,6 @@ class _IndexedPosition(_Position):
         return (batches.batch_size, batches.drop_last) if self._is_batched else (1, False)
 
     @property
-    @override
-    def has_exact_length(self) -> bool:
-        is_plain = type(self.loader).__iter__ is DataLoader.__iter__
-        is_stateful = internals._is_torchdata(self.loader, "StatefulDataLoader")
-        return (is_plain or is_stateful) and type(self.sampler) in orders._FIXED_LENGTH
-
-    @property
     def has_restarted(self) -> bool:
         """Whether the pass began at its first sample."""
         return not self._pass.consumed
@@ -88,6 +81,12 @@ class _IndexedPosition(_Position):
     @property
     def _consumed(self) -> int:
         return self._pass.consumed + self._batches_in_pass * self._pass.batch_size
+
+    @override
+    def surely_yields(self, batches: _Count) -> bool:
+        is_plain = type(self.loader).__iter__ is DataLoader.__iter__
+        is_stateful = internals._is_torchdata(self.loader, "StatefulDataLoader")
+        return (is_plain or is_stateful) and orders._has_true_length(self.sampler) and len(self.loader) >= batches
 
     def _new_pass(self, cycle: int = 0) -> _IndexedPlace:
         return _IndexedPlace(consumed=0, end=math.inf, length=None, cut=self.batching, is_own_order=True, cycle=cycle)

@@ -38,7 +38,6 @@ from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
 
 _UNSHUFFLED = (SequentialSampler, DistributedSampler, range)  # by any random state, that is
 _DRAWN_AT_ONCE = (SubsetRandomSampler, WeightedRandomSampler)
-_FIXED_LENGTH = (DistributedSampler, DistributedSamplerWrapper)  # others follow a dataset that shrinks
 _MAX_LISTED_INDICES = 50_000_000  # 400 MB in a checkpoint. A longer sampler is treated as an endless one
 _KEPT_INDICES = 1_000_000  # behind the one being read. It is more than workers ever read ahead
 
@@ -118,6 +117,12 @@ def _is_unshuffled(sampler: Any) -> bool:
 
 def _is_drawn_at_once(sampler: Any) -> bool:
     return type(_inner_sampler(sampler)) in _DRAWN_AT_ONCE
+
+
+def _has_true_length(sampler: Any) -> bool:
+    """Returns whether it is a sampler of torch's or the Trainer's, and so yields as many indices as it says."""
+    kinds = (*_UNSHUFFLED, *_DRAWN_AT_ONCE, RandomSampler, DistributedSamplerWrapper)
+    return type(sampler) in kinds or _is_torchdata(sampler, "RandomSampler")
 
 
 def _is_replayable(sampler: Any) -> bool:

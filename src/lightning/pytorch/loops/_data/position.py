@@ -41,9 +41,8 @@ class _Position(Iterable):
     def __len__(self) -> int:
         return len(self.loader)
 
-    @property
-    def has_exact_length(self) -> bool:
-        """Whether a pass is sure to yield ``len()`` batches."""
+    def surely_yields(self, batches: _Count) -> bool:
+        """Returns whether a whole pass is sure to have this many batches."""
         return False
 
     def __iter__(self) -> Iterator[Any]:
