@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, Subset, WeightedRandomSampler
 
 from lightning.pytorch import seed_everything
-from lightning.pytorch.callbacks import ExactResume
+from lightning.pytorch.callbacks import ExactResume, ModelCheckpoint
 from lightning.pytorch.tuner import Tuner
 from tests_pytorch.helpers.resumed import Learner, assert_resumes_exactly, fit, inexact_warnings
 from tests_pytorch.helpers.traced import quiet_trainer
@@ -209,6 +209,20 @@ def test_one_warning_says_what_differs(first, second, reason):
 
 def test_stream_with_random_augmentation_is_no_false_alarm():
     assert_resumes_exactly(lambda: Learner(lambda: DataLoader(Stream(random.sample), 3)), at=6)
+
+
+def test_stream_whose_epoch_a_hook_has_ended():
+    class Impatient(Learner):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 2 else None
+
+    def run(at=None):
+        saver = ModelCheckpoint("saved", "{epoch}", save_top_k=-1, enable_version_counter=False)
+        return fit(Impatient(lambda: DataLoader(Stream(random.sample), 2)), ExactResume(), saver, at=at)
+
+    whole = run()
+    resumed = run(at="epoch=0")
+    assert (resumed.seen, resumed.weight) == (whole.seen[2:], whole.weight)
 
 
 def test_sampler_that_draws_from_a_global_generator_as_it_goes():

@@ -172,6 +172,22 @@ def test_preempted_run_resumes_bit_for_bit(loader, options):
     on_ranks(2, run)
 
 
+def test_batch_that_an_uneven_epoch_left_out_does_not_begin_the_resumed_one():
+    def run(rank):
+        def outcome(*callbacks, at=None):
+            model = Learner(lambda: DataLoader(Stream([23, 5][rank]), 2))
+            flags = {"devices": 2, "strategy": DDPStrategy(), "max_epochs": 2}
+            fit(model, ExactResume(), OnExceptionCheckpoint("saved", "stop"), *callbacks, at=at, **flags)
+            return model.seen[-3:], model.weight
+
+        whole = outcome()
+        with pytest.raises(SIGTERMException):
+            outcome(sending(signal.SIGTERM, 0, "on_before_backward", 2))
+        assert outcome(at="stop") == whole
+
+    on_ranks(2, run)
+
+
 @pytest.mark.parametrize(
     ("hook", "batches"), [("on_before_backward", 2), ("on_train_batch_end", 3), ("on_validation_batch_start", 2)]
 )

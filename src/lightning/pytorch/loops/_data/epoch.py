@@ -220,6 +220,10 @@ class _EpochPosition:
         fetcher = self.fetcher
         if fetcher is not None and self.full_length is not None and _data_ran_out(loop, fetcher):
             _end_early(loop, fetcher, self.loop.max_batches)
+        if loop.batch_progress.is_last_batch and self.read_ahead():
+            # a hook or another rank has ended the epoch. A checkpoint would begin the next one with this batch
+            fetcher.batches.clear()  # type: ignore[union-attr]
+            self.states.restart()
         self.fetcher = None
 
     def end_restored_passes(self) -> None:
