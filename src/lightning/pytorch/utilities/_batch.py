@@ -11,7 +11,7 @@ import copy
 import dataclasses
 import inspect
 from collections import deque
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Container, Iterator, Mapping, MutableMapping, Sequence
 from enum import Enum
 from numbers import Number
 from pathlib import PurePath
@@ -97,10 +97,23 @@ def _is_list(node: Any) -> bool:
     return isinstance(node, (list, tuple)) and not is_namedtuple(node)
 
 
-def _contents(*values: Any, into_objects: bool = True) -> Iterator[Any]:
+def _holds_data(value: Any) -> bool:
+    is_code = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
+    is_foreign = isinstance(value, (torch.nn.Module, Dataset, DataLoader, Enum))
+    return isinstance(getattr(value, "__dict__", None), dict) and not (is_code or is_foreign)
+
+
+def _contents(
+    *values: Any, enters: Optional[Callable[[Any], bool]] = _holds_data, closed: Container[int] = ()
+) -> Iterator[Any]:
     """Yields ``values`` and all that they hold, each once, whatever its layout.
 
-    An object's attributes come as their dict. Numbers and strings inside a container are left out.
+    Numbers and strings inside a container are left out.
+
+    Args:
+        values: Where to start.
+        enters: Says of which objects the attributes are yielded too, as their dict.
+        closed: The ids of the values whose contents are left out. One can be added just after it was yielded.
 
     """
     seen = set()
@@ -111,22 +124,16 @@ def _contents(*values: Any, into_objects: bool = True) -> Iterator[Any]:
             continue
         seen.add(id(node))
         yield node
-        if isinstance(node, torch.Tensor) or depth > 8:
+        if isinstance(node, torch.Tensor) or depth > 8 or id(node) in closed:
             continue
         if isinstance(node, dict):
             items: Any = dict.values(node)
         elif isinstance(node, (list, tuple, deque)):
             items = node if node and not (type(node[0]) in _SCALARS and type(node[-1]) in _SCALARS) else ()
         else:
-            items = (vars(node),) if into_objects and _holds_data(node) else ()
+            items = (vars(node),) if enters is not None and enters(node) else ()
         if len(items) <= _MAX_VISITED:
             waiting += [(item, depth + 1) for item in items if type(item) not in _SCALARS]
-
-
-def _holds_data(value: Any) -> bool:
-    is_code = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
-    is_foreign = isinstance(value, (torch.nn.Module, Dataset, DataLoader, Enum))
-    return isinstance(getattr(value, "__dict__", None), dict) and not (is_code or is_foreign)
 
 
 def _data_size(value: Any) -> int:

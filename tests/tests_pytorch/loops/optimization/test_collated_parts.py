@@ -163,15 +163,15 @@ def test_loaders_of_a_combined_loader_get_the_same_number_of_parts():
 
 def test_samples_of_like_length_share_a_part():
     def step(model, batch):
-        model.padding += int((batch[1] == -100).sum())
+        model.padding += (int((batch[1] == -100).sum()),)
         return token_mean(model, batch)
 
     class Counting(ByTokens):
-        padding = 0
+        padding = ()
 
     loader = texts(dtype=torch.float64)
     in_order = sum(int((pad(loader.dataset[start : start + 4])[1] == -100).sum()) for start in range(0, 32, 4))
-    assert assert_equals_whole(step, loader, 4, kind=Counting).padding < in_order / 2
+    assert sum(assert_equals_whole(step, loader, 4, kind=Counting).padding) < in_order / 2
 
 
 @pytest.mark.parametrize(

@@ -24,12 +24,17 @@ from torch.optim import Optimizer
 from lightning.pytorch.loops.optimization._micro.attempts import (
     _explain_oom,
     _Job,
-    _mentions_in_parts,
     _Stage,
     _StageState,
 )
 from lightning.pytorch.loops.optimization._micro.in_parts import _Inputs, _run_in_parts
-from lightning.pytorch.loops.optimization._micro.options import _MANUAL, _check_supported, _parse_size, _unsupported
+from lightning.pytorch.loops.optimization._micro.options import (
+    _MANUAL,
+    _check_supported,
+    _mentions_in_parts,
+    _parse_size,
+    _unsupported,
+)
 from lightning.pytorch.loops.optimization._micro.parts import _Batch
 from lightning.pytorch.loops.optimization._micro.step_check import _CheckResult
 from lightning.pytorch.loops.optimization._micro.window import _rescale_gradients, _WindowRunner

@@ -38,7 +38,7 @@ def _modules_and_metrics(model: Module) -> Iterator[Module]:
     """Yields the submodules, and the metrics that the model keeps in plain containers."""
     yield from model.modules()
     held = (value for value in vars(model).values() if value is not _submodule_dict(model))
-    for item in _contents(*held, into_objects=False):
+    for item in _contents(*held, enters=None):
         if isinstance(item, (Metric, MetricCollection)):
             yield from item.modules()
 

@@ -12,9 +12,10 @@ It copies small tensors, and those that an earlier step has written to. Of the o
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from operator import is_
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
 from typing import Any, Optional
 
 import torch
@@ -25,26 +26,26 @@ from torchmetrics import Metric
 from lightning.pytorch.utilities._batch import _MAX_VISITED, _SCALARS, _contents
 from lightning.pytorch.utilities._metric_internals import _metric_states
 from lightning.pytorch.utilities._plain_data import _is_numpy
-from lightning.pytorch.utilities._snapshot.dict_copies import _copy_dicts, _DictCopier, _DictCopies
+from lightning.pytorch.utilities._snapshot.dict_copies import _copy_dicts, _DictCopier
 from lightning.pytorch.utilities._snapshot.generators import (
     _generator_state,
     _is_generator,
-    _RNGState,
-    _set_generator_state,
 )
-from lightning.pytorch.utilities._snapshot.hooks import _Hooks, _SavedHooks
+from lightning.pytorch.utilities._snapshot.helpers import _is_for_threads, _is_helper
+from lightning.pytorch.utilities._snapshot.hooks import _Hooks
 from lightning.pytorch.utilities._snapshot.model import _has_lazy_parameters, _keep_extra_state
-from lightning.pytorch.utilities._snapshot.snapshot import _are_identical, _replace_items, _Snapshot
+from lightning.pytorch.utilities._snapshot.snapshot import _are_identical
+from lightning.pytorch.utilities._snapshot.undo_state import _are_equal, _shallow_copy, _State, _version
 from lightning.pytorch.utilities._torch_internals import (
     _buffer_dict,
     _initialized_parameters,
-    _ScriptDict,
     _submodule_dict,
-    _tensor_version,
 )
 
 _SMALL_ITEMS = 4096  # a tensor of up to this many is always copied
 _FIRST_STEP_ITEMS = 2**23  # of larger ones are copied before the first step, to see whether it writes to them
+_MAX_HELPER_PARTS = 1024  # containers and arrays. An object with more is taken for data
+_FEW_ITEMS = 16  # a container of up to this many is always looked into
 _CONTAINERS = (list, dict, set, deque)
 _MODULE_ATTRIBUTES = frozenset(vars(Module())) | {"_hparams", "_hparams_initial", "_metric_attributes"}
 # a LightningModule assigns these, and changes none of them in place
@@ -57,12 +58,6 @@ _ROOT_ATTRIBUTES = _MODULE_ATTRIBUTES | {
 }
 
 
-def _may_change_in_place(value: Any) -> bool:
-    if type(value) in _SCALARS:
-        return False
-    return isinstance(value, (*_CONTAINERS, tuple, Tensor)) or _is_numpy(value) or _is_generator(value)
-
-
 def _is_writable(value: Any) -> bool:
     if type(value) is Tensor:
         return value.layout is torch.strided and not (value.requires_grad or value.is_nested or value.is_meta)
@@ -73,162 +68,38 @@ def _items(array: Any) -> int:
     return array.numel() if isinstance(array, Tensor) else array.size
 
 
-def _version(array: Any) -> Optional[int]:
-    return _tensor_version(array) if isinstance(array, Tensor) and not array.is_inference() else None
-
-
-def _are_equal(array: Any, saved: Any) -> bool:
-    if isinstance(array, Tensor):
-        array = array.to(saved.device)
-    return array.shape == saved.shape and bool(((array == saved) | (saved != saved)).all())
-
-
-def _write(array: Any, saved: Any) -> None:
-    """Leaves an array alone that has not changed, since an expanded tensor cannot be written to."""
-    if _are_equal(array, saved):
-        return
-    if isinstance(array, Tensor) and array.shape != saved.shape:
-        array.data = saved.to(array.device, copy=True)
-    else:
-        with torch.inference_mode(isinstance(array, Tensor) and array.is_inference()):
-            (array.data if isinstance(array, Tensor) else array)[...] = saved
-
-
-def _shallow_copy(container: Any) -> Any:
-    return dict(container) if isinstance(container, (dict, _ScriptDict)) else list(container)
-
-
-def _apply_changes(before: Any, after: Any, saved: Any) -> None:
-    """Changes ``saved`` as a container has changed from ``before`` to ``after``."""
-    if isinstance(saved, dict):
-        for key in before.keys() - after.keys():
-            saved.pop(key, None)
-        saved.update({key: value for key, value in after.items() if key not in before or before[key] is not value})
-    elif len(after) >= len(before) and all(map(is_, before, after)):
-        saved += after[len(before) :]
-    else:
-        saved[:] = after
-
-
-class _State:
-    """Holds the state before one step, which can be restored any number of times."""
-
-    def __init__(self, device: Optional[torch.device], hooks: _Hooks) -> None:
-        self.random = _RNGState(device)
-        self._hooks = hooks
-        self.hooks: _SavedHooks = {}
-        self.generators: list[tuple[Any, Any]] = []
-        self.attributes: list[tuple[dict, dict]] = []  # live dicts, and their copies
-        self.submodules: list[_DictCopies] = []  # their attributes, buffers and children
-        self.parameters: list[Tensor] = []
-        self.requires_grad: list[bool] = []  # of each parameter
-        self.containers: list[tuple[Any, Any]] = []
-        self.batch_containers: list[tuple[Any, Any]] = []
-        self.lengths: list[tuple[list, int]] = []  # of lists that are too long to copy for every step
-        self.stacks: list[tuple[list[Tensor], Tensor]] = []  # small tensors of one shape, and their copy
-        self.copies: list[tuple[Any, Any]] = []
-        self.watched: list[tuple[Any, Optional[int]]] = []
-        self.batch_arrays: set[int] = set()
-        self.others = _Snapshot()
-
-    def restore(self, with_rng: bool = True) -> None:
-        self._unpack_submodules()
-        for attributes, saved in (*self.attributes, *self.containers):
-            _replace_items(attributes, saved)
-        self.restore_batch_containers()
-        self._hooks.restore(self.hooks)
-        for parameter, requires_grad in zip(self.parameters, self.requires_grad):
-            if parameter.requires_grad != requires_grad:
-                parameter.requires_grad = requires_grad
-        for items, length in self.lengths:
-            del items[length:]
-        for tensors, stack in self.stacks:
-            if any(tensor.shape != stack.shape[1:] for tensor in tensors) or not torch.equal(
-                torch.stack(tensors), stack
-            ):
-                for tensor, saved in zip(tensors, stack):
-                    _write(tensor, saved)
-        for array, saved in self.copies:
-            _write(array, saved)
-        self.others.restore()
-        if with_rng:
-            self.random.restore()
-            for generator, state in self.generators:
-                _set_generator_state(generator, state)
-
-    @contextmanager
-    def keep_changes(self) -> Iterator[None]:
-        """Makes the changes inside the context a part of this state, so that `restore` does not undo them."""
-        self._unpack_submodules()
-        containers = [*self.attributes, *self.containers]
-        contents = [_shallow_copy(container) for container, _ in containers]
-        sizes = [len(items) for items, _ in self.lengths]
-        copies = [*(pair for tensors, stack in self.stacks for pair in zip(tensors, stack)), *self.copies]
-        versions = {id(array): _version(array) for array, _ in (*copies, *self.watched)}
-        hooks_before = self._hooks.copy()
-        flags_before = [parameter.requires_grad for parameter in self.parameters]
-        yield
-        for index, parameter in enumerate(self.parameters):
-            if parameter.requires_grad != flags_before[index]:
-                self.requires_grad[index] = parameter.requires_grad
-        hooks_after = self._hooks.copy()
-        for key in hooks_before.keys() | hooks_after.keys():
-            _apply_changes(hooks_before.get(key, {}), hooks_after.get(key, {}), self.hooks.setdefault(key, {}))
-        for (container, saved), before in zip(containers, contents):
-            _apply_changes(before, _shallow_copy(container), saved)
-        self.lengths = [(items, length + len(items) - size) for (items, length), size in zip(self.lengths, sizes)]
-        for array, saved in copies:
-            if _version(array) != versions[id(array)] and array.shape == saved.shape:
-                saved.copy_(array.detach())
-        self.watched = [
-            (array, _version(array) if version == versions[id(array)] else version) for array, version in self.watched
-        ]
-
-    def _unpack_submodules(self) -> None:
-        while self.submodules:
-            self.attributes += self.submodules.pop().pairs()
-
-    def restore_batch_containers(self) -> None:
-        for container, saved in self.batch_containers:
-            _replace_items(container, saved)
-
-    def has_grown(self) -> bool:
-        """Returns whether a list on the model is longer than it was."""
-        lengths = [*self.lengths, *((items, len(saved)) for items, saved in self.containers if isinstance(items, list))]
-        return any(len(items) > length for items, length in lengths)
-
-    def lost(self) -> list[Any]:
-        """Returns the arrays that were written to and had not been copied."""
-        return [array for array, version in self.watched if _version(array) != version]
-
-
 class _Undo:
     """Finds once where the state of some modules lies, so that `capture` need not look through them again.
 
     Args:
-        modules: Their attributes, buffers, children, hooks, containers, metrics and generators are covered. Of their
-            parameters, only ``requires_grad`` is.
-        owners: Objects of which only the attributes are covered.
+        modules: Their attributes, buffers, children, hooks, containers, metrics, generators and helper objects are
+            covered. Of their parameters, only ``requires_grad`` is.
+        dicts: Further dicts, of which only the entries are covered.
         device: The accelerator whose random state is covered.
         with_attributes: ``False`` leaves the attributes of all but the first module alone.
         hooks: Tracks the modules' hooks, if that is shared with another `_Undo`.
+        callbacks: Their attributes are covered, and what is appended to their lists.
 
     """
 
     def __init__(
         self,
         modules: Iterable[Module],
-        owners: Iterable[Any],
+        dicts: Iterable[dict[str, Any]],
         device: torch.device,
         with_attributes: bool = True,
         hooks: Optional[_Hooks] = None,
+        callbacks: Iterable[Any] = (),
     ) -> None:
         self._device = device
         self._with_attributes = with_attributes
         self._hooks = hooks or _Hooks()
         self._modules: dict[int, Module] = {}
         self._root: dict[str, Any] = {}  # the first module's attributes, which are looked through every time
-        self._dicts = [vars(owner) for owner in owners if hasattr(owner, "__dict__")]
+        self._callbacks = [vars(callback) for callback in callbacks]
+        self._dicts = [*dicts, *self._callbacks]
+        self._left_alone: set[int] = set()  # helpers that are large, or shared with a thread
+        self._last_items: dict[int, int] = {}  # the id of each long list's last item, when it was first seen
         self._submodules = _DictCopier()
         self._buffer_dicts = _DictCopier()
         self._child_dicts: list[dict[str, Any]] = []
@@ -241,7 +112,9 @@ class _Undo:
         self._written: set[int] = set()
         self._writes_batch = False
         self._is_first = True
-        for module in modules:
+        model, *submodules = modules
+        self._is_helper = partial(_is_helper, model)
+        for module in (model, *submodules):
             self._add(module)
 
     @property
@@ -277,8 +150,14 @@ class _Undo:
             self._places += [
                 (attributes, name)
                 for name in own
-                if _may_change_in_place(attributes[name]) and not (is_torchs and type(attributes[name]) is tuple)
+                if self._may_change_in_place(attributes[name]) and not (is_torchs and type(attributes[name]) is tuple)
             ]
+
+    def _may_change_in_place(self, value: Any) -> bool:
+        if type(value) in _SCALARS:
+            return False
+        is_container = isinstance(value, (*_CONTAINERS, tuple, Tensor)) or _is_numpy(value)
+        return is_container or _is_generator(value) or self._is_helper(value)
 
     def capture(self, batch: Any = None, is_complete: bool = False, with_batch_arrays: bool = True) -> _State:
         """Returns the present moment.
@@ -291,14 +170,20 @@ class _Undo:
         """
         state = _State(self._device, self._hooks)
         root = self._root
-        held = [root[name] for name in root.keys() - _ROOT_ATTRIBUTES if _may_change_in_place(root[name])]
+        held = [root[name] for name in root.keys() - _ROOT_ATTRIBUTES if self._may_change_in_place(root[name])]
         held += [attributes.get(name) for attributes, name in self._places]
-        arrays = self._visit(state, held, state.containers, is_complete, into_objects=False)
+        arrays = _sort_into(state, self._contents_of(held), state.containers, is_complete)
+        in_callbacks = [value for attributes in self._callbacks for value in attributes.values()]
+        callback_dicts = [value for value in in_callbacks if isinstance(value, dict) and len(value) <= _FEW_ITEMS]
+        in_callbacks += [value for entries in callback_dicts for value in list(entries.values())]
         metric_states = [attributes.get(name) for attributes, name in self._metric_states]
-        state.lengths += [(items, len(items)) for items in metric_states if isinstance(items, list) and not is_complete]
-        state.containers += [(items, list(items)) for items in metric_states if isinstance(items, list) and is_complete]
+        appended = [value for value in (*metric_states, *in_callbacks) if isinstance(value, list)]
+        if is_complete:
+            state.containers += [(items, list(items)) for items in appended]
+        else:
+            state.lengths += [(items, len(items)) for items in appended]
         state.copies += [(value, value.detach().clone()) for value in metric_states if isinstance(value, Tensor)]
-        state.attributes = [(attributes, attributes.copy()) for attributes in self._dicts]
+        state.attributes = [(attributes, dict(attributes)) for attributes in (*self._dicts, *callback_dicts)]
         state.hooks = self._hooks.copy()
         buffer_copies = self._buffer_dicts.copy()
         state.submodules = [self._submodules.copy(), buffer_copies, _copy_dicts(self._child_dicts)]
@@ -306,7 +191,7 @@ class _Undo:
         state.requires_grad = [parameter.requires_grad for parameter in self._parameters]
 
         # a batch that is about to move to another device is not written to
-        in_batch = self._visit(state, [batch], state.batch_containers, is_complete, into_objects=True)
+        in_batch = _sort_into(state, _contents(batch), state.batch_containers, is_complete)
         in_batch = [array for array in in_batch if not isinstance(array, Tensor) or array.device == self._device]
         in_batch = in_batch if with_batch_arrays else []
         state.batch_arrays = set(map(id, in_batch))
@@ -330,23 +215,27 @@ class _Undo:
         self._buffer_groups = _grouped(filter(_is_writable, buffers))
         return _stacked(self._buffer_groups[0])
 
-    def _visit(self, state: _State, roots: list[Any], containers: list, is_complete: bool, into_objects: bool) -> list:
-        """Notes the containers and generators in ``roots``, and returns the arrays."""
-        arrays = []
-        for node in _contents(*roots, into_objects=into_objects):
-            if isinstance(node, _CONTAINERS):
-                if is_complete or len(node) <= _MAX_VISITED:
-                    containers.append((node, _shallow_copy(node)))
-                elif isinstance(node, list):
-                    state.lengths.append((node, len(node)))
-            elif _is_writable(node):
-                arrays.append(node)
-            elif isinstance(node, Module) and not into_objects and id(node) not in self._modules:
-                for module in node.modules() if not hasattr(node, "trainer") else ():
+    def _contents_of(self, held: list[Any]) -> Iterator[Any]:
+        """Yields what the modules' attributes hold, and begins to cover the modules among it."""
+        closed = set(self._left_alone)
+        for node in _contents(*held, enters=self._is_helper, closed=closed):
+            if isinstance(node, (list, deque)) and self._is_log(node):
+                closed.add(id(node))
+            elif isinstance(node, Module):
+                for module in node.modules() if id(node) not in self._modules and not hasattr(node, "trainer") else ():
                     self._add(module)
-            elif _is_generator(node):
-                state.generators.append((node, _generator_state(node)))
-        return arrays
+            elif self._is_first and self._is_helper(node) and not self._can_cover(node):
+                self._left_alone.add(id(node))
+                closed.add(id(node))
+            yield node
+
+    def _is_log(self, items: Sequence[Any]) -> bool:
+        """Returns whether it collects items, such as each step's outputs, which would take ever longer to look at."""
+        return len(items) > _FEW_ITEMS and self._last_items.setdefault(id(items), id(items[-1])) != id(items[-1])
+
+    def _can_cover(self, helper: Any) -> bool:
+        parts = list(islice(_contents(helper, enters=self._is_helper), _MAX_HELPER_PARTS))
+        return len(parts) < _MAX_HELPER_PARTS and not any(map(_is_for_threads, parts))
 
     def _copy_or_watch(self, state: _State, arrays: list[Any]) -> None:
         room = _FIRST_STEP_ITEMS if self._is_first else 0
@@ -369,6 +258,22 @@ class _Undo:
 
     def end_first_step(self) -> None:
         self._is_first = False
+
+
+def _sort_into(state: _State, nodes: Iterable[Any], containers: list, is_complete: bool) -> list[Any]:
+    """Notes the containers and generators among ``nodes``, and returns the arrays."""
+    arrays = []
+    for node in nodes:
+        if isinstance(node, _CONTAINERS):
+            if is_complete or len(node) <= _MAX_VISITED:
+                containers.append((node, _shallow_copy(node)))
+            elif isinstance(node, list):
+                state.lengths.append((node, len(node)))
+        elif _is_writable(node):
+            arrays.append(node)
+        elif _is_generator(node):
+            state.generators.append((node, _generator_state(node)))
+    return arrays
 
 
 def _grouped(arrays: Iterable[Any]) -> tuple[list[list[Tensor]], list[Any]]:

@@ -11,7 +11,7 @@ import gc
 import logging
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -19,11 +19,13 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Optional, TypeVar
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
+from torch.optim import Optimizer
 
 from lightning.fabric.utilities.rank_zero import rank_prefixed_message
+from lightning.pytorch.loops.optimization._micro.attribute_guard import _watch_iterators
 from lightning.pytorch.loops.optimization._micro.held_logs import _HeldLogs
 from lightning.pytorch.loops.optimization._micro.joining import _Joiner
-from lightning.pytorch.loops.optimization._micro.options import _is_sharded
+from lightning.pytorch.loops.optimization._micro.options import _is_sharded, _mentions_in_parts
 from lightning.pytorch.loops.optimization._micro.part_size import _PartSize, _PartSizes
 from lightning.pytorch.loops.optimization._micro.parts import _Batch, _CannotSplit, _has_data_hook, _Part, _Samples
 from lightning.pytorch.loops.optimization._micro.recompute import _BlockRecompute
@@ -37,7 +39,8 @@ from lightning.pytorch.utilities._memory.heap import _limit_heap_growth
 from lightning.pytorch.utilities._memory.onednn import _onednn_is_stuck, _turn_onednn_off
 from lightning.pytorch.utilities._snapshot.hooks import _Hooks
 from lightning.pytorch.utilities._snapshot.model import _training_batch_norms
-from lightning.pytorch.utilities._snapshot.undo import _State, _Undo
+from lightning.pytorch.utilities._snapshot.undo import _Undo
+from lightning.pytorch.utilities._snapshot.undo_state import _State
 from lightning.pytorch.utilities._torch_internals import _next_hook_id, _uses_cuda_graphs
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.warnings import MicroBatchWarning
@@ -158,16 +161,25 @@ class _Stage:
         if self.fixed is None:  # the holes that a failed attempt leaves would be too small for the optimizer's step
             _limit_heap_growth(self.trainer.strategy.root_device)
 
-    def new_undo(self) -> _Undo:
+    def new_undo(self, optimizers: Iterable[Optimizer]) -> _Undo:
+        """Of ``optimizers``, it covers the learning rates and other options."""
         trainer = self.trainer
-        owners = (*trainer.callbacks, trainer.datamodule)
-        modules = trainer.lightning_module.modules()
+        model = trainer.lightning_module
+        owners = (trainer.datamodule, *(config.scheduler for config in trainer.lr_scheduler_configs))
+        dicts = [vars(owner) for owner in owners if hasattr(owner, "__dict__")]
+        dicts += [group for optimizer in optimizers for group in optimizer.param_groups]
+        dicts += [model.hparams] if isinstance(model.hparams, dict) else []
         with_attributes = not _is_sharded(trainer)  # a sharded model keeps its bookkeeping in its modules' attributes
-        return _Undo(modules, owners, trainer.strategy.root_device, with_attributes, self._hooks)
+        return _Undo(
+            model.modules(), dicts, trainer.strategy.root_device, with_attributes, self._hooks, trainer.callbacks
+        )
 
     @property
     def undo(self) -> _Undo:
-        self._undo = self._undo or self.new_undo()
+        if self._undo is None:
+            # another optimizer may note in its groups that it has changed the parameters, as schedule-free ones do
+            torchs = [each for each in self.trainer.optimizers if type(each).__module__.startswith("torch.optim.")]
+            self._undo = self.new_undo(torchs)
         return self._undo
 
     def weigh(self, batch: Any) -> float:
@@ -232,11 +244,13 @@ class _Stage:
             parts = self._parts(job.batch, job.plan.size)
             is_split = len(parts) > 1
             ran = _Attempt(parts, [], _HeldLogs(self.trainer._results, self.undo.modules if is_split else ()))
+            has_warned = is_split and self.verdict is not None and bool(self.verdict.findings)
             for part in parts:
+                is_repeat = job.attempts > 1 and part is parts[0] and not has_warned
                 if is_split and _uses_cuda_graphs():
                     torch.compiler.cudagraph_mark_step_begin()
                 with ran.logs.of(part):
-                    with self._warn_of_repeated_writes() if job.attempts > 1 and not is_split else nullcontext():
+                    with self._warn_of_repeated_writes() if is_repeat else nullcontext():
                         output = job.step(self.to_device(part))
                     if after_step is not None:
                         after_step(output, part, parts)
@@ -249,19 +263,21 @@ class _Stage:
 
     @contextmanager
     def _warn_of_repeated_writes(self) -> Iterator[None]:
-        """Warns if a step that runs again writes to parameters, which are too large to copy before every step.
+        """Warns if a step that runs again writes to parameters or draws from an iterator.
 
-        For a batch that is split, the check has warned.
+        Parameters are too large to copy before every step.
 
         """
         before = _parameter_fingerprints(self.trainer.lightning_module)
-        yield
+        drawn: set[str] = set()
+        with _watch_iterators(self.trainer, drawn.add):
+            yield
         after = _parameter_fingerprints(self.trainer.lightning_module)
         known = self.verdict.changed if self.verdict else ()
-        if changed := {name for name in before if name in known or after.get(name) != before[name]}:
+        if changed := drawn | {name for name in before if name in known or after.get(name) != before[name]}:
             self.warn_once(
-                f"The step changes {_list_names(changed)}, and ran again after memory had run out. Parameters are not"
-                " put back, so that update may have been applied twice. Move it to a batch hook, such as"
+                f"The step changes {_list_names(changed)}, and ran again after memory had run out. Parameters and"
+                " iterators are not put back, so that change may have been made twice. Move it to a batch hook, such as"
                 " `on_train_batch_start`."
             )
 
@@ -498,16 +514,6 @@ def _has_zero_grad_hook(trainer: "pl.Trainer") -> bool:
     model = trainer.lightning_module
     hooks = [model.optimizer_zero_grad, *(owner.on_before_zero_grad for owner in (model, *trainer.callbacks))]
     return any(getattr(hook, "__qualname__", None) not in _DEFAULT_ZERO_GRAD_HOOKS for hook in hooks)
-
-
-def _mentions_in_parts(model: "pl.LightningModule") -> bool:
-    """Returns whether a method of the model mentions ``in_parts``, for a batch on which the check cannot find out."""
-    methods = (member for kind in type(model).__mro__ for member in vars(kind).values())
-    return any(
-        "in_parts" in getattr(getattr(method, "__code__", None), "co_names", ())
-        for method in methods
-        if getattr(method, "__name__", "") != "in_parts"
-    )
 
 
 @contextmanager

@@ -78,3 +78,13 @@ def _warn_of_unused_weights(trainer: "pl.Trainer") -> None:
             "The model defines `micro_batch_weight`, which has no effect without `Trainer(micro_batch_size=...)`. To"
             " weight batches with it, pass `micro_batch_size='auto'`."
         )
+
+
+def _mentions_in_parts(model: "pl.LightningModule") -> bool:
+    """Returns whether a method of the model mentions ``in_parts``, for a batch on which the check cannot find out."""
+    methods = (member for kind in type(model).__mro__ for member in vars(kind).values())
+    return any(
+        "in_parts" in getattr(getattr(method, "__code__", None), "co_names", ())
+        for method in methods
+        if getattr(method, "__name__", "") != "in_parts"
+    )

@@ -19,9 +19,17 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.loops.optimization._micro.attribute_guard import (
+    _attribute_tensors,
+    _changed_paths,
+    _Counters,
+    _increments,
+    _read_attributes,
+    _watch_iterators,
+)
 from lightning.pytorch.loops.optimization._micro.held_logs import _HeldLogs
 from lightning.pytorch.loops.optimization._micro.joining import _Evidence, _gap, _Joiner, _weighted_mean
-from lightning.pytorch.loops.optimization._micro.options import _is_sharded
+from lightning.pytorch.loops.optimization._micro.options import _is_sharded, _mentions_in_parts
 from lightning.pytorch.loops.optimization._micro.parts import _Batch, _Part, _Samples, _Selection
 from lightning.pytorch.loops.optimization._micro.weight_guard import _list_names, _WeightGuard
 from lightning.pytorch.plugins.precision import MixedPrecision
@@ -51,7 +59,7 @@ class _CheckResult:
 
     findings: list[str] = field(default_factory=list)
     joiner: _Joiner = field(default_factory=lambda: _Joiner({}, {}, can_reorder=False))
-    changed: set[str] = field(default_factory=set)  # the parameters and buffers that the step writes to
+    changed: set[str] = field(default_factory=set)  # the parameters, buffers and attributes that each part changes
 
 
 class _Method(NamedTuple):
@@ -92,6 +100,7 @@ class _StepCheck:
         self._trainer = stage.trainer
         self._has_loss = stage.trainer.training
         self._is_sharded = _is_sharded(stage.trainer)
+        self._iterators: set[str] = set()  # that the step has tried to draw from
 
     def run(self, batch: _Batch, size: int) -> _CheckResult:
         """Checks the step on samples from ``batch``.
@@ -99,6 +108,23 @@ class _StepCheck:
         ``size`` is the most samples that are known or hoped to fit.
 
         """
+        before = _read_attributes(self._trainer, with_lengths=True)
+        result = self._try_methods(batch, size)
+        if lasting := _changed_paths(before, _read_attributes(self._trainer, with_lengths=True)):
+            self._stage.warn_once(
+                f"The step changes {_list_names(lasting)}, which cannot be put back. Each micro-batch, each retry and"
+                " the check of the step change it again. Move the update to a batch hook, such as `on_train_batch_end`."
+            )
+        if not self._iterators:
+            return result
+        self._stage.uses_in_parts |= _mentions_in_parts(self._trainer.lightning_module)  # the step may not get that far
+        finding = (
+            f"the step changes {_list_names(self._iterators)}, an iterator, and does so for each part (draw from it in"
+            " `on_train_batch_start`, or pass its dataloader in a `CombinedLoader`)"
+        )
+        return _CheckResult() if self._stage.uses_in_parts else _CheckResult([finding])
+
+    def _try_methods(self, batch: _Batch, size: int) -> _CheckResult:
         samples = batch.samples
         # ranks that may communicate inside the step have to call it equally often, so nothing is tried twice there
         is_in_lockstep = self._trainer.world_size > 1 and self._stage.fixed is not None
@@ -124,10 +150,10 @@ class _StepCheck:
     @contextmanager
     def _isolated(self, batch: _Batch, method: _Method) -> Iterator[None]:
         trainer = self._trainer
-        undo = self._stage.new_undo()
-        outside = undo.capture(batch.whole)
+        undo = self._stage.new_undo(trainer.optimizers)
+        outside = undo.capture(batch.whole, is_complete=True)
         self._modules = list(undo.modules)
-        self._guard = _WeightGuard(None if self._is_sharded else trainer.lightning_module)
+        self._guard = _WeightGuard(None if self._is_sharded else trainer.lightning_module, _attribute_tensors(trainer))
         with ExitStack() as stack:
             stack.callback(outside.restore)
             stack.callback(self._guard.restore)
@@ -141,8 +167,13 @@ class _StepCheck:
             for module in _training_batch_norms(self._modules):  # it gets a warning of its own
                 stack.callback(setattr, module, "training", True)
                 module.training = False
+            stack.enter_context(_watch_iterators(trainer, self._refuse_to_draw))
             self._start = undo.capture(batch.whole)
             yield
+
+    def _refuse_to_draw(self, path: str) -> None:
+        self._iterators.add(path)
+        raise RuntimeError(f"`{path}` could not be put back.")
 
     def _run(self, selections: list[_Samples], rng_state: _RNGState, method: _Method) -> _Run:
         """Runs parts one after the other from the state before the check, each with the same random numbers."""
@@ -179,7 +210,7 @@ class _StepCheck:
         losses: list[tuple[float, list[float]]] = []
         gradient_gap = 0.0
         order_gap = 0.0
-        changed: set[str] = set()
+        counters, changed = self._find_counters(samples.draw(count, 0), method)
         keeps_lists = False
         for draw in range(_NOISY_DRAWS if is_noisy else _DRAWS):
             few = samples.draw(count, draw)
@@ -188,10 +219,12 @@ class _StepCheck:
                 whole = self._run([few], rng_state, method)
                 logged = whole.logs.step_values()
                 changes = self._guard.changes()
+                counted = counters.read()
                 keeps_lists |= self._start.has_grown()
                 split = self._run(list(few.split(math.ceil(few.count / 2))), rng_state, method)
                 split.logs.compare(logged, evidence, draw)
                 changed |= self._guard.differing(changes)
+                counters.compare(counted, draw)
                 if self._has_loss and None in (*whole.outputs, *split.outputs):
                     continue
                 evidence.observe("outputs", whole.outputs[0], split.outputs, split.parts, draw)
@@ -205,6 +238,7 @@ class _StepCheck:
         if self._has_loss and not losses and whole.outputs[0] is not None and any(p.weight for p in whole.parts):
             raise FloatingPointError("the loss is not a number")
         tolerance = self._tolerance()
+        changed |= counters.differing(tolerance)
         joiner = evidence.conclude(tolerance)
         # regrouping would change the order in which the step collects its outputs, or which samples are neighbours
         joiner.can_reorder &= not keeps_lists and order_gap <= tolerance
@@ -231,6 +265,18 @@ class _StepCheck:
         second = self._run([few], after, method)
         gap = _gap((first.outputs, first.logs.step_values()), (second.outputs, second.logs.step_values()))
         return self._observer.is_random or has_drawn or self._tolerance() < abs(gap) < math.inf
+
+    def _find_counters(self, few: _Samples, method: _Method) -> tuple[_Counters, set[str]]:
+        """Returns the attributes that add up from one call of the step to the next, and those that will in time."""
+        trainer = self._trainer
+        rng_state = _RNGState(trainer.strategy.root_device)
+        method = method._replace(is_precise=False)
+        values = []
+        for calls in (0, 1, 1, 2):
+            self._run([few] * calls, rng_state, method)
+            values.append(_read_attributes(trainer))
+        averages = self._guard.updated_copies(_attribute_tensors(trainer)) if self._has_loss else set()
+        return _Counters(trainer, _increments(*values)), averages
 
     def _tolerance(self) -> float:
         epsilons = [4 * torch.finfo(dtype).eps for dtype in self._observer.dtypes]

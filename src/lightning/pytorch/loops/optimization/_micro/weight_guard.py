@@ -41,11 +41,11 @@ def _list_names(names: set[str]) -> str:
 
 
 class _WeightGuard:
-    """Tracks and undoes a step's writes to parameters and buffers."""
+    """Tracks and undoes a step's writes to parameters and buffers, and to some ``others``."""
 
-    def __init__(self, model: Optional[Module]) -> None:
+    def __init__(self, model: Optional[Module], others: Optional[dict[str, Tensor]] = None) -> None:
         self._model = model
-        self._tensors = _named_tensors(model)
+        self._tensors = {**(others or {}), **_named_tensors(model)}
         self._data = {name: tensor.data for name, tensor in self._tensors.items()}  # for a step that assigns to `data`
         self._names: dict[int, list[str]] = {}
         for name, tensor in self._tensors.items():
@@ -82,6 +82,21 @@ class _WeightGuard:
                 rounding = 4 * torch.finfo(tensor.dtype).eps * before.abs() if tensor.is_floating_point() else 0
                 changes[name] = (now - before) * ((now - before).abs() > rounding)
         return changes
+
+    def updated_copies(self, others: dict[str, Tensor]) -> set[str]:
+        """Returns those of the present ``others`` that began as a copy of a parameter, and that the step has updated.
+
+        A moving average of the weights shows no change until training has begun.
+
+        """
+        fingerprints = {}
+        for name in others.keys() & self._data.keys():
+            start = self._copies.get(name, self._data[name])
+            is_updated = name in self._written or others[name].data_ptr() != self._data[name].data_ptr()
+            if is_updated and not others[name].requires_grad and start.numel() > 1 and start.any():
+                fingerprints[name] = _fingerprint(start, _FINGERPRINT_ITEMS)
+        parameters = _parameter_fingerprints(self._model).values() if fingerprints and self._model is not None else ()
+        return {name for name, fingerprint in fingerprints.items() if fingerprint in parameters}
 
     def differing(self, whole: dict[str, Tensor]) -> set[str]:
         """Returns the names of the tensors that the parts have changed otherwise than the whole did."""

@@ -17,7 +17,7 @@ from lightning.pytorch.loops.optimization._micro.options import _is_sharded
 from lightning.pytorch.loops.optimization._micro.weight_guard import _list_names, _WeightGuard
 from lightning.pytorch.utilities._dispatch_internals import _Observer
 from lightning.pytorch.utilities._snapshot.snapshot import _override_attributes
-from lightning.pytorch.utilities._snapshot.undo import _State
+from lightning.pytorch.utilities._snapshot.undo_state import _State
 
 
 def _call_zero_grad(zero_grad: Callable[[], None], stage: _Stage, start: Optional[_State], is_split: bool) -> None:
