@@ -5,12 +5,13 @@ import os
 import pytest
 import torch
 
+# xdist would otherwise import Lightning from two threads at once, for the workers' warnings, and could deadlock
+from lightning.fabric.utilities import registry
+
 
 @pytest.fixture(autouse=True, scope="session")
 def _cached_entry_points():
     """Each Trainer would read the metadata of every installed package, which takes a sixth of a small run."""
-    from lightning.fabric.utilities import registry
-
     registry.entry_points = functools.cache(registry.entry_points)
 
 
