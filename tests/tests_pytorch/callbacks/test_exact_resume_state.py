@@ -24,6 +24,7 @@ from lightning.pytorch.callbacks import (
     ModelCheckpoint,
     OnExceptionCheckpoint,
 )
+from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loops._data.record import _read_record
 from lightning.pytorch.strategies import DDPStrategy
@@ -435,3 +436,31 @@ def test_resuming_from_a_damaged_key(key, damage, message):
     torch.save(checkpoint, "saved/damaged.ckpt")
     with pytest.raises(MisconfigurationException, match=message):
         fit(Learner(), ExactResume(), at="damaged", micro_batch_size=2)
+
+
+def test_parts_are_joined_as_before_although_a_counter_in_the_step_suggests_another_rule(tmp_path):
+    class Counting(BoringModel):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+
+        def training_step(self, batch):
+            self.calls += 1
+            self.log("value", batch.mean() - self.calls)  # on zeros, the whole's is the largest of the parts'
+            return self.layer.weight.sum()
+
+    def last_value(ckpt_path):
+        saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+        trainer = quiet_trainer(
+            max_epochs=1,
+            limit_val_batches=0,
+            micro_batch_size=2,
+            enable_checkpointing=True,
+            callbacks=[ExactResume(), saver],
+        )
+        samples = 1e8 * torch.tensor([1.0, 2, 4, 9, 0, 0, 0, 0, 1, 2, 4, 9])
+        with pytest.warns(UserWarning, match="the step changes `calls`"):
+            trainer.fit(Counting(), DataLoader(samples, 4), ckpt_path=ckpt_path)
+        return float(trainer.callback_metrics["value"])
+
+    assert last_value(None) == last_value(tmp_path / "step=1.ckpt") == pytest.approx(4e8)

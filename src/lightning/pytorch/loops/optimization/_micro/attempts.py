@@ -293,8 +293,10 @@ class _Stage:
             self.inner_size = None
             self.verdict = _StepCheck(self, job.step).run(job.batch, size)
             # a resumed run checks other samples, and has to join and group its parts as the first run did
-            if self._saved_joiner is not None and not self._saved_joiner.contradicts(self.verdict.joiner):
-                self.verdict.joiner = self._saved_joiner
+            saved = self._saved_joiner
+            is_reliable = not self.verdict.changed  # what each part changes can make any rule hold by chance
+            if saved is not None and not (is_reliable and saved.contradicts(self.verdict.joiner)):
+                self.verdict.joiner = saved
         return self.verdict
 
     def run(self, job: _Job, attempt: Callable[[], _T], may_probe: bool = True) -> _T:
