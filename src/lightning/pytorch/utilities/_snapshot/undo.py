@@ -222,8 +222,9 @@ class _Undo:
             if isinstance(node, (list, deque)) and self._is_log(node):
                 closed.add(id(node))
             elif isinstance(node, Module):
-                for module in node.modules() if id(node) not in self._modules and not hasattr(node, "trainer") else ():
-                    self._add(module)
+                if id(node) not in self._modules and not hasattr(node, "trainer"):
+                    for module in node.modules():
+                        self._add(module)
             elif self._is_first and self._is_helper(node) and not self._can_cover(node):
                 self._left_alone.add(id(node))
                 closed.add(id(node))
