@@ -12,20 +12,27 @@ The ranks communicate before the first batch and after each dataloader's last, a
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any, Union
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Callable, NoReturn, Optional, Union
 
-import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
 from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
 import lightning.pytorch as pl
 from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities._collectives import _before_each_collective, _from_all_ranks
 from lightning.pytorch.utilities._ddp_internals import _broadcast_buffers
-from lightning.pytorch.utilities._metric_internals import _is_reduced, _mark_as_updated, _metric_states, _was_updated
+from lightning.pytorch.utilities._metric_internals import _mark_as_updated, _syncing_uneven_lists, _was_updated
+from lightning.pytorch.utilities._plain_data import _fingerprint
 from lightning.pytorch.utilities._snapshot.model import _modules_and_metrics
-from lightning.pytorch.utilities._unpadded_sampler import _UnpaddedSampler
+from lightning.pytorch.utilities._unpadded_sampler import _sampler_of, _UnpaddedSampler
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
@@ -53,30 +60,74 @@ def _unsupported(reason: str, remedy: str) -> MisconfigurationException:
     )
 
 
-def _local_length(loader: Any) -> Union[int, float]:
-    sampler = getattr(loader, "sampler", None)
-    is_own = isinstance(sampler, DistributedSampler) and not isinstance(sampler, _UnpaddedSampler)
-    if is_own and sized_len(sampler) is not None and getattr(sampler, "total_size", None) != sized_len(sampler.dataset):  # type: ignore[union-attr]
-        rank_zero_warn(
-            "This dataloader has a `DistributedSampler` of its own, which repeats or drops samples. Remove it, so that"
-            " `use_distributed_sampler='unpadded'` can give each sample once."
-        )
-    return math.inf if (length := sized_len(loader)) is None else length
+def _warn_of_loader(fault: str, remedy: str) -> None:
+    rank_zero_warn(f"`use_distributed_sampler='unpadded'` cannot give each sample once, because {fault}. {remedy}.")
 
 
-def _should_sync(
-    trainer: "pl.Trainer", name: str, value: Any, sync_dist: bool, on_step: bool, rank_zero_only: bool
-) -> bool:
-    """Returns whether a value that a step logs is reduced over the ranks, which an epoch's value always is."""
-    if not _is_unpadded(trainer) or rank_zero_only or isinstance(value, Metric):
-        return sync_dist
-    if on_step and sync_dist:
-        raise _unsupported(f"the step logs {name!r} with `on_step=True` and `sync_dist=True`", "Log it for the epoch")
-    return not on_step
+def _check_strategy(strategy: "pl.strategies.Strategy") -> None:
+    kinds = pl.strategies
+    if not isinstance(strategy, kinds.DDPStrategy) or isinstance(
+        strategy, (kinds.DeepSpeedStrategy, kinds.XLAStrategy)
+    ):
+        raise _unsupported(f"`{type(strategy).__name__}` has the ranks communicate inside the step", "Use DDP")
+
+
+def _check_loader(loader: Iterable) -> None:
+    sampler = _sampler_of(loader)
+    is_dealt = isinstance(sampler, _UnpaddedSampler)
+    sizes = _from_all_ranks(len(sampler.source) if is_dealt else None)
+    if len(set(sizes)) > 1:
+        _warn_of_loader(f"the ranks' samplers have {sizes} samples", "Give every rank the same dataset")
+    is_own = isinstance(sampler, DistributedSampler) and not is_dealt
+    if is_own and getattr(sampler, "total_size", None) != sized_len(getattr(sampler, "dataset", ())):
+        _warn_of_loader("a dataloader has a `DistributedSampler` of its own, which pads or drops", "Remove it")
+    if any(getattr(owner, "drop_last", False) for owner in (loader, getattr(loader, "batch_sampler", None))):
+        _warn_of_loader("`drop_last=True` drops each rank's last batch", "Turn it off for evaluation")
+
+
+def _count_batches(trainer: "pl.Trainer", stage: RunningStage, loader: Iterable) -> Union[int, float]:
+    """Returns how many batches this rank runs, where a fractional limit refers to the longest rank's."""
+    _check_strategy(trainer.strategy)
+    _check_loader(loader)
+    length = math.inf if (found := sized_len(loader)) is None else found
+    limit = getattr(trainer, f"limit_{stage.dataloader_prefix}_batches")
+    return min(length, _parse_num_batches(stage, max(_from_all_ranks(length)), limit))
+
+
+def _draw_orders(trainer: "pl.Trainer", loaders: list[Iterable]) -> None:
+    for sampler in map(_sampler_of, loaders):
+        if isinstance(sampler, _UnpaddedSampler):
+            sampler.draw_order(trainer.strategy.broadcast)
+
+
+def _check_gathered_shapes(data: Any, group: Any) -> None:
+    shapes: list[tuple[int, ...]] = []
+    apply_to_collection(data, Tensor, lambda tensor: shapes.append(tuple(tensor.shape)))
+    first, *others = _from_all_ranks(shapes, group)
+    for rank, theirs in enumerate(others, start=1):
+        if theirs != first:
+            raise MisconfigurationException(
+                f"`self.all_gather` needs the same shapes on all ranks, and got {first} on rank 0 and {theirs} on rank"
+                f" {rank}. With `use_distributed_sampler='unpadded'` the ranks have different numbers of samples."
+                " Collect them in a `torchmetrics.CatMetric`, or call `torch.distributed.all_gather_object`."
+            )
+
+
+def _with_uneven_metrics(run_stage: Callable) -> Callable:
+    """Covers a whole run, because any of its hooks may compute a metric that an evaluation has fed."""
+
+    @wraps(run_stage)
+    def run(trainer: "pl.Trainer") -> Any:
+        if not _is_unpadded(trainer):
+            return run_stage(trainer)
+        with _syncing_uneven_lists():
+            return run_stage(trainer)
+
+    return run
 
 
 class _UnpaddedRun:
-    """Keeps the ranks' logged values in agreement during one validation or test run."""
+    """Keeps the ranks apart during the batches of one validation or test run, and joins what they logged."""
 
     def __init__(self, loop: "_EvaluationLoop") -> None:
         self._loop = loop
@@ -87,23 +138,25 @@ class _UnpaddedRun:
         ]
         self._count = loop.num_dataloaders if loop._is_sequential else 1
         self._finished = 0  # dataloaders
-        kinds = pl.strategies
-        if not isinstance(trainer.strategy, kinds.DDPStrategy) or isinstance(
-            trainer.strategy, (kinds.DeepSpeedStrategy, kinds.XLAStrategy)
-        ):
-            raise _unsupported(
-                f"`{type(trainer.strategy).__name__}` has the ranks communicate inside the step", "Use DDP"
-            )
+        self._first_batch: Optional[int] = None  # its fingerprint, for a loader that has to shard itself
         if any(metric.dist_sync_on_step for metric in self._metrics):
             raise _unsupported("a metric has `dist_sync_on_step=True`", "Turn that off")
         _broadcast_buffers(trainer.model)  # DDP would do so in the first batch, which a rank may not have
 
+    def run_batch(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
+        assert self._loop._combined_loader is not None
+        sampler = _sampler_of(self._loop._combined_loader.flattened[dataloader_idx])
+        if batch_idx == 0 and batch is not None and not isinstance(sampler, DistributedSampler):
+            self._first_batch = _fingerprint(batch)
+        with _before_each_collective(self._refuse_collective):
+            self._loop._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+
     def finish_loaders_before(self, dataloader_idx: int) -> None:
         """Computes the values of each earlier dataloader, also of one that has given this rank no batch."""
         while self._finished < dataloader_idx:
-            index = self._finished if self._count > 1 else None
-            self._loop._results.dataloader_idx = index
-            self._agree_on_results(index)
+            self._loop._results.dataloader_idx = self._finished if self._count > 1 else None
+            self._check_first_batches()
+            self._compute_results()
             self._loop._store_dataloader_outputs()
             self._finished += 1
 
@@ -111,25 +164,42 @@ class _UnpaddedRun:
         self.finish_loaders_before(self._count)
         self._loop._has_run |= not self._trainer.sanity_checking
 
-    def _agree_on_results(self, dataloader_idx: Any) -> None:
-        """Gives this rank an empty result for each that another has, so that all sync the same ones in one order."""
+    def _refuse_collective(self) -> NoReturn:
+        hook = self._trainer.lightning_module._current_fx_name
+        raise _unsupported(
+            f"{f'`{hook}`' if hook else 'a batch'} communicates with the other ranks, as `self.all_gather`, a metric's"
+            " `compute` and `self.log(on_step=True, sync_dist=True)` do",
+            "Log for the epoch, move the call to the hook that ends the epoch",
+        )
+
+    def _check_first_batches(self) -> None:
+        fingerprints = [found for found in _from_all_ranks(self._first_batch) if found is not None]
+        self._first_batch = None
+        if len(set(fingerprints)) < len(fingerprints):
+            _warn_of_loader(
+                "a stream or another loader without a sampler gave two ranks the same first batch",
+                "Have it yield only the share of `trainer.global_rank`",
+            )
+
+    def _compute_results(self) -> None:
+        """Syncs the epoch's values in one order on all ranks, with an empty result for each that only others have."""
         results = self._loop._results
         logged = {
             key: ({name: getattr(result.meta, name) for name in _OPTIONS}, result.is_tensor, result.meta.sync.should)
             for key, result in results.valid_items()
             if result.meta.on_epoch and not result.meta.sync.rank_zero_only
         }
-        gathered: list[Any] = [None] * self._trainer.world_size
-        torch.distributed.all_gather_object(gathered, (logged, list(map(_list_state_specs, self._metrics))))
+        gathered = _from_all_ranks((logged, [_was_updated(metric) for metric in self._metrics]))
+        for metric, *was_updated in zip(self._metrics, *(flags for _, flags in gathered)):
+            if any(was_updated):
+                _mark_as_updated(metric)
         everyones = {key: description for theirs, _ in gathered for key, description in theirs.items()}
         for key in sorted(everyones):
             result = results.pop(key) if key in results else self._empty_result(*everyones[key])
+            results[key] = result
             result.has_reset = False
             _mark_as_updated(result)
-            results[key] = result
-        for _, forms in gathered:
-            for metric, form in zip(self._metrics, forms):
-                _add_empty_rows(metric, form, self._trainer.strategy.root_device)
+            _compute_synced(result)
 
     def _empty_result(self, options: dict[str, Any], is_tensor: bool, should_sync: bool) -> _ResultMetric:
         trainer = self._trainer
@@ -141,18 +211,10 @@ class _UnpaddedRun:
         return result
 
 
-def _list_state_specs(metric: Metric) -> Any:
-    """Returns the dtype and row shape of each state that is a list of tensors, or ``None`` for an unused metric."""
-    states = {name: state for name, state in _metric_states(metric).items() if _is_reduced(metric, name)}
-    lists = {name: state[0] for name, state in states.items() if isinstance(state, list) and state}
-    forms = {name: (first.dtype, first.shape[1:]) for name, first in lists.items() if isinstance(first, torch.Tensor)}
-    return forms if _was_updated(metric) else None
-
-
-def _add_empty_rows(metric: Metric, forms: Any, device: torch.device) -> None:
-    """Adds an empty tensor to each empty list state, because gathering needs one on every rank."""
-    if forms is not None:
-        _mark_as_updated(metric)
-    for name, (dtype, shape) in (forms or {}).items():
-        if not getattr(metric, name):
-            getattr(metric, name).append(torch.empty(0, *shape, dtype=dtype, device=device))
+def _compute_synced(result: _ResultMetric) -> None:
+    """Fills the result's cache, and syncs a value that batches have logged even without ``sync_dist=True``."""
+    sync = result.meta.sync
+    asked = sync.should
+    sync.should = asked or "_step" in result.meta.fx or "_batch_" in result.meta.fx
+    result.compute()
+    sync.should = asked

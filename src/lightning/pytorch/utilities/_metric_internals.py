@@ -9,10 +9,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Optional
+from itertools import zip_longest
+from typing import Any, Callable, Optional
 
+import torch
+from torch import Tensor
 from torchmetrics import Metric
-from torchmetrics.utilities.data import dim_zero_sum
+from torchmetrics.utilities.data import dim_zero_cat, dim_zero_sum
+
+from lightning.pytorch.utilities._collectives import _from_all_ranks
 
 _BOOKKEEPING = ("_update_count", "_update_called", "_forward_cache")  # each version of torchmetrics has some of these
 
@@ -36,10 +41,6 @@ def _default_states(metric: Any) -> Optional[dict[str, Any]]:
 
 def _is_summed(metric: Metric, name: str) -> bool:
     return metric._reductions[name] is dim_zero_sum
-
-
-def _is_reduced(metric: Metric, name: str) -> bool:
-    return metric._reductions[name] is not None
 
 
 def _step_value(metric: Any) -> Any:
@@ -70,3 +71,48 @@ def _without_sync(metric: Metric) -> Iterator[None]:
         yield
     finally:
         vars(metric).pop("_sync_dist", None)
+
+
+@contextmanager
+def _syncing_uneven_lists() -> Iterator[None]:
+    """Lets every metric sync list states that are longer on one rank than on another.
+
+    Torchmetrics gathers a list item by item, so such lists hang it. They are gathered whole here.
+
+    """
+    sync_even = Metric._sync_dist
+
+    def sync(metric: Metric, *args: Any, process_group: Any = None, **kwargs: Any) -> None:
+        group = process_group or metric.process_group
+        reductions = metric._reductions
+        uneven = _uneven_lists(metric, group)
+        for name in uneven:
+            setattr(metric, name, _gather_list(getattr(metric, name), reductions[name], group, metric.device))
+        metric._reductions = {name: reduce for name, reduce in reductions.items() if name not in uneven}
+        try:
+            sync_even(metric, *args, process_group=process_group, **kwargs)
+        finally:
+            metric._reductions = reductions
+
+    Metric._sync_dist = sync  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        Metric._sync_dist = sync_even  # type: ignore[method-assign]
+
+
+def _uneven_lists(metric: Metric, group: Any) -> list[str]:
+    """Returns the states for which torchmetrics would make more collectives on one rank than on another."""
+    counts = {}
+    for name, default in metric._defaults.items():
+        if isinstance(default, list):
+            count = sum(isinstance(item, Tensor) for item in getattr(metric, name))
+            counts[name] = min(count, 1) if metric._reductions[name] is dim_zero_cat else count
+    everyones = _from_all_ranks(counts, group) if counts else []
+    return [name for name in counts if any(theirs[name] != counts[name] for theirs in everyones)]
+
+
+def _gather_list(items: list[Tensor], reduce: Optional[Callable], group: Any, device: torch.device) -> Any:
+    by_rank = _from_all_ranks([item.detach().to("cpu", copy=True) for item in items], group)  # a view pickles its base
+    joined = [item.to(device) for row in zip_longest(*by_rank) for item in row if item is not None]
+    return joined if reduce is None else reduce(joined)
