@@ -5,6 +5,8 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
+import warnings
+
 import pytest
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -13,8 +15,9 @@ from torch.utils.data import DataLoader
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.utilities import MicroBatchWarning
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from tests_pytorch.helpers.blocks import deep
+from tests_pytorch.helpers.blocks import deep, run_out_above
 from tests_pytorch.helpers.capped import MIB, cap_memory, on_linux
 from tests_pytorch.helpers.ranks import needs_fsdp2, on_ranks
 from tests_pytorch.helpers.regression import Regression, Spending, Tokens, close_to, fitted
@@ -212,6 +215,36 @@ def test_in_parts_with_embeddings_gathered_from_all_ranks():
 
     (found, weights), _ = on_ranks(2, lambda _: run(4))
     assert (found, weights) == ([], close_to(on_ranks(2, lambda _: run(None))[0][1]))
+
+
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_auto_warns_before_a_step_that_communicates_runs_again(in_parts):
+    def run(_, room):
+        calls = []
+
+        def step(model, batch):
+            def encode(x):
+                run_out_above(room, len(x))
+                return model.net(x)
+
+            hidden = model.in_parts(encode, batch[0]) if in_parts else encode(batch[0])
+            model.trainer.strategy.reduce(hidden.detach().sum())
+            calls.append(len(hidden))
+            return hidden.square().mean()
+
+        strategy = DDPStrategy(find_unused_parameters=True)
+        trainer = quiet_trainer(
+            micro_batch_size="auto", devices=2, strategy=strategy, max_epochs=1, limit_val_batches=0
+        )
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", MicroBatchWarning)
+            try:
+                trainer.fit(Stepping(step), labelled())
+            except MicroBatchWarning as warning:
+                return calls, "communicates with other ranks" in str(warning)
+        return calls, False
+
+    assert on_ranks(2, lambda rank: (run(rank, 16), run(rank, 8))) == [(([16], False), ([], True))] * 2
 
 
 def test_one_rank_recomputes_alone():

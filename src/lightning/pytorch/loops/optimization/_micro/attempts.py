@@ -29,10 +29,11 @@ from lightning.pytorch.loops.optimization._micro.options import _is_sharded, _me
 from lightning.pytorch.loops.optimization._micro.part_size import _PartSize, _PartSizes
 from lightning.pytorch.loops.optimization._micro.parts import _Batch, _CannotSplit, _has_data_hook, _Part, _Samples
 from lightning.pytorch.loops.optimization._micro.recompute import _BlockRecompute
-from lightning.pytorch.loops.optimization._micro.step_check import _CheckResult, _StepCheck
+from lightning.pytorch.loops.optimization._micro.step_check import _COMMUNICATES, _CheckResult, _StepCheck
 from lightning.pytorch.loops.optimization._micro.weight_guard import _list_names, _parameter_fingerprints
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._collator import _Collator
+from lightning.pytorch.utilities._collectives import _before_each_collective
 from lightning.pytorch.utilities._memory import gauge
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory, _may_be_out_of_memory
 from lightning.pytorch.utilities._memory.heap import _limit_heap_growth
@@ -136,6 +137,11 @@ class _Stage:
         self.inner_samples = 0  # the most that a call of `in_parts` has had
         self._reported: Optional[tuple[int, int]] = None
         self.forget_model()
+
+    @property
+    def runs_alone(self) -> bool:
+        """Whether this rank may split or repeat a step without the other ranks doing so."""
+        return self.fixed is None and self.trainer.world_size > 1
 
     def forget_model(self) -> None:
         self.verdict: Optional[_CheckResult] = None
@@ -250,7 +256,7 @@ class _Stage:
                 if is_split and _uses_cuda_graphs():
                     torch.compiler.cudagraph_mark_step_begin()
                 with ran.logs.of(part):
-                    with self._warn_of_repeated_writes() if is_repeat else nullcontext():
+                    with self._warn_of_repeated_effects() if is_repeat else nullcontext():
                         output = job.step(self.to_device(part))
                     if after_step is not None:
                         after_step(output, part, parts)
@@ -262,15 +268,19 @@ class _Stage:
         return ran
 
     @contextmanager
-    def _warn_of_repeated_writes(self) -> Iterator[None]:
-        """Warns if a step that runs again writes to parameters or draws from an iterator.
+    def _warn_of_repeated_effects(self) -> Iterator[None]:
+        """Warns if a step that runs again writes to parameters, draws from an iterator or communicates.
 
         Parameters are too large to copy before every step.
 
         """
         before = _parameter_fingerprints(self.trainer.lightning_module)
         drawn: set[str] = set()
-        with _watch_iterators(self.trainer, drawn.add):
+        warn = partial(self.warn_once, f"A batch runs again after memory has run out, and {_COMMUNICATES}.")
+        with (
+            _watch_iterators(self.trainer, drawn.add),
+            _before_each_collective(warn) if self.runs_alone else nullcontext(),
+        ):
             yield
         after = _parameter_fingerprints(self.trainer.lightning_module)
         known = self.verdict.changed if self.verdict else ()

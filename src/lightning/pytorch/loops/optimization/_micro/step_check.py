@@ -33,6 +33,7 @@ from lightning.pytorch.loops.optimization._micro.options import _is_sharded, _me
 from lightning.pytorch.loops.optimization._micro.parts import _Batch, _Part, _Samples, _Selection
 from lightning.pytorch.loops.optimization._micro.weight_guard import _list_names, _WeightGuard
 from lightning.pytorch.plugins.precision import MixedPrecision
+from lightning.pytorch.utilities._collectives import _before_each_collective
 from lightning.pytorch.utilities._dispatch_internals import _Observer
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory
 from lightning.pytorch.utilities._plain_data import _fingerprint
@@ -51,6 +52,10 @@ _NOISY_REPEATS = 20  # noise gives this many gaps one sign in two checks of a mi
 _GRADIENT_PARAMETERS = 4  # the last small ones, whose backward pass is short
 _MAX_GRADIENT_ITEMS = 2**20
 _MIN_TOLERANCE = 100 * torch.finfo(torch.float32).eps
+_COMMUNICATES = (
+    "the step communicates with other ranks, which under 'auto' may call it a different number of times, and then hang"
+    " or exchange the wrong tensors (give `micro_batch_size` a fixed value)"
+)
 
 
 @dataclass
@@ -101,6 +106,7 @@ class _StepCheck:
         self._has_loss = stage.trainer.training
         self._is_sharded = _is_sharded(stage.trainer)
         self._iterators: set[str] = set()  # that the step has tried to draw from
+        self._communicates = False
 
     def run(self, batch: _Batch, size: int) -> _CheckResult:
         """Checks the step on samples from ``batch``.
@@ -115,14 +121,16 @@ class _StepCheck:
                 f"The step changes {_list_names(lasting)}, which cannot be put back. Each micro-batch, each retry and"
                 " the check of the step change it again. Move the update to a batch hook, such as `on_train_batch_end`."
             )
-        if not self._iterators:
+        refused = [_COMMUNICATES] if self._communicates else []
+        if self._iterators:
+            refused.append(
+                f"the step changes {_list_names(self._iterators)}, an iterator, and does so for each part (draw from it"
+                " in `on_train_batch_start`, or pass its dataloader in a `CombinedLoader`)"
+            )
+        if not refused:
             return result
         self._stage.uses_in_parts |= _mentions_in_parts(self._trainer.lightning_module)  # the step may not get that far
-        finding = (
-            f"the step changes {_list_names(self._iterators)}, an iterator, and does so for each part (draw from it in"
-            " `on_train_batch_start`, or pass its dataloader in a `CombinedLoader`)"
-        )
-        return _CheckResult() if self._stage.uses_in_parts else _CheckResult([finding])
+        return _CheckResult() if self._stage.uses_in_parts else _CheckResult(refused)
 
     def _try_methods(self, batch: _Batch, size: int) -> _CheckResult:
         samples = batch.samples
@@ -168,12 +176,18 @@ class _StepCheck:
                 stack.callback(setattr, module, "training", True)
                 module.training = False
             stack.enter_context(_watch_iterators(trainer, self._refuse_to_draw))
+            if self._stage.runs_alone:
+                stack.enter_context(_before_each_collective(self._refuse_to_communicate))
             self._start = undo.capture(batch.whole)
             yield
 
     def _refuse_to_draw(self, path: str) -> None:
         self._iterators.add(path)
         raise RuntimeError(f"`{path}` could not be put back.")
+
+    def _refuse_to_communicate(self) -> None:
+        self._communicates = True
+        raise RuntimeError("The other ranks are not checking the step.")
 
     def _run(self, selections: list[_Samples], rng_state: _RNGState, method: _Method) -> _Run:
         """Runs parts one after the other from the state before the check, each with the same random numbers."""
