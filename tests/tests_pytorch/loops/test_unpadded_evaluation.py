@@ -184,10 +184,10 @@ class Listing(Metric):
     def update(self, batch):
         self.rows += [torch.ones(int(sample) + 1, 4) for sample in batch]
         self.labels.append(batch.long())
-        self.total += batch.sum()
+        self.total = self.total + batch.double().sum() * torch.arange(3)  # another shape and dtype than the default
 
     def compute(self):
-        return self.total + sum(len(row) ** 2 for row in self.rows) / len(self.rows) + sum(self.labels).sum()
+        return self.total.sum() + sum(len(row) ** 2 for row in self.rows) / len(self.rows) + sum(self.labels).sum()
 
 
 class Ranking(Callback):

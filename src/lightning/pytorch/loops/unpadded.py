@@ -29,7 +29,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Metada
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities._collectives import _before_each_collective, _from_all_ranks
 from lightning.pytorch.utilities._ddp_internals import _broadcast_buffers
-from lightning.pytorch.utilities._metric_internals import _mark_as_updated, _syncing_uneven_lists, _was_updated
+from lightning.pytorch.utilities._metric_internals import _mark_as_updated, _syncing_uneven_states, _was_updated
 from lightning.pytorch.utilities._plain_data import _fingerprint
 from lightning.pytorch.utilities._snapshot.model import _modules_and_metrics
 from lightning.pytorch.utilities._unpadded_sampler import _sampler_of, _UnpaddedSampler
@@ -120,7 +120,7 @@ def _with_uneven_metrics(run_stage: Callable) -> Callable:
     def run(trainer: "pl.Trainer") -> Any:
         if not _is_unpadded(trainer):
             return run_stage(trainer)
-        with _syncing_uneven_lists():
+        with _syncing_uneven_states():
             return run_stage(trainer)
 
     return run

@@ -9,6 +9,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from itertools import zip_longest
 from typing import Any, Callable, Optional
 
@@ -74,21 +75,14 @@ def _without_sync(metric: Metric) -> Iterator[None]:
 
 
 @contextmanager
-def _syncing_uneven_lists() -> Iterator[None]:
-    """Lets every metric sync list states that are longer on one rank than on another.
-
-    Torchmetrics gathers a list item by item, so such lists hang it. They are gathered whole here.
-
-    """
+def _syncing_uneven_states() -> Iterator[None]:
+    """Lets every metric sync, although the ranks have updated it different numbers of times."""
     sync_even = Metric._sync_dist
 
     def sync(metric: Metric, *args: Any, process_group: Any = None, **kwargs: Any) -> None:
-        group = process_group or metric.process_group
         reductions = metric._reductions
-        uneven = _uneven_lists(metric, group)
-        for name in uneven:
-            setattr(metric, name, _gather_list(getattr(metric, name), reductions[name], group, metric.device))
-        metric._reductions = {name: reduce for name, reduce in reductions.items() if name not in uneven}
+        gathered = _even_out_states(metric, process_group or metric.process_group)
+        metric._reductions = {name: reduction for name, reduction in reductions.items() if name not in gathered}
         try:
             sync_even(metric, *args, process_group=process_group, **kwargs)
         finally:
@@ -101,18 +95,40 @@ def _syncing_uneven_lists() -> Iterator[None]:
         Metric._sync_dist = sync_even  # type: ignore[method-assign]
 
 
-def _uneven_lists(metric: Metric, group: Any) -> list[str]:
-    """Returns the states for which torchmetrics would make more collectives on one rank than on another."""
-    counts = {}
-    for name, default in metric._defaults.items():
-        if isinstance(default, list):
-            count = sum(isinstance(item, Tensor) for item in getattr(metric, name))
-            counts[name] = min(count, 1) if metric._reductions[name] is dim_zero_cat else count
-    everyones = _from_all_ranks(counts, group) if counts else []
-    return [name for name in counts if any(theirs[name] != counts[name] for theirs in everyones)]
+def _even_out_states(metric: Metric, group: Any) -> list[str]:
+    """Prepares the states that torchmetrics cannot gather, and returns the names of those that are gathered already.
+
+    It gathers a list item by item, so lists of different lengths hang it. It also needs one dtype and one number of
+    dimensions, which a state may only get in its first update.
+
+    """
+    states = _metric_states(metric)
+    everyones = _from_all_ranks({name: _form_of(metric, name) for name in states}, group)
+    gathered = []
+    for name, state in states.items():
+        forms = [theirs[name] for theirs in everyones]
+        if len(set(forms)) == 1:
+            continue
+        if isinstance(state, Tensor):
+            shapes, dtypes = zip(*forms)
+            state = state.expand(max(shapes, key=len)) if state.dim() == 0 else state
+            setattr(metric, name, state.to(reduce(torch.promote_types, dtypes)))
+        else:
+            setattr(metric, name, _gather_list(state, metric._reductions[name], group, metric.device))
+            gathered.append(name)
+    return gathered
 
 
-def _gather_list(items: list[Tensor], reduce: Optional[Callable], group: Any, device: torch.device) -> Any:
+def _form_of(metric: Metric, name: str) -> Any:
+    """Returns a tensor's shape and dtype, or the number of tensors that torchmetrics would gather for a list."""
+    state = getattr(metric, name)
+    if isinstance(state, Tensor):
+        return state.shape, state.dtype
+    count = sum(isinstance(item, Tensor) for item in state)
+    return min(count, 1) if metric._reductions[name] is dim_zero_cat else count
+
+
+def _gather_list(items: list[Tensor], reduction: Optional[Callable], group: Any, device: torch.device) -> Any:
     by_rank = _from_all_ranks([item.detach().to("cpu", copy=True) for item in items], group)  # a view pickles its base
     joined = [item.to(device) for row in zip_longest(*by_rank) for item in row if item is not None]
-    return joined if reduce is None else reduce(joined)
+    return joined if reduction is None else reduction(joined)
