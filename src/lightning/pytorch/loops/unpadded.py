@@ -33,6 +33,7 @@ from lightning.pytorch.utilities._metric_internals import _mark_as_updated, _syn
 from lightning.pytorch.utilities._plain_data import _fingerprint
 from lightning.pytorch.utilities._snapshot.model import _modules_and_metrics
 from lightning.pytorch.utilities._unpadded_sampler import _sampler_of, _UnpaddedSampler
+from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
@@ -94,8 +95,13 @@ def _count_batches(trainer: "pl.Trainer", stage: RunningStage, loader: Iterable)
     return min(length, _parse_num_batches(stage, max(_from_all_ranks(length)), limit))
 
 
-def _draw_orders(trainer: "pl.Trainer", loaders: list[Iterable]) -> None:
-    for sampler in map(_sampler_of, loaders):
+def _prepare_loaders(trainer: "pl.Trainer", combined: CombinedLoader) -> None:
+    """Has all ranks take the same order of samples for the next pass."""
+    if combined._mode in ("min_size", "max_size_cycle"):
+        lengths = {sized_len(loader) for loader in combined.flattened}
+        if any(_from_all_ranks(len(lengths) > 1)):
+            _warn_of_loader(f"{combined._mode!r} combines loaders of different lengths", "Use the mode 'sequential'")
+    for sampler in map(_sampler_of, combined.flattened):
         if isinstance(sampler, _UnpaddedSampler):
             sampler.draw_order(trainer.strategy.broadcast)
 
