@@ -13,25 +13,22 @@ The ranks communicate before the first batch and after each dataloader's last, a
 
 import math
 from collections.abc import Iterable
-from dataclasses import fields
-from functools import wraps
-from typing import TYPE_CHECKING, Any, Callable, NoReturn, Optional, Union
+from typing import TYPE_CHECKING, Any, NoReturn, Optional, Union
 
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.utils.data import DistributedSampler
-from torchmetrics import Metric
 
 import lightning.pytorch as pl
 from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.loops.logged_on_ranks import _agree_on_results, _is_synced
+from lightning.pytorch.loops.logged_state import _metrics
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
-from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities._collectives import _before_each_collective, _from_all_ranks
 from lightning.pytorch.utilities._ddp_internals import _broadcast_buffers
-from lightning.pytorch.utilities._metric_internals import _mark_as_updated, _syncing_uneven_states, _was_updated
 from lightning.pytorch.utilities._plain_data import _fingerprint
-from lightning.pytorch.utilities._snapshot.model import _modules_and_metrics
 from lightning.pytorch.utilities._unpadded_sampler import _sampler_of, _UnpaddedSampler
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -39,8 +36,6 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
-
-_OPTIONS = [field.name for field in fields(_Metadata) if field.name != "_sync"]
 
 
 def _parse_unpadded(value: Any) -> bool:
@@ -119,19 +114,6 @@ def _check_gathered_shapes(data: Any, group: Any) -> None:
             )
 
 
-def _with_uneven_metrics(run_stage: Callable) -> Callable:
-    """Covers a whole run, because any of its hooks may compute a metric that an evaluation has fed."""
-
-    @wraps(run_stage)
-    def run(trainer: "pl.Trainer") -> Any:
-        if not _is_unpadded(trainer):
-            return run_stage(trainer)
-        with _syncing_uneven_states():
-            return run_stage(trainer)
-
-    return run
-
-
 class _UnpaddedRun:
     """Keeps the ranks apart during the batches of one validation or test run, and joins what they logged."""
 
@@ -139,13 +121,10 @@ class _UnpaddedRun:
         self._loop = loop
         trainer = loop.trainer
         self._trainer = trainer
-        self._metrics = [
-            module for module in _modules_and_metrics(trainer.lightning_module) if isinstance(module, Metric)
-        ]
         self._count = loop.num_dataloaders if loop._is_sequential else 1
         self._finished = 0  # dataloaders
         self._first_batch: Optional[int] = None  # its fingerprint, for a loader that has to shard itself
-        if any(metric.dist_sync_on_step for metric in self._metrics):
+        if any(metric.dist_sync_on_step for metric in _metrics(trainer)):
             raise _unsupported("a metric has `dist_sync_on_step=True`", "Turn that off")
         _broadcast_buffers(trainer.model)  # DDP would do so in the first batch, which a rank may not have
 
@@ -162,7 +141,8 @@ class _UnpaddedRun:
         while self._finished < dataloader_idx:
             self._loop._results.dataloader_idx = self._finished if self._count > 1 else None
             self._check_first_batches()
-            self._compute_results()
+            for result in _agree_on_results(self._trainer, self._loop._results, _is_shared):
+                _compute_synced(result)
             self._loop._store_dataloader_outputs()
             self._finished += 1
 
@@ -187,40 +167,16 @@ class _UnpaddedRun:
                 "Have it yield only the share of `trainer.global_rank`",
             )
 
-    def _compute_results(self) -> None:
-        """Syncs the epoch's values in one order on all ranks, with an empty result for each that only others have."""
-        results = self._loop._results
-        logged = {
-            key: ({name: getattr(result.meta, name) for name in _OPTIONS}, result.is_tensor, result.meta.sync.should)
-            for key, result in results.valid_items()
-            if result.meta.on_epoch and not result.meta.sync.rank_zero_only
-        }
-        gathered = _from_all_ranks((logged, [_was_updated(metric) for metric in self._metrics]))
-        for metric, *was_updated in zip(self._metrics, *(flags for _, flags in gathered)):
-            if any(was_updated):
-                _mark_as_updated(metric)
-        everyones = {key: description for theirs, _ in gathered for key, description in theirs.items()}
-        for key in sorted(everyones):
-            result = results.pop(key) if key in results else self._empty_result(*everyones[key])
-            results[key] = result
-            result.has_reset = False
-            _mark_as_updated(result)
-            _compute_synced(result)
 
-    def _empty_result(self, options: dict[str, Any], is_tensor: bool, should_sync: bool) -> _ResultMetric:
-        trainer = self._trainer
-        meta = _Metadata(**options)
-        meta.sync = _Sync(_should=should_sync, fn=trainer.strategy.reduce)
-        result = _ResultMetric(meta, is_tensor).to(trainer.strategy.root_device)
-        if not is_tensor:
-            result.value = trainer.lightning_module.get_submodule(meta.metric_attribute or "")
-        return result
+def _is_shared(result: _ResultMetric) -> bool:
+    """What batches have logged is synced even without ``sync_dist=True``."""
+    return _is_synced(result) or "_step" in result.meta.fx or "_batch_" in result.meta.fx
 
 
 def _compute_synced(result: _ResultMetric) -> None:
-    """Fills the result's cache, and syncs a value that batches have logged even without ``sync_dist=True``."""
+    """Fills the result's cache, and leaves its options as the next call of ``self.log`` will give them."""
     sync = result.meta.sync
     asked = sync.should
-    sync.should = asked or "_step" in result.meta.fx or "_batch_" in result.meta.fx
+    sync.should = True
     result.compute()
     sync.should = asked

@@ -75,7 +75,8 @@ class _HeldLogs:
     def release(self, joiner: _Joiner, samples: int, with_synced: bool = True) -> None:
         for (fx, name, _), calls in self._calls.items():
             assert self._results is not None
-            if not with_synced and _is_synced_at_once(calls[-1]):
+            is_alone = not with_synced and _is_synced_at_once(calls[-1])
+            if is_alone and not calls[-1].options["on_epoch"]:
                 continue
             value = calls[-1].value
             options = dict(calls[-1].options)
@@ -91,7 +92,10 @@ class _HeldLogs:
                 )
             elif options["on_epoch"] and not self._can_tell_batch_size():
                 options["batch_size"] = samples
-            self._results.log(fx, name, value, **options)
+            if is_alone:
+                _log_for_the_epoch(self._results, fx, name, value, options)
+            else:
+                self._results.log(fx, name, value, **options)
 
     def _can_tell_batch_size(self) -> bool:
         assert self._results is not None
@@ -144,6 +148,17 @@ class _HeldLogs:
         }
         with _override_attributes(metric, **added):
             return type(metric).compute(metric).squeeze()  # the class's own neither syncs nor caches
+
+
+def _log_for_the_epoch(results: _ResultCollection, fx: str, name: str, value: Any, options: dict[str, Any]) -> None:
+    """Adds a synced value to the epoch's, without the value for the step, which would wait for all ranks."""
+    key = f"{fx}.{name}"
+    step_value = _step_value(results.get(key))
+    if key in results:
+        results[key].meta.sync.should = False
+    results.log(fx, name, value, **{**options, "sync_dist": False})
+    results[key].meta.sync.should = True
+    _set_step_value(results[key], step_value)
 
 
 def _path(name: str) -> str:

@@ -119,6 +119,8 @@ class _WindowRunner:
         trainer = self._trainer
         self.has_gradients = _rescale_gradients(trainer)
         if self.has_gradients and trainer.world_size > 1:
+            if trainer.scaler is not None:  # it starts in its first `scale`, and this rank may have skipped every batch
+                trainer.scaler.scale(torch.zeros((), device=trainer.strategy.root_device))
             if frees_cache and trainer.strategy.root_device.type == "cuda":  # NCCL allocates outside torch's cache
                 gauge._gauge_for(trainer.strategy.root_device, trainer.num_devices).release()
             with _explain_oom("Reducing the gradients across ranks", "or a smaller `bucket_cap_mb`"):
