@@ -14,6 +14,7 @@ import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
+from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 from tests_pytorch.helpers.resizing import StatefulStream
 from tests_pytorch.helpers.traced import TracedModel, quiet_trainer
@@ -45,6 +46,38 @@ def test_size_set_on_the_batch_sampler_is_used():
     model = TracedModel(loader=lambda _: DataLoader(range(16), 2, drop_last=True))
     quiet_trainer(max_epochs=1, callbacks=resize).fit(model)
     assert model.sizes() == [4] * 4
+
+
+class Fetching(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.w = torch.nn.Parameter(torch.zeros(()))
+        self.gradients = []
+
+    def training_step(self, dataloader_iter):
+        batch, *_ = next(dataloader_iter)
+        return self.w * batch.sum()
+
+    def on_before_optimizer_step(self, optimizer):
+        self.gradients.append(self.w.grad.item() * self.trainer.accumulate_grad_batches)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1)
+
+
+def test_a_step_that_fetches_its_batches_accumulates_them_all():
+    model = Fetching()
+    quiet_trainer(max_epochs=2, accumulate_grad_batches=2).fit(model, DataLoader(10.0 ** torch.arange(5)))
+    assert model.gradients == [11, 1100, 10000] * 2
+
+
+@pytest.mark.parametrize(("limit", "gradients"), [(None, [11, 1100]), (5, [11, 1100, 10000])])
+def test_data_that_ends_inside_the_step_is_reported(recwarn, limit, gradients):
+    model = Fetching()
+    trainer = quiet_trainer(max_epochs=1, accumulate_grad_batches=2, limit_train_batches=limit)
+    trainer.fit(model, iter(10.0 ** torch.arange(5)))
+    assert model.gradients == gradients
+    assert any("ends without its last optimizer step." in str(warning.message) for warning in recwarn) == (not limit)
 
 
 class Asked(StatefulDataLoader):

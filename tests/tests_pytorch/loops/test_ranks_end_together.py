@@ -172,6 +172,58 @@ def test_preempted_run_resumes_bit_for_bit(loader, options):
     on_ranks(2, run)
 
 
+class Branching(Learner):
+    """Uses one parameter only in the first batch of each window of two."""
+
+    def __init__(self):
+        super().__init__()
+        self.branch = torch.nn.Parameter(torch.zeros(()))
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        return loss if batch_idx % 2 else loss + self.branch * batch.sum()
+
+
+def test_resumed_window_reduces_a_gradient_that_only_its_earlier_batches_have():
+    def run(_):
+        def outcome(*callbacks, at=None):
+            model = Branching()
+            flags = {"devices": 2, "strategy": DDPStrategy(find_unused_parameters=True), "accumulate_grad_batches": 2}
+            fit(model, ExactResume(), OnExceptionCheckpoint("saved", "stop"), *callbacks, at=at, **flags)
+            return model.weight, model.branch.item()
+
+        whole = outcome()
+        with pytest.raises(SIGTERMException):
+            outcome(sending(signal.SIGTERM, 0, "on_train_batch_end", 0))
+        assert outcome(at="stop") == whole
+
+    on_ranks(2, run)
+
+
+class Fetching(Validating):
+    def training_step(self, dataloader_iter):
+        first, *_ = next(dataloader_iter)
+        second, *_ = next(dataloader_iter)
+        return super().training_step([first, second], 0)
+
+
+@pytest.mark.parametrize("samples", [(8, 12), (14, 10, 12)])
+def test_a_step_that_fetches_from_an_uneven_rebatched_loader(samples):
+    def run(rank):
+        def outcome(count):
+            torch.manual_seed(0)
+            model = Fetching(lambda: LOADERS["rebatched"](count))
+            fit(model, devices=len(samples), strategy=DDPStrategy())
+            return model.weight, model.seen, model.validated
+
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert outcome(samples[rank]) == outcome(min(samples))
+        return sum("ran out of training batches first" in str(warning.message) for warning in caught)
+
+    assert on_ranks(len(samples), run, seconds=30) == [1] + [0] * (len(samples) - 1)
+
+
 def test_batch_that_an_uneven_epoch_left_out_does_not_begin_the_resumed_one():
     def run(rank):
         def outcome(*callbacks, at=None):

@@ -27,6 +27,7 @@ from lightning.pytorch.loops._data.record import _IndexedPlace, _Run
 from lightning.pytorch.loops.logged_state import _load_logged_state, _logged_state
 from lightning.pytorch.loops.resume import _as_of_epoch
 from lightning.pytorch.utilities._csv_rows import _count_csv_rows, _drop_later_csv_rows
+from lightning.pytorch.utilities._ddp_internals import _mark_gradients_as_used
 from lightning.pytorch.utilities._plain_data import _is_plain_data
 from lightning.pytorch.utilities._sample_seeds import _SeededSource
 from lightning.pytorch.utilities._snapshot import module_state
@@ -323,6 +324,8 @@ class _ExactRun:
         _load_logged_state(trainer, saved.logged)
         module_state._load_flags(model, saved.training or {}, saved.requires_grad)
         module_state._load_gradients(model, saved.gradients)
+        if model.automatic_optimization:
+            _mark_gradients_as_used(trainer.model)
         module_state._load_buffers(model, saved.buffers, trainer.strategy.root_device)
         if trainer._micro_batches is not None:
             trainer._micro_batches.load_policy_states(saved.part_sizes)

@@ -9,7 +9,12 @@
 
 from typing import TYPE_CHECKING, Any, Union
 
+import torch
+from typing_extensions import override
+
 from lightning.pytorch.loops._data.length import _end_together, _fewest_batches
+from lightning.pytorch.loops.fetchers import _DataFetcherWrapper, _DataLoaderIterDataFetcher
+from lightning.pytorch.utilities.rebatched_loader import RebatchedLoader
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -17,6 +22,29 @@ if TYPE_CHECKING:
     from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
 _Count = Union[int, float]
+
+
+class _VotingIterator(_DataFetcherWrapper):
+    """Ends a step's ``dataloader_iter`` on all ranks at once, which the vote before the step cannot do.
+
+    Only a ``RebatchedLoader`` gets one. From other loaders, ranks may take different numbers of batches in a step.
+
+    """
+
+    def __init__(self, loop: "_TrainingEpochLoop", fetcher: _DataLoaderIterDataFetcher) -> None:
+        super().__init__(fetcher)
+        self._loop = loop
+
+    @override
+    def __next__(self) -> Any:
+        strategy = self._loop.trainer.strategy
+        fetched = next(self.data_fetcher.iterator_wrapper, None)
+        is_exhausted = torch.tensor(int(fetched is None), device=strategy.root_device)
+        if dry := int(strategy.reduce(is_exhausted, reduce_op="sum")):
+            self.data_fetcher.done = True
+            _end_together(self._loop, self.data_fetcher, dry, dry)
+            raise StopIteration
+        return fetched
 
 
 def _fetch_alone(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> Any:
@@ -37,7 +65,13 @@ def _fetch_together(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> Any:
     _end_together(loop, fetcher, dry, done)
     if dry:
         raise StopIteration
+    if isinstance(fetcher, _DataLoaderIterDataFetcher) and _has_rebatched_loader(fetcher):
+        return _VotingIterator(loop, fetcher)
     return fetched
+
+
+def _has_rebatched_loader(fetcher: "_DataFetcher") -> bool:
+    return any(isinstance(loader, RebatchedLoader) for loader in fetcher.combined_loader.flattened)
 
 
 def _limits_of_all_ranks(trainer: "pl.Trainer", limits: list[_Count], mode: str) -> list[_Count]:

@@ -106,6 +106,19 @@ class _TriggerReduction(torch.autograd.Function):
         )
 
 
+def _mark_gradients_as_used(ddp: Any) -> None:
+    """Has DDP reduce the gradients that were loaded, although no later batch of their window may reach them.
+
+    With ``find_unused_parameters``, it reduces only those that a backward pass has reached.
+
+    """
+    if isinstance(ddp, DistributedDataParallel) and ddp.find_unused_parameters and not ddp.static_graph:
+        used = [parameter for parameter in ddp.parameters() if parameter.requires_grad and parameter.grad is not None]
+        if used:
+            with torch.enable_grad():
+                _TriggerReduction.apply(*used).backward()
+
+
 def _call_through_ddp(ddp: DistributedDataParallel, forward: Callable[[Any], Any]) -> Any:
     with _override_attributes(ddp.module, forward=forward):
         return ddp(0)  # on a GPU it needs an argument

@@ -46,6 +46,7 @@ def _data_ran_out(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> bool:
 def _finish_short_epoch(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> None:
     """Finishes an epoch whose stream has ended before its ``len()``, and says so."""
     if not _data_ran_out(loop, fetcher):
+        _warn_if_data_ended_in_step(loop, fetcher)
         return
     batches = loop.batch_progress.current.ready
     declared = loop.trainer.num_training_batches
@@ -56,6 +57,24 @@ def _finish_short_epoch(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> 
         )
     loop._data_ended_early = True
     _end_early(loop, fetcher, declared)
+
+
+def _warn_if_data_ended_in_step(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> None:
+    """Names what an epoch goes without, if ``training_step(dataloader_iter)`` has ended it with ``StopIteration``."""
+    trainer = loop.trainer
+    progress = loop.batch_progress.current
+    if not fetcher.done or progress.started == progress.processed:
+        return
+    left_out = {
+        "last optimizer step": progress.processed % trainer.accumulate_grad_batches > 0,
+        "epoch schedulers": any(config.interval == "epoch" for config in trainer.lr_scheduler_configs),
+        "validation": trainer.val_check_batch == math.inf and loop._should_check_val_epoch(),
+    }
+    if names := [name for name, is_left_out in left_out.items() if is_left_out]:
+        loop._warning_cache.warn(
+            f"The data ended inside `training_step(dataloader_iter)`, so the epoch ends without its {', '.join(names)}."
+            " Set `limit_train_batches` to the number of batches, or take `batch` in the step."
+        )
 
 
 def _end_early(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher", expected: Union[int, float]) -> None:
