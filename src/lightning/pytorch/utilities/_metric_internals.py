@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_sum
+from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning.pytorch.utilities._collectives import _from_all_ranks
 
@@ -79,12 +80,12 @@ def _syncing_uneven_states() -> Iterator[None]:
     """Lets every metric sync, although the ranks have updated it different numbers of times."""
     sync_even = Metric._sync_dist
 
-    def sync(metric: Metric, *args: Any, process_group: Any = None, **kwargs: Any) -> None:
+    def sync(metric: Metric, dist_sync_fn: Callable = gather_all_tensors, process_group: Any = None) -> None:
         reductions = metric._reductions
         gathered = _even_out_states(metric, process_group or metric.process_group)
         metric._reductions = {name: reduction for name, reduction in reductions.items() if name not in gathered}
         try:
-            sync_even(metric, *args, process_group=process_group, **kwargs)
+            sync_even(metric, dist_sync_fn, process_group)
         finally:
             metric._reductions = reductions
 
@@ -128,7 +129,7 @@ def _form_of(metric: Metric, name: str) -> Any:
     return min(count, 1) if metric._reductions[name] is dim_zero_cat else count
 
 
-def _gather_list(items: list[Tensor], reduction: Optional[Callable], group: Any, device: torch.device) -> Any:
+def _gather_list(items: list[Tensor], reduction: Any, group: Any, device: torch.device) -> Any:
     by_rank = _from_all_ranks([item.detach().to("cpu", copy=True) for item in items], group)  # a view pickles its base
     joined = [item.to(device) for row in zip_longest(*by_rank) for item in row if item is not None]
     return joined if reduction is None else reduction(joined)
