@@ -280,3 +280,22 @@ def test_memory_error_in_the_reduction_is_not_blamed_on_the_optimizer():
             fitted(Regression(), devices=2, strategy=DDPStrategy(), micro_batch_size=8, callbacks=hooking)
 
     on_ranks(2, run)
+
+
+@pytest.mark.parametrize(("size", "gathers"), [("auto", False), (8, False), (8, True)])
+def test_value_that_one_rank_logs_later(size, gathers):
+    def step(model, batch):
+        if gathers:
+            model.all_gather(batch[0].sum())
+        if model.global_rank == model.global_step == 1:
+            model.log("spread", model.net(batch[0]).std())
+        run_out_above(8, len(batch[0]))
+        return cross_entropy(model, batch)
+
+    def run(_):
+        strategy = DDPStrategy(find_unused_parameters=True)
+        return fit(Stepping(step), labelled(96), size, devices=2, strategy=strategy)
+
+    first, (message,) = on_ranks(2, run)
+    assert first == []
+    assert "`self.log('spread')` " + ("could not be checked" if gathers else "differs") in message

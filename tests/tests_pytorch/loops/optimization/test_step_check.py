@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from tests_pytorch.helpers import steps
-from tests_pytorch.helpers.steps import NOT_SPLITTABLE, SPLITTABLE, Stepping, fit, judge, labelled
+from tests_pytorch.helpers.steps import NOT_SPLITTABLE, SPLITTABLE, Stepping, cross_entropy, fit, judge, labelled
 
 needs_cpu_autocast = pytest.mark.skipif(torch.__version__ < "2.2", reason="its masked attention fails under autocast")
 PRECISIONS = ["32-true", pytest.param("bf16-mixed", marks=needs_cpu_autocast)]
@@ -108,3 +108,64 @@ def test_noise_does_not_make_a_logged_mean_an_extreme(seed):
     model = Stepping(step)
     fit(model, labelled(), 8, max_steps=1)
     assert float(model.trainer.callback_metrics["value"]) == pytest.approx(sum(values[-2:]) / 2)
+
+
+def from_the_second_step(extra):
+    def step(model, batch):
+        loss = cross_entropy(model, batch)
+        return loss + extra(model, model.net(batch[0])) if model.global_step else loss
+
+    return Stepping(step, dropout=0)
+
+
+def log_spread(model, outputs):
+    model.log("spread", outputs.std())
+    return 0
+
+
+def add_contrastive_term(model, outputs):
+    term = (outputs @ outputs.T).logsumexp(1).mean()
+    model.log("term", term)
+    return term
+
+
+def log_mean_and_count(model, outputs):
+    model.log("mean", outputs.mean())
+    model.log("count", float(len(outputs)))
+    return 0
+
+
+@pytest.mark.parametrize(
+    ("extra", "finding"), [(log_spread, "`self.log('spread')` differs"), (add_contrastive_term, "the loss differs")]
+)
+def test_step_is_checked_again_when_it_logs_something_new(extra, finding):
+    (message,) = fit(from_the_second_step(extra), labelled(64), 8)
+    assert finding in message
+
+
+def test_value_that_is_first_logged_later_is_joined_as_the_whole_batch_gives_it():
+    def outcome(size):
+        model = from_the_second_step(log_mean_and_count)
+        assert fit(model, labelled(64), size) == []
+        return [*map(float, model.trainer.callback_metrics.values()), *model.weights]
+
+    assert outcome(8) == pytest.approx(outcome(None), abs=1e-6)
+
+
+def test_logged_value_that_no_check_sees_is_named():
+    def log_for_large_parts(model, outputs):
+        return log_spread(model, outputs) if len(outputs) > 4 else 0
+
+    (message,) = fit(from_the_second_step(log_for_large_parts), labelled(64), 8)
+    assert "`self.log('spread')` could not be checked" in message
+
+
+def test_step_that_skips_only_some_parts_of_a_batch():
+    def step(model, batch):
+        loss = cross_entropy(model, batch)
+        return loss if loss.isfinite() else None
+
+    loader = labelled()
+    loader.dataset[20][0][0] = torch.nan
+    (message,) = fit(Stepping(step), loader, 8)
+    assert "returned `None` for only some" in message

@@ -56,11 +56,7 @@ _REMEDIES = "Try lower `precision`, a smaller model, a sharding strategy, or a d
 _BATCH_NORM = (
     "BatchNorm takes its statistics over each micro-batch (put it in eval mode, or use GroupNorm or LayerNorm)"
 )
-_DEFAULT_ZERO_GRAD_HOOKS = (
-    "Callback.on_before_zero_grad",
-    "ModelHooks.on_before_zero_grad",
-    "LightningModule.optimizer_zero_grad",
-)
+_DEFAULT_HOOKS = ("Callback.", "ModelHooks.", "LightningModule.")
 
 
 class _Plan(NamedTuple):
@@ -163,7 +159,8 @@ class _Stage:
         self._hooks = _Hooks()
         self.has_weights = is_overridden("micro_batch_weight", model) and not self.trainer.predicting
         self.has_transfer_hook = _has_data_hook(self.trainer, "on_after_batch_transfer")
-        self.has_zero_grad_hook = _has_zero_grad_hook(self.trainer)
+        self.has_zero_grad_hook = _has_hook(self.trainer, "on_before_zero_grad", "optimizer_zero_grad")
+        self.has_backward_hook = _has_hook(self.trainer, "on_before_backward", "backward", "on_after_backward")
         if self.fixed is None:  # the holes that a failed attempt leaves would be too small for the optimizer's step
             _limit_heap_growth(self.trainer.strategy.root_device)
 
@@ -235,7 +232,11 @@ class _Stage:
                 "the batches of the combined dataloaders do not divide into the same number of equal parts (give them"
                 " sizes with a common divisor)"
             )
-        if count > 1 and (new := [finding for finding in findings if finding not in self._warned]):
+        if count > 1:
+            self._warn_of_findings(findings)
+
+    def _warn_of_findings(self, findings: list[str]) -> None:
+        if new := [finding for finding in findings if finding not in self._warned]:
             self._warned.update(new)
             step = f"{self.trainer.state.stage.value} step"  # type: ignore[union-attr]
             message = f"In micro-batches, the {step} may not give the whole batch's result: {'; '.join(new)}."
@@ -309,7 +310,17 @@ class _Stage:
                 self.verdict.joiner = saved
         return self.verdict
 
-    def run(self, job: _Job, attempt: Callable[[], _T], may_probe: bool = True) -> _T:
+    def _check_new_logs(self, job: _Job, logs: _HeldLogs) -> None:
+        """Checks the step again if it has logged a value that no check has seen, as one may every 50 steps."""
+        verdict = self.verdict
+        if verdict is None or verdict.findings or job.plan.size is None:
+            return
+        if paths := logs.joined_paths - verdict.joiner.rules.keys():
+            again = _StepCheck(self, job.step).run_for_new_logs(job.batch, job.plan.size, paths)
+            verdict.joiner.rules = {**dict.fromkeys(paths, []), **again.joiner.rules, **verdict.joiner.rules}
+            self._warn_of_findings(again.findings)
+
+    def run(self, job: _Job, attempt: Callable[[], _Attempt], may_probe: bool = True) -> _Attempt:
         """Returns ``attempt()`` for the first plan of the job under which memory does not run out."""
         if job.batch.note_edits() and self.has_transfer_hook:
             self.warn_once(
@@ -318,8 +329,14 @@ class _Stage:
                 " changes in the same hook."
             )
         attempt = partial(self._warn_of_lost_hooks, attempt, _next_hook_id())
-        if self.fixed is not None:
-            return self._run_fixed(job, attempt, self.fixed)
+        if self.fixed is None:
+            ran = self._run_with_retries(job, attempt, may_probe)
+        else:
+            ran = self._run_fixed(job, attempt, self.fixed)
+        self._check_new_logs(job, ran.logs)
+        return ran
+
+    def _run_with_retries(self, job: _Job, attempt: Callable[[], _T], may_probe: bool) -> _T:
         undo = self.undo
         job.start = undo.capture(job.batch.whole)
         job.plan = self._plan(job, may_probe)
@@ -521,11 +538,11 @@ def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone()
 
 
-def _has_zero_grad_hook(trainer: "pl.Trainer") -> bool:
-    """Returns whether the user's own code runs when the gradients are zeroed."""
-    model = trainer.lightning_module
-    hooks = [model.optimizer_zero_grad, *(owner.on_before_zero_grad for owner in (model, *trainer.callbacks))]
-    return any(getattr(hook, "__qualname__", None) not in _DEFAULT_ZERO_GRAD_HOOKS for hook in hooks)
+def _has_hook(trainer: "pl.Trainer", *names: str) -> bool:
+    """Returns whether the model or a callback overrides one of these hooks."""
+    owners = (trainer.lightning_module, *trainer.callbacks)
+    hooks = [getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)]
+    return any(not getattr(hook, "__qualname__", "").startswith(_DEFAULT_HOOKS) for hook in hooks)
 
 
 @contextmanager

@@ -69,7 +69,7 @@ def _walk(model: Module, root: _Entry, seen: set[int]) -> Iterator[_Entry]:
             waiting += _children(model, entry)
 
 
-def _entries(trainer: "pl.Trainer") -> Iterator[_Entry]:
+def _roots(trainer: "pl.Trainer") -> list[_Entry]:
     model = trainer.lightning_module
     is_sharded = _is_sharded(trainer)  # its attributes hold its bookkeeping, and views of weights that were freed
     modules = [("", model)] if is_sharded else model.named_modules()
@@ -83,9 +83,13 @@ def _entries(trainer: "pl.Trainer") -> Iterator[_Entry]:
     ]
     roots.append(_Entry("hparams", None, None, model.hparams))
     roots.append(_Entry("lr_schedulers()", None, None, [config.scheduler for config in trainer.lr_scheduler_configs]))
+    return roots
+
+
+def _entries(trainer: "pl.Trainer") -> Iterator[_Entry]:
     seen: set[int] = set()
-    for root in roots:
-        yield from islice(_walk(model, root, seen), _MAX_VISITED)
+    for root in _roots(trainer):
+        yield from islice(_walk(trainer.lightning_module, root, seen), _MAX_VISITED)
 
 
 def _is_dense_tensor(value: Any) -> bool:

@@ -72,6 +72,16 @@ class _HeldLogs:
         """How many of the values are sent to the other ranks as they are logged."""
         return sum(_is_synced_at_once(calls[-1]) for calls in self._calls.values())
 
+    @property
+    def joined_paths(self) -> set[str]:
+        """The paths of the step's values that are to be averaged over several parts."""
+        return {
+            _path(name)
+            for (fx, name, _), calls in self._calls.items()
+            if fx.endswith("_step") and len(calls) > 1 and not isinstance(calls[0].value, Metric)
+            if _Metadata(fx, name, reduce_fx=calls[0].options["reduce_fx"]).is_mean_reduction
+        }
+
     def release(self, joiner: _Joiner, samples: int, with_synced: bool = True) -> None:
         for (fx, name, _), calls in self._calls.items():
             assert self._results is not None

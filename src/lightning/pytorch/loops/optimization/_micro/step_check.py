@@ -29,6 +29,7 @@ from lightning.pytorch.loops.optimization._micro.attribute_guard import (
 )
 from lightning.pytorch.loops.optimization._micro.held_logs import _HeldLogs
 from lightning.pytorch.loops.optimization._micro.joining import _Evidence, _gap, _Joiner, _weighted_mean
+from lightning.pytorch.loops.optimization._micro.kept_values import _KeptValues
 from lightning.pytorch.loops.optimization._micro.options import _is_sharded, _mentions_in_parts
 from lightning.pytorch.loops.optimization._micro.parts import _Batch, _Part, _Samples, _Selection
 from lightning.pytorch.loops.optimization._micro.weight_guard import _list_names, _WeightGuard
@@ -105,6 +106,8 @@ class _StepCheck:
         self._trainer = stage.trainer
         self._has_loss = stage.trainer.training
         self._is_sharded = _is_sharded(stage.trainer)
+        # ranks that may communicate inside the step have to call it equally often, so nothing is tried twice there
+        self._is_in_lockstep = stage.trainer.world_size > 1 and stage.fixed is not None
         self._iterators: set[str] = set()  # that the step has tried to draw from
         self._communicates = False
 
@@ -132,11 +135,19 @@ class _StepCheck:
         self._stage.uses_in_parts |= _mentions_in_parts(self._trainer.lightning_module)  # the step may not get that far
         return _CheckResult() if self._stage.uses_in_parts else _CheckResult(refused)
 
+    def run_for_new_logs(self, batch: _Batch, size: int, paths: set[str]) -> _CheckResult:
+        """Checks a step again that has begun to log values at ``paths``, which it may do on this rank alone."""
+        self._is_in_lockstep = False
+        result = _CheckResult() if self._is_sharded else self._try_methods(batch, size)
+        if self._communicates:
+            result = _CheckResult()
+        if not result.findings and (unseen := paths - result.joiner.rules.keys()):
+            result.findings.append(f"{_list_names(unseen)} could not be checked, and is right only if it is a mean")
+        return result
+
     def _try_methods(self, batch: _Batch, size: int) -> _CheckResult:
         samples = batch.samples
-        # ranks that may communicate inside the step have to call it equally often, so nothing is tried twice there
-        is_in_lockstep = self._trainer.world_size > 1 and self._stage.fixed is not None
-        count = min(max(size, 2), _SAMPLES) if is_in_lockstep else _SAMPLES
+        count = min(max(size, 2), _SAMPLES) if self._is_in_lockstep else _SAMPLES
         methods = list(_METHODS[1:2] if self._is_sharded else _METHODS)
         while True:
             try:
@@ -144,7 +155,7 @@ class _StepCheck:
                     return self._compare(samples, count, methods[0])
             except Exception as error:
                 reason = repr(error)[:200]
-                is_too_many = _is_out_of_memory(error) and count > 2 and not is_in_lockstep
+                is_too_many = _is_out_of_memory(error) and count > 2 and not self._is_in_lockstep
                 _drop_frames(error)
             if is_too_many:
                 count //= 2
@@ -176,7 +187,7 @@ class _StepCheck:
                 stack.callback(setattr, module, "training", True)
                 module.training = False
             stack.enter_context(_watch_iterators(trainer, self._refuse_to_draw))
-            if self._stage.runs_alone:
+            if self._trainer.world_size > 1 and not self._is_in_lockstep:
                 stack.enter_context(_before_each_collective(self._refuse_to_communicate))
             self._start = undo.capture(batch.whole)
             yield
@@ -217,6 +228,7 @@ class _StepCheck:
     def _compare(self, samples: _Samples, count: int, method: _Method) -> _CheckResult:
         device = self._trainer.strategy.root_device
         self._observer = _Observer(method.fixes_noise, self._guard.before_write)
+        kept = _KeptValues(self._trainer)
         is_noisy = self._is_noisy(samples.draw(count, 0), method)
         if self._stage.uses_in_parts:
             return _CheckResult()
@@ -234,11 +246,13 @@ class _StepCheck:
                 logged = whole.logs.step_values()
                 changes = self._guard.changes()
                 counted = counters.read()
+                left = kept.read()
                 keeps_lists |= self._start.has_grown()
                 split = self._run(list(few.split(math.ceil(few.count / 2))), rng_state, method)
                 split.logs.compare(logged, evidence, draw)
                 changed |= self._guard.differing(changes)
                 counters.compare(counted, draw)
+                kept.compare(left, split.parts, draw)
                 if self._has_loss and None in (*whole.outputs, *split.outputs):
                     continue
                 evidence.observe("outputs", whole.outputs[0], split.outputs, split.parts, draw)
@@ -263,6 +277,11 @@ class _StepCheck:
             findings.append(
                 f"the step changes {_list_names(changed)}, and does so for each part (move the update to a batch hook,"
                 " such as `on_train_batch_end`)"
+            )
+        if paths := kept.differing(tolerance) - changed:
+            findings.append(
+                f"a hook reads {_list_names(paths)}, which each part sets or adds to (append a value for each sample,"
+                " or return it from the step and take it from the `outputs` of the hook that ends the batch)"
             )
         return _CheckResult(findings, joiner, changed)
 

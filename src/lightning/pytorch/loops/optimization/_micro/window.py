@@ -7,6 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """The gradients of one accumulation window, from the parts of its batches."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
@@ -14,6 +15,7 @@ import torch
 from torch.optim import Optimizer
 
 from lightning.pytorch.loops.optimization._micro.attempts import _Attempt, _explain_oom, _Job, _Stage
+from lightning.pytorch.loops.optimization._micro.backward_hooks import _WarnOfGradientUse
 from lightning.pytorch.loops.optimization._micro.joining import _weighted_mean
 from lightning.pytorch.loops.optimization._micro.options import _is_sharded
 from lightning.pytorch.loops.optimization._micro.parts import _Part
@@ -52,6 +54,7 @@ class _WindowRunner:
         self._window = trainer.fit_loop.epoch_loop._window
         self._done: list[_Job] = []  # their batches stay on the host, in case they have to run again
         self._has_partial_gradients = False
+        self._reduces_late = trainer.world_size > 1 and not _is_sharded(trainer)
         self._may_probe = is_new  # a failed probe later on would have the window's batches run again
         # gradients whose batches cannot run again: a checkpoint's, or those of an earlier call of LBFGS's closure
         self._base = {} if is_new or stage.fixed else _pending_gradients(trainer.lightning_module)
@@ -80,6 +83,11 @@ class _WindowRunner:
         kept = [(output, part) for output, part in zip(ran.outputs, ran.parts) if output is not None]
         if not kept:
             return ClosureResult(None)
+        if any(output is None and part.weight for output, part in zip(ran.outputs, ran.parts)):
+            stage.warn_once(
+                "`training_step` returned `None` for only some micro-batches of a batch. The others were trained on,"
+                " whereas the whole batch would have been skipped or kept as one."
+            )
         outputs = [output for output, _ in kept]
         parts = [part for _, part in kept]
         losses = [output["loss"].detach() for output in outputs]
@@ -189,9 +197,12 @@ class _WindowRunner:
         total = window.scale / window.size if self._stage.has_weights else sum(each.weight for each in parts)
         parameters = trainer.lightning_module.parameters() if len(parts) > 1 and _uses_cuda_graphs() else ()
         fresh = [parameter for parameter in parameters if parameter.grad is None]
-        call._call_strategy_hook(
-            trainer, "backward", loss if part.weight == total else loss * (part.weight / total), self._optimizer
-        )
+        is_plain = len(parts) == 1 and part.weight == total and not self._reduces_late
+        is_watched = self._stage.has_backward_hook and not is_plain and not trainer.tuning
+        with _WarnOfGradientUse(self._stage.warn_once) if is_watched else nullcontext():
+            call._call_strategy_hook(
+                trainer, "backward", loss if part.weight == total else loss * (part.weight / total), self._optimizer
+            )
         for parameter in fresh:  # a first gradient lies in the graph's memory, which the next part overwrites
             parameter.grad = None if parameter.grad is None else parameter.grad.clone()
 
