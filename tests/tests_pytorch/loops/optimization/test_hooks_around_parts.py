@@ -215,3 +215,32 @@ def test_values_of_a_validation_step(name, count):
     make, keep = {**DIFFERENT, **SAME}[name]
     trainer = quiet_trainer(micro_batch_size="auto")
     assert len(warnings_of(trainer.validate, Validating(None, keep), labelled(), verbose=False)) == count
+
+
+def test_value_that_a_callbacks_forward_hook_keeps():
+    class Monitor(Callback):
+        def setup(self, trainer, model, stage):
+            self.activations = {}
+            model.net.register_forward_hook(lambda _, __, output: self.activations.update(net=output.detach()))
+
+        def on_train_batch_end(self, trainer, model, *_):
+            model.log("spread", self.activations["net"].std())
+
+    (message,) = fit(Stepping(fitting_eight), labelled(), "auto", callbacks=Monitor())
+    assert "a hook reads `Monitor.activations['net']`" in message
+
+
+def test_value_that_the_optimizer_step_reads():
+    class Polyak(Stepping):
+        def training_step(self, batch, batch_idx):
+            loss = cross_entropy(self, batch)
+            self.latest = loss.item()
+            return loss
+
+        def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+            closure()
+            optimizer.param_groups[0]["lr"] = 0.1 * self.latest
+            optimizer.step()
+
+    (message,) = fit(Polyak(None), labelled(), 8)
+    assert "a hook reads `latest`" in message

@@ -177,11 +177,13 @@ class _Undo:
         callback_dicts = [value for value in in_callbacks if isinstance(value, dict) and len(value) <= _FEW_ITEMS]
         in_callbacks += [value for entries in callback_dicts for value in list(entries.values())]
         metric_states = [attributes.get(name) for attributes, name in self._metric_states]
-        appended = [value for value in (*metric_states, *in_callbacks) if isinstance(value, list)]
+        appended = [value for value in in_callbacks if isinstance(value, list)]
         if is_complete:
             state.containers += [(items, list(items)) for items in appended]
         else:
             state.lengths += [(items, len(items)) for items in appended]
+        # a metric's `forward` empties its lists in place, so their lengths would not do
+        state.containers += [(value, list(value)) for value in metric_states if isinstance(value, list)]
         state.copies += [(value, value.detach().clone()) for value in metric_states if isinstance(value, Tensor)]
         state.attributes = [(attributes, dict(attributes)) for attributes in (*self._dicts, *callback_dicts)]
         state.hooks = self._hooks.copy()

@@ -25,6 +25,7 @@ from lightning.fabric.utilities.rank_zero import rank_prefixed_message
 from lightning.pytorch.loops.optimization._micro.attribute_guard import _watch_iterators
 from lightning.pytorch.loops.optimization._micro.held_logs import _HeldLogs
 from lightning.pytorch.loops.optimization._micro.joining import _Joiner
+from lightning.pytorch.loops.optimization._micro.metric_updates import _MetricUpdates
 from lightning.pytorch.loops.optimization._micro.options import _is_sharded, _mentions_in_parts
 from lightning.pytorch.loops.optimization._micro.part_size import _PartSize, _PartSizes
 from lightning.pytorch.loops.optimization._micro.parts import _Batch, _CannotSplit, _has_data_hook, _Part, _Samples
@@ -251,6 +252,8 @@ class _Stage:
             parts = self._parts(job.batch, job.plan.size)
             is_split = len(parts) > 1
             ran = _Attempt(parts, [], _HeldLogs(self.trainer._results, self.undo.modules if is_split else ()))
+            joiner = (self.verdict or _CheckResult()).joiner
+            updates = _MetricUpdates(self.undo.modules if is_split else (), joiner.rules)
             has_warned = is_split and self.verdict is not None and bool(self.verdict.findings)
             for part in parts:
                 is_repeat = job.attempts > 1 and part is parts[0] and not has_warned
@@ -266,6 +269,8 @@ class _Stage:
                     apply_to_collection(output, torch.Tensor, _copy_of, allow_frozen=True) if is_split else output
                 )
                 del output
+                updates.note(part)
+            updates.join(joiner)
         return ran
 
     @contextmanager

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     import lightning.pytorch as pl
 
 _HOOKS_OF_PARTS = {"on_before_batch_transfer", "on_after_batch_transfer", "on_before_backward", "on_after_backward"}
+_OPTIMIZER_HOOKS = ("optimizer_step", "configure_gradient_clipping", "lr_scheduler_step")
 _MEANS = {"weighted mean", "mean"}  # a hook that finds one for each part does not know their weights
 _MAX_NESTED = 16  # a list of up to this many may hold a list for each dataloader
 _MAX_ITEMS = 2**24  # a larger array is taken for data, and is not read
@@ -70,6 +71,7 @@ def _names_that_hooks_read(trainer: "pl.Trainer") -> set[str]:
     helpers = [entry.value for entry in _entries(trainer) if _is_helper(model, entry.value)]
     methods = _methods([model, *trainer.callbacks, *helpers])
     waiting = [name for name in methods if name.startswith("on_") and name not in _HOOKS_OF_PARTS]
+    waiting += _OPTIMIZER_HOOKS
     names = set()
     while waiting:
         if (name := waiting.pop()) not in names:
@@ -103,7 +105,12 @@ class _KeptValues:
 
     def _walk(self) -> Iterator[_Entry]:
         model = self._trainer.lightning_module
-        waiting = [root for root in _roots(self._trainer) if root.key in self._names]
+        in_callbacks = [
+            _Entry(f"{type(callback).__name__}.{name}", vars(callback), name, value)
+            for callback in self._trainer.callbacks
+            for name, value in vars(callback).items()
+        ]
+        waiting = [root for root in (*_roots(self._trainer), *in_callbacks) if root.key in self._names]
         seen = set()
         while waiting:
             entry = waiting.pop()

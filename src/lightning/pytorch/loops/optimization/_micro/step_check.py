@@ -30,6 +30,7 @@ from lightning.pytorch.loops.optimization._micro.attribute_guard import (
 from lightning.pytorch.loops.optimization._micro.held_logs import _HeldLogs
 from lightning.pytorch.loops.optimization._micro.joining import _Evidence, _gap, _Joiner, _weighted_mean
 from lightning.pytorch.loops.optimization._micro.kept_values import _KeptValues
+from lightning.pytorch.loops.optimization._micro.metric_updates import _MetricUpdates, _reset_comparable_states
 from lightning.pytorch.loops.optimization._micro.options import _is_sharded, _mentions_in_parts
 from lightning.pytorch.loops.optimization._micro.parts import _Batch, _Part, _Samples, _Selection
 from lightning.pytorch.loops.optimization._micro.weight_guard import _list_names, _WeightGuard
@@ -89,6 +90,7 @@ class _Run(NamedTuple):
     gradients: list[Tensor]
     parts: list[_Part]
     logs: _HeldLogs
+    updates: _MetricUpdates
 
 
 class _StepCheck:
@@ -189,6 +191,7 @@ class _StepCheck:
             stack.enter_context(_watch_iterators(trainer, self._refuse_to_draw))
             if self._trainer.world_size > 1 and not self._is_in_lockstep:
                 stack.enter_context(_before_each_collective(self._refuse_to_communicate))
+            _reset_comparable_states(self._modules)
             self._start = undo.capture(batch.whole)
             yield
 
@@ -204,7 +207,7 @@ class _StepCheck:
         """Runs parts one after the other from the state before the check, each with the same random numbers."""
         self._guard.restore()
         self._start.restore(with_rng=False)
-        run = _Run([], [], [], _HeldLogs(self._trainer._results, self._modules))
+        run = _Run([], [], [], _HeldLogs(self._trainer._results, self._modules), _MetricUpdates(self._modules, None))
         for selection in selections:
             rng_state.restore()
             part = self._stage.part_of(selection)
@@ -214,6 +217,7 @@ class _StepCheck:
                     run.gradients.append(self._gradient(output["loss"]))
             run.outputs.append(apply_to_collection(output, Tensor, lambda tensor: tensor.detach().clone()))
             run.parts.append(part)
+            run.updates.note(part)
             del output
         return run
 
@@ -233,6 +237,7 @@ class _StepCheck:
         if self._stage.uses_in_parts:
             return _CheckResult()
         evidence = _Evidence()
+        metric_evidence = _Evidence()
         losses: list[tuple[float, list[float]]] = []
         gradient_gap = 0.0
         order_gap = 0.0
@@ -247,9 +252,10 @@ class _StepCheck:
                 changes = self._guard.changes()
                 counted = counters.read()
                 left = kept.read()
-                keeps_lists |= self._start.has_grown()
+                keeps_lists |= self._start.has_grown() or whole.updates.has_collected()
                 split = self._run(list(few.split(math.ceil(few.count / 2))), rng_state, method)
                 split.logs.compare(logged, evidence, draw)
+                split.updates.compare(whole.updates, metric_evidence, draw)
                 changed |= self._guard.differing(changes)
                 counters.compare(counted, draw)
                 kept.compare(left, split.parts, draw)
@@ -273,6 +279,13 @@ class _StepCheck:
         findings = _findings(
             evidence, joiner, losses if self._has_loss else None, gradient_gap > 10 * tolerance and gradient_gap
         )
+        metric_rules, metrics = split.updates.conclude(metric_evidence.conclude(tolerance).rules)
+        joiner.rules.update(metric_rules)
+        if metrics:
+            findings.append(
+                f"a {_list_names(metrics)} gets a value for each part that differs from the batch's (update it with a"
+                " value for each sample)"
+            )
         if changed:
             findings.append(
                 f"the step changes {_list_names(changed)}, and does so for each part (move the update to a batch hook,"

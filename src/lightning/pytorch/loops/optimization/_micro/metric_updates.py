@@ -1,0 +1,116 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Counts a batch once in a metric that the step updates with a value for the batch, as in ``MeanMetric()(loss)``."""
+
+from collections.abc import Container, Iterable
+from typing import Optional
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torchmetrics import Metric
+
+from lightning.pytorch.loops.optimization._micro.joining import _Evidence, _gap, _Joiner
+from lightning.pytorch.loops.optimization._micro.parts import _Part
+from lightning.pytorch.utilities._metric_internals import _default_states, _is_summed, _metric_states
+
+_Places = dict[str, tuple[Metric, str]]  # a metric and the name of a state, by their path
+
+
+def _comparable_states(modules: Iterable[Module]) -> _Places:
+    """Returns the states that are lists or single numbers, since larger tensors are taken to count samples."""
+    metrics = (module for module in modules if isinstance(module, Metric))
+    return {
+        f"metrics[{index}].{name}": (metric, name)
+        for index, metric in enumerate(metrics)
+        for name, state in _metric_states(metric).items()
+        if isinstance(state, list) or state.ndim == 0
+    }
+
+
+def _read(metric: Metric, name: str) -> Tensor:
+    """Returns a copy of a number, or how many rows a list holds."""
+    state = getattr(metric, name)
+    if isinstance(state, Tensor):
+        return state.detach().clone()
+    return torch.tensor(sum(len(item) if isinstance(item, Tensor) and item.ndim else 1 for item in state))
+
+
+def _reset_comparable_states(modules: Iterable[Module]) -> None:
+    """A large total or maximum would hide what a few samples add."""
+    for metric, name in _comparable_states(modules).values():
+        default = (_default_states(metric) or {})[name]
+        setattr(metric, name, [] if isinstance(default, list) else default.to(getattr(metric, name), copy=True))
+
+
+class _MetricUpdates:
+    """Notes what each part adds to the metrics' states.
+
+    Args:
+        modules: Those of the model.
+        paths: The states to follow, or ``None`` for all.
+
+    """
+
+    def __init__(self, modules: Iterable[Module], paths: Optional[Container[str]]) -> None:
+        places = _comparable_states(modules)
+        self._places = {path: place for path, place in places.items() if paths is None or path in paths}
+        self._parts: list[_Part] = []
+        self._values = {path: [_read(*place)] for path, place in self._places.items()}
+
+    def note(self, part: _Part) -> None:
+        self._parts.append(part)
+        for path, place in self._places.items():
+            self._values[path].append(_read(*place))
+
+    def has_collected(self) -> bool:
+        """Returns whether a metric's list has grown."""
+        lists = [path for path, place in self._places.items() if isinstance(getattr(*place), list)]
+        return any(sum(self._added(path)) for path in lists)
+
+    def _is_total(self, path: str) -> bool:
+        return _is_summed(*self._places[path]) and isinstance(getattr(*self._places[path]), Tensor)
+
+    def _added(self, path: str) -> list[Tensor]:
+        values = self._values[path]
+        return [after - before for before, after in zip(values, values[1:])]
+
+    def compare(self, whole: "_MetricUpdates", evidence: _Evidence, draw: int) -> None:
+        """Notes how the updates of these parts relate to those of their ``whole``."""
+        for path in self._places:
+            if self._values[path][-1].ndim:  # it has got its shape in the first update
+                continue
+            if self._is_total(path):
+                evidence.observe(path, whole._added(path)[0], self._added(path), self._parts, draw)
+            else:
+                evidence.note(path, "sum", _gap(self._values[path][-1], whole._values[path][-1]), draw)
+
+    def conclude(self, rules: dict[str, list[str]]) -> tuple[dict[str, list[str]], set[str]]:
+        """Returns the rules for the states that `join` has to correct, and the metrics that no rule makes right.
+
+        A state without a rule is averaged if another of its metric is, or a total would not match its count.
+
+        """
+        wrong = {path: rules[path] for path in self._places if "sum" not in rules.get(path, ["sum"])}
+        averaged = {id(self._places[path][0]) for path, holding in wrong.items() if holding}
+        corrected = {
+            path: holding
+            for path, holding in wrong.items()
+            if id(self._places[path][0]) in averaged and self._is_total(path)
+        }
+        return corrected, {type(self._places[path][0]).__name__ for path, holding in wrong.items() if not holding}
+
+    def join(self, joiner: _Joiner) -> None:
+        """Replaces what the parts have added with what the whole batch would have.
+
+        It writes in place, since the metrics of a collection can share their states.
+
+        """
+        for path, place in self._places.items():
+            added = joiner.join(self._added(path), self._parts, path)
+            getattr(*place).detach().copy_(self._values[path][0] + added)
