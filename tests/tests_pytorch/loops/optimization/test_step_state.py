@@ -11,7 +11,7 @@ import itertools
 import random
 import threading
 import time
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from types import SimpleNamespace
 from unittest import mock
 
@@ -325,3 +325,45 @@ def test_object_that_is_too_large_to_put_back_is_named():
     model.bank = Bank([index] for index in range(3000))
     (message,) = fit(model, labelled(), "auto")
     assert "`bank.seen` and 2 more, which cannot be put back" in message
+
+
+def first_in_first_out(items, item):
+    items.append(item)
+    del items[0]
+
+
+LONG_CONTAINERS = {
+    "deque": (lambda: deque(range(5000)), deque.append),
+    "full deque": (lambda: deque(range(5000), 5000), deque.append),
+    "queue in a list": (lambda: list(range(5000)), first_in_first_out),
+    "dict": (lambda: dict.fromkeys(range(5000)), lambda items, item: items.update({len(items): item})),
+    "set": (lambda: set(range(5000)), lambda items, item: items.add(len(items))),
+}
+
+
+def remembering(name, failing_step, room):
+    make, add = LONG_CONTAINERS[name]
+
+    def change(model, batch, loss):
+        model.room = room if model.global_step >= failing_step else 16
+        for sample in batch[0]:
+            add(model.memory, sample.tolist())
+
+    model = running_out(change)
+    model.memory = make()
+    return model
+
+
+@pytest.mark.parametrize("name", LONG_CONTAINERS)
+def test_long_container_is_put_back(name):
+    def memory(room):
+        model = remembering(name, 1, room)
+        assert fit(model, labelled(48), "auto") == []
+        return model.memory
+
+    assert memory(8) == memory(16)
+
+
+def test_long_queue_that_a_failed_attempt_is_the_first_to_shift_is_named():
+    (message,) = fit(remembering("full deque", 0, 8), labelled(), "auto")
+    assert "could not be put back" in message

@@ -172,7 +172,7 @@ class _Undo:
         root = self._root
         held = [root[name] for name in root.keys() - _ROOT_ATTRIBUTES if self._may_change_in_place(root[name])]
         held += [attributes.get(name) for attributes, name in self._places]
-        arrays = _sort_into(state, self._contents_of(held), state.containers, is_complete)
+        arrays = self._sort_into(state, self._contents_of(held), state.containers, is_complete)
         in_callbacks = [value for attributes in self._callbacks for value in attributes.values()]
         callback_dicts = [value for value in in_callbacks if isinstance(value, dict) and len(value) <= _FEW_ITEMS]
         in_callbacks += [value for entries in callback_dicts for value in list(entries.values())]
@@ -193,7 +193,7 @@ class _Undo:
         state.requires_grad = [parameter.requires_grad for parameter in self._parameters]
 
         # a batch that is about to move to another device is not written to
-        in_batch = _sort_into(state, _contents(batch), state.batch_containers, is_complete)
+        in_batch = self._sort_into(state, _contents(batch), state.batch_containers, is_complete)
         in_batch = [array for array in in_batch if not isinstance(array, Tensor) or array.device == self._device]
         in_batch = in_batch if with_batch_arrays else []
         state.batch_arrays = set(map(id, in_batch))
@@ -207,6 +207,23 @@ class _Undo:
             elif type(module).set_extra_state is not Module.set_extra_state:
                 _keep_extra_state(state.others, module)
         return state
+
+    def _sort_into(self, state: _State, nodes: Iterable[Any], containers: list, is_complete: bool) -> list[Any]:
+        """Notes the containers and generators among ``nodes``, and returns the arrays."""
+        arrays = []
+        for node in nodes:
+            if isinstance(node, _CONTAINERS):
+                if is_complete or len(node) <= _MAX_VISITED or id(node) in self._written:
+                    containers.append((node, _shallow_copy(node)))
+                    continue
+                state.watched.append((node, _version(node)))
+                if not isinstance(node, set):
+                    state.lengths.append((node, len(node)))
+            elif _is_writable(node):
+                arrays.append(node)
+            elif _is_generator(node):
+                state.generators.append((node, _generator_state(node)))
+        return arrays
 
     def _stack_buffers(self, buffers: list[Any]) -> list[tuple[list[Tensor], Tensor]]:
         """Copies the small buffers, in the groups of the last time if those still hold."""
@@ -252,7 +269,7 @@ class _Undo:
             state.copies.append((array, array.to("cpu", copy=True) if isinstance(array, Tensor) else array.copy()))
 
     def learn(self, state: _State) -> None:
-        """Notes which large arrays the step since ``state`` has written to, so that they are copied from now on."""
+        """Notes the large arrays and containers that have changed since ``state``, to copy them from now on."""
         written = state.lost()
         if self._is_first:
             written += [array for array, saved in state.copies if not _are_equal(array, saved)]
@@ -261,22 +278,6 @@ class _Undo:
 
     def end_first_step(self) -> None:
         self._is_first = False
-
-
-def _sort_into(state: _State, nodes: Iterable[Any], containers: list, is_complete: bool) -> list[Any]:
-    """Notes the containers and generators among ``nodes``, and returns the arrays."""
-    arrays = []
-    for node in nodes:
-        if isinstance(node, _CONTAINERS):
-            if is_complete or len(node) <= _MAX_VISITED:
-                containers.append((node, _shallow_copy(node)))
-            elif isinstance(node, list):
-                state.lengths.append((node, len(node)))
-        elif _is_writable(node):
-            arrays.append(node)
-        elif _is_generator(node):
-            state.generators.append((node, _generator_state(node)))
-    return arrays
 
 
 def _grouped(arrays: Iterable[Any]) -> tuple[list[list[Tensor]], list[Any]]:

@@ -7,6 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """The state that `_Undo` has captured before one step, and how it is put back."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import is_
@@ -28,8 +29,13 @@ from lightning.pytorch.utilities._torch_internals import (
 )
 
 
-def _version(array: Any) -> Optional[int]:
-    return _tensor_version(array) if isinstance(array, Tensor) and not array.is_inference() else None
+def _version(value: Any) -> Optional[int]:
+    """Returns a number that changes with a write to a tensor, or with more than an append to a container."""
+    if isinstance(value, Tensor):
+        return None if value.is_inference() else _tensor_version(value)
+    if isinstance(value, (list, deque, dict)):
+        return id(next(iter(value), None))
+    return len(value) if isinstance(value, set) else None
 
 
 def _are_equal(array: Any, saved: Any) -> bool:
@@ -79,7 +85,7 @@ class _State:
         self.requires_grad: list[bool] = []  # of each parameter
         self.containers: list[tuple[Any, Any]] = []
         self.batch_containers: list[tuple[Any, Any]] = []
-        self.lengths: list[tuple[list, int]] = []  # of lists that are too long to copy for every step
+        self.lengths: list[tuple[Any, int]] = []  # of containers that are too long to copy for every step
         self.stacks: list[tuple[list[Tensor], Tensor]] = []  # small tensors of one shape, and their copy
         self.copies: list[tuple[Any, Any]] = []
         self.watched: list[tuple[Any, Optional[int]]] = []
@@ -96,7 +102,9 @@ class _State:
             if parameter.requires_grad != requires_grad:
                 parameter.requires_grad = requires_grad
         for items, length in self.lengths:
-            del items[length:]
+            remove_last = items.popitem if isinstance(items, dict) else items.pop
+            while len(items) > length:
+                remove_last()
         for tensors, stack in self.stacks:
             if any(tensor.shape != stack.shape[1:] for tensor in tensors) or not torch.equal(
                 torch.stack(tensors), stack
@@ -153,5 +161,5 @@ class _State:
         return any(len(items) > length for items, length in lengths)
 
     def lost(self) -> list[Any]:
-        """Returns the arrays that were written to and had not been copied."""
+        """Returns the arrays and containers that were written to and had not been copied."""
         return [array for array, version in self.watched if _version(array) != version]

@@ -356,7 +356,8 @@ class _Stage:
             undo.learn(job.start)
             if job.start.lost():
                 self.warn_once(
-                    "An attempt that ran out of memory had written to a large tensor, which could not be put back."
+                    "An attempt that ran out of memory had written to a large tensor or container, which could not be"
+                    " put back."
                 )
             job.start.restore()
             self._free_memory()
