@@ -148,11 +148,13 @@ DIFFERENT = {
     "losses in dicts": (list, lambda model, index, rows, loss: model.kept.append({"loss": loss, "rows": rows})),
     "by loader": (lambda: [[], []], lambda model, index, rows, loss: model.kept[1].append(loss.item())),
     "by name": (lambda: defaultdict(list), lambda model, index, rows, loss: model.kept["loss"].append(loss)),
+    "spreads": (list, lambda model, index, rows, loss: model.kept.append((rows.std(), len(rows)))),
     "first rows": (list, lambda model, index, rows, loss: model.kept.append(rows[:1])),
 }
 SAME = {
     "rows": (list, lambda model, index, rows, loss: model.kept.append(rows)),
     "rows in dicts": (list, lambda model, index, rows, loss: model.kept.append({"rows": rows, "index": index})),
+    "weighted losses": (list, lambda model, index, rows, loss: model.kept.append({"loss": loss, "n": len(rows)})),
     "samples": (list, lambda model, index, rows, loss: model.kept.extend(rows.tolist())),
     "counts": (lambda: defaultdict(list), lambda model, index, rows, loss: model.kept["n"].append(len(rows))),
     "joined": (

@@ -27,7 +27,7 @@ from torch import Tensor
 from lightning.pytorch.loops.optimization._micro.attribute_guard import _children, _entries, _Entry, _roots
 from lightning.pytorch.loops.optimization._micro.joining import _Evidence, _gap, _is_number
 from lightning.pytorch.loops.optimization._micro.parts import _Part
-from lightning.pytorch.utilities._batch import _is_array
+from lightning.pytorch.utilities._batch import _fields, _is_array
 from lightning.pytorch.utilities._plain_data import _fingerprint, _is_numpy
 from lightning.pytorch.utilities._snapshot.helpers import _LIGHTNING, _is_helper, _package
 
@@ -88,6 +88,12 @@ def _on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True)
 
 
+def _holds_count(items: list[Any], samples: int) -> bool:
+    """Returns whether a record among ``items`` has the number of samples, by which a hook can weigh its means."""
+    fields = [value for item in items for value in (_fields(item) or {}).values()]
+    return any(type(value) is int and value == samples for value in fields)
+
+
 class _KeptValues:
     """Compares what a step has left on the model with what its parts have left, both from the present state."""
 
@@ -95,6 +101,7 @@ class _KeptValues:
         self._trainer = trainer
         self._names = _names_that_hooks_read(trainer)
         self._evidence = _Evidence()
+        self._weighted: set[str] = set()  # lists whose records say how many samples they stand for
         self._lists: dict[str, list[Any]] = {}
         self._fingerprints: dict[str, int] = {}
         for path, _, _, value in self._walk():
@@ -155,9 +162,14 @@ class _KeptValues:
             if are_lists and expected and len(found) == len(expected) * len(parts):
                 by_part = [found[start : start + len(expected)] for start in range(0, len(found), len(expected))]
                 self._evidence.observe(path, expected, by_part, parts, draw)
+                counts = [part.samples for part in parts]
+                if all(map(_holds_count, [expected, *by_part], [sum(counts), *counts])):
+                    self._weighted.add(f"{path}[")
             else:
                 self._evidence.note(path, "same", _gap(found, expected), draw)
 
     def differing(self, tolerance: float) -> set[str]:
         rules = self._evidence.conclude(tolerance).rules
-        return {path for path, holding in rules.items() if _MEANS.issuperset(holding)}
+        weighted = tuple(self._weighted)
+        means = {path for path, holding in rules.items() if _MEANS.issuperset(holding)}
+        return {path for path in means if not (rules[path] and path.startswith(weighted))}
