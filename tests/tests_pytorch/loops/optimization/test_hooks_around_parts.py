@@ -163,6 +163,11 @@ SAME = {
     ),
     "total": (Meter, lambda model, index, rows, loss: model.kept.update(loss.item(), len(rows))),
     "batch index": (int, lambda model, index, rows, loss: setattr(model, "kept", index)),
+    "other objects": (list, lambda model, index, rows, loss: model.kept.append((memoryview(rows.numpy()), {loss}))),
+    "other tensors": (
+        lambda: (torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]), torch.eye(2).to_sparse(), np.array("a")),
+        lambda model, index, rows, loss: None,
+    ),
     "not read": (list, lambda model, index, rows, loss: setattr(model, "scratch", rows)),
 }
 

@@ -17,19 +17,20 @@ import inspect
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
+from numbers import Number
 from operator import is_
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning.pytorch.loops.optimization._micro.attribute_guard import _children, _entries, _Entry, _roots
 from lightning.pytorch.loops.optimization._micro.joining import _Evidence, _gap, _is_number
 from lightning.pytorch.loops.optimization._micro.parts import _Part
-from lightning.pytorch.utilities._batch import _fields, _is_array
+from lightning.pytorch.utilities._batch import _fields, _is_array, _is_list
 from lightning.pytorch.utilities._plain_data import _fingerprint, _is_numpy
 from lightning.pytorch.utilities._snapshot.helpers import _LIGHTNING, _is_helper, _package
+from lightning.pytorch.utilities._snapshot.tensor_store import _is_plain
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -80,12 +81,20 @@ def _names_that_hooks_read(trainer: "pl.Trainer") -> set[str]:
     return names
 
 
+def _can_compare(array: Any) -> bool:
+    if isinstance(array, Tensor):
+        return _is_plain(array) and not array.is_meta and array.numel() <= _MAX_ITEMS
+    return _is_numpy(array) and array.dtype.kind in "biuf" and array.size <= _MAX_ITEMS
+
+
 def _copy_of(value: Any) -> Any:
-    return apply_to_collection(value.copy() if _is_numpy(value) else value, Tensor, _on_host, allow_frozen=True)
-
-
-def _on_host(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True)
+    """Copies numbers and arrays, and has ``None`` for all else, such as a data frame or an image."""
+    if (fields := _fields(value)) is not None:
+        copies = {key: _copy_of(field) for key, field in fields.items()}
+        return list(copies.values()) if _is_list(value) else copies
+    if _can_compare(value):
+        return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value.copy()
+    return value if isinstance(value, Number) else None
 
 
 def _holds_count(items: list[Any], samples: int) -> bool:
@@ -121,7 +130,7 @@ class _KeptValues:
         seen = set()
         while waiting:
             entry = waiting.pop()
-            if not _is_array(entry.value) or math.prod(entry.value.shape) <= _MAX_ITEMS:
+            if not _is_array(entry.value) or _can_compare(entry.value):
                 yield entry
             if id(entry.value) in seen:
                 continue
