@@ -15,6 +15,7 @@ from datetime import timedelta
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torchmetrics import MeanMetric
 
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import (
@@ -464,3 +465,25 @@ def test_parts_are_joined_as_before_although_a_counter_in_the_step_suggests_anot
         return float(trainer.callback_metrics["value"])
 
     assert last_value(None) == last_value(tmp_path / "step=1.ckpt") == pytest.approx(4e8)
+
+
+@pytest.mark.filterwarnings("error::lightning.pytorch.utilities.MicroBatchWarning")
+def test_metric_counts_a_split_batch_once_after_a_resume(tmp_path):
+    class Tracking(BoringModel):
+        def __init__(self):
+            super().__init__()
+            self.tracked = MeanMetric()
+
+        def training_step(self, batch):
+            self.tracked(batch.mean())
+            return self.layer.weight.sum()
+
+    def mean(ckpt_path):
+        model = Tracking()
+        saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+        flags = {"max_epochs": 1, "limit_val_batches": 0, "micro_batch_size": 2, "enable_checkpointing": True}
+        trainer = quiet_trainer(callbacks=[ExactResume(), saver], **flags)
+        trainer.fit(model, DataLoader(torch.arange(10.0), 4), ckpt_path=ckpt_path)
+        return float(model.tracked.compute())
+
+    assert mean(None) == mean(tmp_path / "step=1.ckpt") == pytest.approx((1.5 + 5.5 + 8.5) / 3)

@@ -15,7 +15,7 @@ import torch
 from torch.nn.utils import clip_grad_norm_
 
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ExactResume, LambdaCallback
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.strategies import DDPStrategy
 from tests_pytorch.helpers.blocks import run_out_above
 from tests_pytorch.helpers.capped import on_linux
@@ -80,7 +80,7 @@ def test_backward_hook_gives_the_plain_run_while_batches_are_whole(size):
 def test_backward_hook_that_leaves_the_gradients_alone():
     losses = []
     callback = LambdaCallback(on_before_backward=lambda _, __, loss: losses.append(loss.item()))
-    assert fit(Stepping(fitting_eight), labelled(), 8, callbacks=[callback, ExactResume()]) == []
+    assert fit(Stepping(fitting_eight), labelled(), 8, callbacks=callback) == []
     assert len(losses) == 4
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torchmetrics import CatMetric, MaxMetric, MeanMetric, Metric, MetricCollection, SumMetric
 
-from lightning.pytorch.callbacks import ExactResume, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback
 from tests_pytorch.helpers.blocks import run_out_above
 from tests_pytorch.helpers.steps import (
     Stepping,
@@ -116,17 +116,6 @@ def test_metric_that_no_rule_joins_is_named(make, update):
     model.tracked.update(1e6)  # as after many steps
     (message,) = fit(model, labelled(), "auto")
     assert f"a `{make.__name__}` gets a value for each part" in message
-
-
-def test_resumed_run_joins_as_the_first_did(tmp_path):
-    def outcome(ckpt_path=None):
-        model = tracking(*UPDATES["mean of losses"])
-        saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
-        flags = {"max_epochs": 1, "enable_checkpointing": True, "callbacks": [ExactResume(), saver]}
-        quiet_trainer(micro_batch_size="auto", **flags).fit(model, labelled(52), ckpt_path=ckpt_path)
-        return model.tracked.compute()
-
-    assert outcome() == outcome(tmp_path / "step=2.ckpt")
 
 
 @pytest.mark.parametrize("size", ["auto", 5])

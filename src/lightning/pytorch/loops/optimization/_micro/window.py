@@ -198,7 +198,7 @@ class _WindowRunner:
         parameters = trainer.lightning_module.parameters() if len(parts) > 1 and _uses_cuda_graphs() else ()
         fresh = [parameter for parameter in parameters if parameter.grad is None]
         is_plain = len(parts) == 1 and part.weight == total and not self._reduces_late
-        is_watched = self._stage.has_backward_hook and not is_plain and not trainer.tuning
+        is_watched = self._stage.has_backward_hook and not is_plain
         with _WarnOfGradientUse(self._stage.warn_once) if is_watched else nullcontext():
             call._call_strategy_hook(
                 trainer, "backward", loss if part.weight == total else loss * (part.weight / total), self._optimizer
