@@ -61,12 +61,12 @@ class _MetricUpdates:
         places = _comparable_states(modules)
         self._places = {path: place for path, place in places.items() if paths is None or path in paths}
         self._parts: list[_Part] = []
-        self._values = {path: [_read(*place)] for path, place in self._places.items()}
+        self._history = {path: [_read(*place)] for path, place in self._places.items()}
 
     def note(self, part: _Part) -> None:
         self._parts.append(part)
         for path, place in self._places.items():
-            self._values[path].append(_read(*place))
+            self._history[path].append(_read(*place))
 
     def has_collected(self) -> bool:
         """Returns whether a metric's list has grown."""
@@ -77,18 +77,18 @@ class _MetricUpdates:
         return _is_summed(*self._places[path]) and isinstance(getattr(*self._places[path]), Tensor)
 
     def _added(self, path: str) -> list[Tensor]:
-        values = self._values[path]
+        values = self._history[path]
         return [after - before for before, after in zip(values, values[1:])]
 
     def compare(self, whole: "_MetricUpdates", evidence: _Evidence, draw: int) -> None:
         """Notes how the updates of these parts relate to those of their ``whole``."""
         for path in self._places:
-            if self._values[path][-1].ndim:  # it has got its shape in the first update
+            if self._history[path][-1].ndim:  # it has got its shape in the first update
                 continue
             if self._is_total(path):
                 evidence.observe(path, whole._added(path)[0], self._added(path), self._parts, draw)
             else:
-                evidence.note(path, "sum", _gap(self._values[path][-1], whole._values[path][-1]), draw)
+                evidence.note(path, "sum", _gap(self._history[path][-1], whole._history[path][-1]), draw)
 
     def conclude(self, rules: dict[str, list[str]]) -> tuple[dict[str, list[str]], set[str]]:
         """Returns the rules for the states that `join` has to correct, and the metrics that no rule makes right.
@@ -113,4 +113,4 @@ class _MetricUpdates:
         """
         for path, place in self._places.items():
             added = joiner.join(self._added(path), self._parts, path)
-            getattr(*place).detach().copy_(self._values[path][0] + added)
+            getattr(*place).detach().copy_(self._history[path][0] + added)
