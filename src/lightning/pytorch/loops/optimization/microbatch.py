@@ -36,7 +36,6 @@ from lightning.pytorch.loops.optimization._micro.options import (
     _unsupported,
 )
 from lightning.pytorch.loops.optimization._micro.parts import _Batch
-from lightning.pytorch.loops.optimization._micro.step_check import _CheckResult
 from lightning.pytorch.loops.optimization._micro.window import _rescale_gradients, _WindowRunner
 from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
 from lightning.pytorch.trainer import call
@@ -233,7 +232,7 @@ class _MicroBatches:
         _broadcast_buffers(trainer.model)
         with _bypass_ddp(trainer.strategy):
             ran = stage.run(job, lambda: stage.run_parts(job))
-        joiner = (stage.verdict or _CheckResult()).joiner
+        joiner = stage.joiner
         ran.logs.release(joiner, job.batch.likely_count)
         return joiner.join(ran.outputs, ran.parts, "outputs") if ran.outputs else None
 

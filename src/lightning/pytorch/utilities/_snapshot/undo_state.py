@@ -8,7 +8,7 @@
 """The state that `_Undo` has captured before one step, and how it is put back."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from operator import is_
 from typing import Any, Optional
@@ -59,13 +59,18 @@ def _shallow_copy(container: Any) -> Any:
     return dict(container) if isinstance(container, (dict, _ScriptDict)) else list(container)
 
 
+def _starts_with(items: Sequence[Any], first: Sequence[Any]) -> bool:
+    """Returns whether ``items`` begins with the very objects of ``first``."""
+    return len(items) >= len(first) and all(map(is_, first, items))
+
+
 def _apply_changes(before: Any, after: Any, saved: Any) -> None:
     """Changes ``saved`` as a container has changed from ``before`` to ``after``."""
     if isinstance(saved, dict):
         for key in before.keys() - after.keys():
             saved.pop(key, None)
         saved.update({key: value for key, value in after.items() if key not in before or before[key] is not value})
-    elif len(after) >= len(before) and all(map(is_, before, after)):
+    elif _starts_with(after, before):
         saved += after[len(before) :]
     else:
         saved[:] = after

@@ -140,6 +140,11 @@ class _Stage:
         """Whether this rank may split or repeat a step without the other ranks doing so."""
         return self.fixed is None and self.trainer.world_size > 1
 
+    @property
+    def joiner(self) -> _Joiner:
+        """Has no rules until the step has been checked."""
+        return (self.verdict or _CheckResult()).joiner
+
     def forget_model(self) -> None:
         self.verdict: Optional[_CheckResult] = None
         self.uses_in_parts = False  # the step calls `in_parts`
@@ -252,8 +257,7 @@ class _Stage:
             parts = self._parts(job.batch, job.plan.size)
             is_split = len(parts) > 1
             ran = _Attempt(parts, [], _HeldLogs(self.trainer._results, self.undo.modules if is_split else ()))
-            joiner = (self.verdict or _CheckResult()).joiner
-            updates = _MetricUpdates(self.undo.modules if is_split else (), joiner.rules)
+            updates = _MetricUpdates(self.undo.modules if is_split else (), self.joiner.rules)
             has_warned = is_split and self.verdict is not None and bool(self.verdict.findings)
             for part in parts:
                 is_repeat = job.attempts > 1 and part is parts[0] and not has_warned
@@ -269,8 +273,8 @@ class _Stage:
                     apply_to_collection(output, torch.Tensor, _copy_of, allow_frozen=True) if is_split else output
                 )
                 del output
-                updates.note(part)
-            updates.join(joiner)
+                updates.note()
+            updates.join(self.joiner, parts)
         return ran
 
     @contextmanager

@@ -18,7 +18,6 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Number
-from operator import is_
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +30,7 @@ from lightning.pytorch.utilities._batch import _fields, _is_array, _is_list
 from lightning.pytorch.utilities._plain_data import _fingerprint, _is_numpy
 from lightning.pytorch.utilities._snapshot.helpers import _LIGHTNING, _is_helper, _package
 from lightning.pytorch.utilities._snapshot.tensor_store import _is_plain
+from lightning.pytorch.utilities._snapshot.undo_state import _starts_with
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -151,7 +151,7 @@ class _KeptValues:
         for path, _, _, value in self._walk():
             if isinstance(value, (list, deque)):
                 before = self._lists.get(path, [])
-                has_grown = len(value) >= len(before) and all(map(is_, before, value))
+                has_grown = _starts_with(value, before)
                 values[path] = _copy_of(list(value)[len(before) if has_grown else 0 :])
             elif _is_number(value) or (_is_array(value) and _fingerprint(value) != self._fingerprints.get(path)):
                 values[path] = _copy_of(value)

@@ -60,11 +60,10 @@ class _MetricUpdates:
     def __init__(self, modules: Iterable[Module], paths: Optional[Container[str]]) -> None:
         places = _comparable_states(modules)
         self._places = {path: place for path, place in places.items() if paths is None or path in paths}
-        self._parts: list[_Part] = []
         self._history = {path: [_read(*place)] for path, place in self._places.items()}
 
-    def note(self, part: _Part) -> None:
-        self._parts.append(part)
+    def note(self) -> None:
+        """Reads the states after a part has run."""
         for path, place in self._places.items():
             self._history[path].append(_read(*place))
 
@@ -80,13 +79,13 @@ class _MetricUpdates:
         values = self._history[path]
         return [after - before for before, after in zip(values, values[1:])]
 
-    def compare(self, whole: "_MetricUpdates", evidence: _Evidence, draw: int) -> None:
+    def compare(self, whole: "_MetricUpdates", parts: list[_Part], evidence: _Evidence, draw: int) -> None:
         """Notes how the updates of these parts relate to those of their ``whole``."""
         for path in self._places:
             if self._history[path][-1].ndim:  # it has got its shape in the first update
                 continue
             if self._is_total(path):
-                evidence.observe(path, whole._added(path)[0], self._added(path), self._parts, draw)
+                evidence.observe(path, whole._added(path)[0], self._added(path), parts, draw)
             else:
                 evidence.note(path, "sum", _gap(self._history[path][-1], whole._history[path][-1]), draw)
 
@@ -105,12 +104,12 @@ class _MetricUpdates:
         }
         return corrected, {type(self._places[path][0]).__name__ for path, holding in wrong.items() if not holding}
 
-    def join(self, joiner: _Joiner) -> None:
+    def join(self, joiner: _Joiner, parts: list[_Part]) -> None:
         """Replaces what the parts have added with what the whole batch would have.
 
         It writes in place, since the metrics of a collection can share their states.
 
         """
         for path, place in self._places.items():
-            added = joiner.join(self._added(path), self._parts, path)
+            added = joiner.join(self._added(path), parts, path)
             getattr(*place).detach().copy_(self._history[path][0] + added)

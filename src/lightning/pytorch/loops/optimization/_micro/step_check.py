@@ -217,7 +217,7 @@ class _StepCheck:
                     run.gradients.append(self._gradient(output["loss"]))
             run.outputs.append(apply_to_collection(output, Tensor, lambda tensor: tensor.detach().clone()))
             run.parts.append(part)
-            run.updates.note(part)
+            run.updates.note()
             del output
         return run
 
@@ -255,7 +255,7 @@ class _StepCheck:
                 keeps_lists |= self._start.has_grown() or whole.updates.has_collected()
                 split = self._run(list(few.split(math.ceil(few.count / 2))), rng_state, method)
                 split.logs.compare(logged, evidence, draw)
-                split.updates.compare(whole.updates, metric_evidence, draw)
+                split.updates.compare(whole.updates, split.parts, metric_evidence, draw)
                 changed |= self._guard.differing(changes)
                 counters.compare(counted, draw)
                 kept.compare(left, split.parts, draw)

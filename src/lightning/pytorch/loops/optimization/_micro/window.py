@@ -19,7 +19,6 @@ from lightning.pytorch.loops.optimization._micro.backward_hooks import _WarnOfGr
 from lightning.pytorch.loops.optimization._micro.joining import _weighted_mean
 from lightning.pytorch.loops.optimization._micro.options import _is_sharded
 from lightning.pytorch.loops.optimization._micro.parts import _Part
-from lightning.pytorch.loops.optimization._micro.step_check import _CheckResult
 from lightning.pytorch.loops.optimization._micro.vote import _mean_over_ranks, _vote_after_batch
 from lightning.pytorch.loops.optimization._micro.zero_grad import _call_zero_grad
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
@@ -54,7 +53,6 @@ class _WindowRunner:
         self._window = trainer.fit_loop.epoch_loop._window
         self._done: list[_Job] = []  # their batches stay on the host, in case they have to run again
         self._has_partial_gradients = False
-        self._reduces_late = trainer.world_size > 1 and not _is_sharded(trainer)
         self._may_probe = is_new  # a failed probe later on would have the window's batches run again
         # gradients whose batches cannot run again: a checkpoint's, or those of an earlier call of LBFGS's closure
         self._base = {} if is_new or stage.fixed else _pending_gradients(trainer.lightning_module)
@@ -74,7 +72,7 @@ class _WindowRunner:
             ran = stage.run(job, partial(self._attempt, job), self._may_probe)
         self._may_probe = False
         self._zero_gradients(job, ran.parts)  # a `collate_fn` may have left no part to run
-        joiner = (stage.verdict or _CheckResult()).joiner
+        joiner = stage.joiner
         ran.logs.release(joiner, job.batch.likely_count, with_synced=self._count_batch(ran))
         if job.start is not None and not closes:
             self._done.append(job)
@@ -197,14 +195,18 @@ class _WindowRunner:
         total = window.scale / window.size if self._stage.has_weights else sum(each.weight for each in parts)
         parameters = trainer.lightning_module.parameters() if len(parts) > 1 and _uses_cuda_graphs() else ()
         fresh = [parameter for parameter in parameters if parameter.grad is None]
-        is_plain = len(parts) == 1 and part.weight == total and not self._reduces_late
-        is_watched = self._stage.has_backward_hook and not is_plain
+        is_share = len(parts) > 1 or part.weight != total
+        is_watched = self._stage.has_backward_hook and (is_share or _reduces_after_backward(trainer))
         with _WarnOfGradientUse(self._stage.warn_once) if is_watched else nullcontext():
             call._call_strategy_hook(
                 trainer, "backward", loss if part.weight == total else loss * (part.weight / total), self._optimizer
             )
         for parameter in fresh:  # a first gradient lies in the graph's memory, which the next part overwrites
             parameter.grad = None if parameter.grad is None else parameter.grad.clone()
+
+
+def _reduces_after_backward(trainer: "pl.Trainer") -> bool:
+    return trainer.world_size > 1 and not _is_sharded(trainer)
 
 
 def _rescale_gradients(trainer: "pl.Trainer") -> bool:
