@@ -4,11 +4,10 @@ OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 BIN := $(VENV)/bin
 PACKAGING_TESTS := tools/tests/test_installs.py tools/tests/test_maintenance.py
+LONG_NAMES := *_sweep search_modes search_on_shards search_under_ddp features_on_devices \
+	micro_batches_on_ranks ranks_end_together signals_on_ranks skipped_batches unpadded_evaluation
 LONG_TESTS := tools/tests/test_differential.py tools/tests/test_checkpoint_exchange.py \
-	$(shell find tests -name '*_sweep.py' -o -name 'test_search_on_shards.py' -o -name 'test_search_under_ddp.py') \
-	$(shell find tests -name 'test_ranks_end_together.py' -o -name 'test_micro_batches_on_ranks.py') \
-	$(shell find tests -name 'test_unpadded_evaluation.py' -o -name 'test_skipped_batches.py' -o -name 'test_signals_on_ranks.py') \
-	$(shell find tests -name 'test_search_modes.py' -o -name 'test_features_on_devices.py')
+	$(foreach name,$(LONG_NAMES),$(shell find tests -name 'test_$(name).py'))
 
 .PHONY: setup demo test test-long test-packaging lint series matrix benchmark gpu ecosystem
 
