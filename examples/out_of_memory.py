@@ -1,6 +1,7 @@
 """Trains a small transformer on scikit-learn's digits under a memory cap that its batches exceed.
 
 The run ends on stock Lightning. On the fork it goes on, and reaches the weights that stock reaches without the cap.
+It trains in float64, where rounding on any CPU stays far below what float32 could show.
 """
 
 import argparse
@@ -48,7 +49,7 @@ def train(path: str, cap: int, is_auto: bool) -> None:
     data = TensorDataset(torch.tensor(digits.data).float() / 16, torch.tensor(digits.target))
     model = Classifier()
     flags = {"micro_batch_size": "auto"} if is_auto else {}
-    trainer = L.Trainer(accelerator="cpu", max_epochs=1, barebones=True, **flags)
+    trainer = L.Trainer(accelerator="cpu", precision="64-true", max_epochs=1, barebones=True, **flags)
     if cap:
         cap_memory(cap)
     trainer.fit(model, DataLoader(data, batch_size=256, shuffle=True))
@@ -70,7 +71,7 @@ def compare(stock: str) -> None:
         run(f"The fork with micro_batch_size='auto', under {CAP} MiB", auto, f"--cap={CAP}", "--auto")
         difference = (torch.load(auto) - torch.load(roomy)).abs().max()
     print(f"The weights differ from those of the run with room by at most {difference:.0e}.")
-    if difference > 1e-4:
+    if difference > torch.finfo(torch.float32).eps:
         sys.exit("That is more than rounding explains.")
 
 
