@@ -55,7 +55,8 @@ def export(out: Path, with_checkout_edits: bool = True) -> list[Path]:
             copy(carried(patch), checkout)
             git(checkout, "add", "-A")
             tree.commit(checkout, re.sub(r"^(Topic|Carries): .*\n", "", message, flags=re.MULTILINE), date)
-            mail = git(checkout, "format-patch", "--stdout", "--no-signature", "-1")
+            context = "-U1" if stands_alone(patch) else "-U3"  # more would hold the lines of other pull requests
+            mail = git(checkout, "format-patch", "--stdout", "--no-signature", context, "-1")
             mails[out / patch.name] = mail + (_checkout_edits(patch) if with_checkout_edits else "")
     strangers = sorted(path.name for path in out.glob("*.patch") if path not in mails)
     if strangers:

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import lightning.pytorch as pl
+from lightning.pytorch.cli import LightningCLI
 from tests_pytorch.helpers.traced import Stream
 from upstream import ROOT
 
@@ -79,3 +80,20 @@ def test_first_snippet_on_resuming_resumes_in_a_second_process(monkeypatch):
     process.start()
     process.join()
     assert run(first, monkeypatch, Model(), steps=503)["model"].steps == [500, 501, 502]
+
+
+def test_config_of_a_preemptible_job_resumes(monkeypatch, tmp_path):
+    pytest.importorskip("jsonargparse")
+    (config,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "preemption.md").read_text(), re.DOTALL)
+    (tmp_path / "job.yaml").write_text(config)
+    monkeypatch.setattr("sys.argv", ["train.py", "fit", "--config=job.yaml", "--trainer.max_steps=5"])
+
+    class Stopping(Model):
+        stops = [3]
+
+        def __init__(self):
+            super().__init__(self.stops.pop() if self.stops else None)
+
+    with pytest.raises(InterruptedError):
+        LightningCLI(Stopping)
+    assert LightningCLI(Stopping).model.steps == [3, 4]

@@ -69,7 +69,7 @@ def test_no_layer_reaches_up_through_the_package():
 def test_one_function_swaps_callbacks():
     def swaps(module):
         stores = (node.attr for node in attributes(module) if isinstance(node.ctx, ast.Store))
-        return "callbacks" in stores or re.search(r'callbacks=\[\]|"callbacks"', SOURCES[module])
+        return "callbacks" in stores or re.search(r'callbacks=\[\]|, "callbacks"', SOURCES[module])
 
     assert list(filter(swaps, SOURCES)) == ["utilities._snapshot.snapshot"]
 

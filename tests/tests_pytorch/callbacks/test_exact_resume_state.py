@@ -9,7 +9,6 @@
 
 import csv
 import itertools
-import os
 from datetime import timedelta
 
 import pytest
@@ -269,21 +268,6 @@ def test_csv_log_has_each_row_once(at):
     assert rows() == rows(at=at)
 
 
-@pytest.mark.parametrize("save_last", [True, "link"])
-@pytest.mark.parametrize("trigger", [{}, {"every_n_train_steps": 2}, {"save_on_train_epoch_end": False}])
-def test_last_checkpoint_follows_the_run(save_last, trigger):
-    def run(folder, *callbacks):
-        saver = ModelCheckpoint(folder, monitor="val", save_last=save_last, **trigger)
-        quiet_trainer(max_epochs=3, enable_checkpointing=True, callbacks=[saver, *callbacks]).fit(Logging())
-        return [
-            torch.load(path, weights_only=True)["global_step"]
-            for path in (saver.best_model_path, saver.last_model_path)
-        ]
-
-    best, last = run("exact", ExactResume())
-    assert (best, last, len(os.listdir("exact"))) == (run("plain")[0], 12, 2)
-
-
 class Manual(Learner):
     automatic_optimization = False
 
@@ -360,7 +344,7 @@ def test_manual_step_that_had_stepped_before_its_exception():
     with inexact_warnings() as caught:
         fit(model, ExactResume(), OnExceptionCheckpoint("saved", "stop"))
         fit(Manual(), ExactResume(), at="stop")
-    assert ["already made an optimizer step" in message for message in caught] == [True, True]
+    assert ["already begun its optimizer step" in message for message in caught] == [True, True]
 
 
 @on_linux

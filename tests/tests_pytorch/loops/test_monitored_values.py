@@ -101,3 +101,13 @@ def test_checkpoint_is_ranked_by_its_own_validation(tmp_path, flags, every):
     saver = ModelCheckpoint(tmp_path, "{step}", monitor="val", save_top_k=20, every_n_train_steps=every)
     fit(tmp_path, Improving(), callbacks=saver, **flags)
     assert saver.best_k_models == {str(tmp_path / f"step={step}.ckpt"): -step for step in (10, 20, 30)}
+
+
+@pytest.mark.parametrize("on_epoch_end", [None, True, False])
+@pytest.mark.parametrize("interval", [1, 2])
+def test_checkpoint_that_waits_for_its_value_is_saved(tmp_path, interval, on_epoch_end):
+    saver = ModelCheckpoint(
+        tmp_path, "{step}", monitor="val", save_top_k=-1, every_n_train_steps=4, save_on_train_epoch_end=on_epoch_end
+    )
+    fit(tmp_path, Improving(), callbacks=saver, max_epochs=2, limit_train_batches=10, val_check_interval=interval)
+    assert saver.best_k_models == {str(tmp_path / f"step={step}.ckpt"): -step for step in (4, 8, 12, 16, 20)}

@@ -8,6 +8,7 @@
 """What ``ExactResume`` adds to a checkpoint on each rank, and when a resumed run gets it back."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from copy import deepcopy
@@ -18,15 +19,16 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+import lightning.pytorch as pl
 from lightning.pytorch.callbacks.early_stopping import EarlyStopping
 from lightning.pytorch.callbacks.model_checkpoint import ModelCheckpoint
 from lightning.pytorch.loops._data.checkpoint import _current_positions, _LoaderPositions, _SavedPosition
 from lightning.pytorch.loops._data.epoch import _saves_on_exception
 from lightning.pytorch.loops._data.indexed import _IndexedPosition
-from lightning.pytorch.loops._data.record import _IndexedPlace, _Run
+from lightning.pytorch.loops._data.record import _fit_loop_state, _IndexedPlace, _read_record, _Run
 from lightning.pytorch.loops.logged_state import _load_logged_state, _logged_state
 from lightning.pytorch.loops.resume import _as_of_epoch
-from lightning.pytorch.utilities._csv_rows import _count_csv_rows, _drop_later_csv_rows
+from lightning.pytorch.utilities._csv_rows import _csv_writers, _cut_rows
 from lightning.pytorch.utilities._ddp_internals import _mark_gradients_as_used
 from lightning.pytorch.utilities._plain_data import _is_plain_data
 from lightning.pytorch.utilities._sample_seeds import _SeededSource
@@ -38,6 +40,7 @@ from lightning.pytorch.utilities._snapshot.snapshot import _override_attributes,
 from lightning.pytorch.utilities._snapshot.tensor_store import _OffloadingStore
 from lightning.pytorch.utilities._torch_internals import _accepts_step_hooks
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 if TYPE_CHECKING:
@@ -57,8 +60,22 @@ class _BatchStart:
 
     moment: _LoaderPositions
     run: _Run
-    global_step: int
     gradient_versions: list[tuple[int, int]]
+    has_reached_optimizer: bool = False
+
+
+def _saver_state(saver: ModelCheckpoint, global_step: int) -> tuple[int, bool]:
+    """Returns the last step that ``saver`` has saved, and whether it has deferred a save, as of after this save."""
+    step = max(saver._last_global_step_saved, saver._step_being_saved)
+    return step, saver._defer_save_until_validation and step != global_step
+
+
+def _count_csv_rows(trainer: "pl.Trainer") -> list[int]:
+    """Writes the rows that each ``CSVLogger`` still holds, and returns how many its file then has."""
+    writers = _csv_writers(trainer)
+    for writer in writers:
+        writer.save()
+    return [writer._saved_rows for writer in writers]
 
 
 class _ExactRun:
@@ -83,8 +100,9 @@ class _ExactRun:
     def on_fit_start(self) -> None:
         self._initial = module_state._InitialModel(self._trainer.lightning_module)
         if not self._trainer.lightning_module.automatic_optimization:
-            optimizers = filter(_accepts_step_hooks, self._trainer.optimizers)
-            self._step_hooks = [o.register_step_post_hook(module_state._mark_gradients_as_applied) for o in optimizers]
+            for optimizer in filter(_accepts_step_hooks, self._trainer.optimizers):
+                self._step_hooks.append(optimizer.register_step_pre_hook(self.note_optimizer_step))
+                self._step_hooks.append(optimizer.register_step_post_hook(module_state._mark_gradients_as_applied))
 
     def teardown(self) -> None:
         if self._loop._data_fetcher is not None:
@@ -113,7 +131,12 @@ class _ExactRun:
         run.buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
         run.in_validation = self._trainer.validating
         moment = _current_positions(self._loop, held if _is_plain_data(held) else [])
-        self._start = _BatchStart(moment, run, self._trainer.global_step, module_state._gradient_versions(model))
+        self._start = _BatchStart(moment, run, module_state._gradient_versions(model))
+
+    def note_optimizer_step(self, *_: Any) -> None:
+        """Notes that the weights and the optimizer may change from here on."""
+        if self._start is not None:
+            self._start.has_reached_optimizer = True
 
     def note_end(self) -> None:
         self._start = None
@@ -173,10 +196,7 @@ class _ExactRun:
             buffers=initial.buffers_to_save(run.buffers if self._start else None),
             should_stop=trainer.should_stop and any(stopper.stopping_reason.value for stopper in stoppers),
             hook=None if trainer.interrupted else model._current_fx_name,
-            savers=[
-                (max(saver._last_global_step_saved, saver._step_being_saved), saver._defer_save_until_validation)
-                for saver in self._checkpoint_callbacks()
-            ],
+            savers=[_saver_state(saver, trainer.global_step) for saver in self._checkpoint_callbacks()],
             step_before_batch=None if self._start else loop._step_before_batch,
             csv_rows=_count_csv_rows(trainer),
             inexact=[reason] if (reason := self._why_inexact()) else [],
@@ -190,26 +210,39 @@ class _ExactRun:
         progress = loop.batch_progress.current
         is_in_batch = progress.ready > progress.processed and self._loop._position.fetcher is not None
         if self._start is None:
+            if trainer.interrupted and not isinstance(sys.exc_info()[1], SIGTERMException):
+                return (
+                    "an exception cut short a scheduler or a hook between two batches (an earlier checkpoint is exact)"
+                )
             if is_in_batch or (trainer.validating and model._current_fx_name != "on_validation_end"):
                 return "it was saved inside a batch or a validation run (on exceptions, use `OnExceptionCheckpoint`)"
             if model._current_fx_name in _START_HOOKS or (trainer.validating and not loop.batch_progress.total.ready):
                 return "it was saved just before an epoch's first batch (save at the end of the epoch before)"
-        elif is_in_batch and self._start.global_step != trainer.global_step:
-            return "the batch that was cut short had already made an optimizer step (an earlier checkpoint is exact)"
+        elif self._start.has_reached_optimizer:
+            return "the batch that was cut short had already begun its optimizer step (an earlier checkpoint is exact)"
         elif loop._window.is_open and self._start.gradient_versions != module_state._gradient_versions(model):
             return "its gradients hold a part of the batch that was cut short (an earlier checkpoint is exact)"
         return None
 
+    def is_better_passed_over(self, checkpoint: dict[str, Any]) -> bool:
+        """Returns whether an exception has left the checkpoint at a point from which no run goes on exactly."""
+        record = _read_record(_fit_loop_state(checkpoint)) if self._trainer.state.fn == "fit" else None
+        if record is None:
+            return False
+        runs = [position.run for position in record.ranks.values()]
+        return any(run and run.hook is None and (run.inexact or len(runs) < record.world_size) for run in runs)
+
     def before_loaders(self, position: _SavedPosition) -> None:
         inexact = self._loop._position.inexact
         saved = position.own.run
-        _drop_later_csv_rows(self._trainer, None if saved is None else saved.csv_rows)
         if saved is None:
             inexact.append(
                 "the checkpoint was saved without `ExactResume`, so random numbers, logged metrics and the place in a"
                 " plain dataloader start anew (checkpoints from here on resume exactly)"
             )
             return
+        for writer, rows in zip(_csv_writers(self._trainer), saved.csv_rows or []):
+            _cut_rows(writer, lambda index, row, rows=rows: index >= rows)  # type: ignore[misc]
         if self.sample_seed is not None and saved.sample_seed is not None:
             self.sample_seed = saved.sample_seed
         elif self.sample_seed != saved.sample_seed:

@@ -52,7 +52,6 @@ class ExactResume(Callback):
     """
 
     seed_samples = False  # for a subclass whose constructor does not call this one
-    _keeps_csv_rows = True
 
     def __init__(self, seed_samples: bool = False) -> None:
         self.seed_samples = _flag("seed_samples", seed_samples)

@@ -11,7 +11,7 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Callable
 
 import torch.distributed as dist
@@ -26,6 +26,12 @@ def _from_all_ranks(value: Any, group: Any = None) -> list[Any]:
     gathered: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(gathered, value, group)
     return gathered
+
+
+@lru_cache(maxsize=1)
+def _host_group(world: Any) -> Any:
+    """Returns a group of all ranks whose messages stay in host memory. NCCL would stage each on the receiver's GPU."""
+    return world if "gloo" in dist.get_backend(world) else dist.new_group(backend="gloo")
 
 
 @cache

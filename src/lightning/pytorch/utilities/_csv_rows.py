@@ -8,9 +8,12 @@
 """Keeps the rows that a ``CSVLogger`` wrote up to a checkpoint, when the resumed run logs to the same folder."""
 
 import csv
+import locale
 import os
 import warnings
-from typing import TYPE_CHECKING, Any, Optional
+from typing import TYPE_CHECKING, Callable
+
+from fsspec.implementations.local import LocalFileSystem
 
 from lightning.fabric.loggers.csv_logs import CSVLogger, _ExperimentWriter
 
@@ -18,56 +21,52 @@ if TYPE_CHECKING:
     import lightning.pytorch as pl
 
 
-def _csv_loggers(trainer: "pl.Trainer") -> list[CSVLogger]:
-    return [logger for logger in trainer.loggers if isinstance(logger, CSVLogger) and trainer.is_global_zero]
+def _csv_writers(trainer: "pl.Trainer") -> list[_ExperimentWriter]:
+    writers = (logger.experiment for logger in trainer.loggers if isinstance(logger, CSVLogger))
+    return [writer for writer in writers if isinstance(writer, _ExperimentWriter)]  # which only rank 0 has
 
 
-def _read_rows(logger: CSVLogger) -> list[dict[str, Any]]:
-    path = os.path.join(logger.log_dir, _ExperimentWriter.NAME_METRICS_FILE)
-    if not logger._fs.isfile(path):
-        return []
-    with logger._fs.open(path, "r", newline="") as file:
-        return list(csv.DictReader(file))
+def _reopen_csv_files(trainer: "pl.Trainer") -> list[_ExperimentWriter]:
+    """Has each logger go on with the file that it set aside as it started, and returns the writers that had one."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Experiment logs directory")
+        writers = [writer for writer in _csv_writers(trainer) if writer._fs.isfile(writer._earlier_file_path)]
+    for writer in writers:
+        writer._fs.mv(writer._earlier_file_path, writer.metrics_file_path)
+        _cut_rows(writer, lambda index, row: False)
+    return writers
 
 
-def _write_rows(logger: CSVLogger, rows: list[dict[str, Any]]) -> None:
-    writer = logger.experiment
-    if logger._fs.isfile(writer.metrics_file_path):
-        logger._fs.rm_file(writer.metrics_file_path)
-    writer.metrics = rows
-    _ExperimentWriter.save(writer)
+def _drop_repeated_rows(trainer: "pl.Trainer", writers: list[_ExperimentWriter]) -> None:
+    """Drops the rows of the steps after the checkpoint, which the resumed run is going to log again."""
+    loop = trainer.fit_loop.epoch_loop
+    is_automatic = trainer.lightning_module.automatic_optimization
+    steps = loop.global_step if is_automatic else loop.batch_progress.total.processed
+    for writer in writers:
+        # a row without an epoch counts something else in its `step`, such as validation batches
+        _cut_rows(writer, lambda index, row: bool(row.get("epoch")) and float(row["step"]) >= steps)
 
 
-def _open_csv_logs(trainer: "pl.Trainer") -> None:
-    """Starts the loggers, which delete their files as they start, and writes the rows back."""
-    if not any(getattr(callback, "_keeps_csv_rows", False) for callback in trainer.callbacks):
+def _cut_rows(writer: _ExperimentWriter, is_past_the_end: Callable[[int, dict[str, str]], bool]) -> None:
+    """Ends the file before the first row that is past the end, or that a kill has cut short."""
+    fs = writer._fs
+    path = fs._strip_protocol(writer.metrics_file_path)
+    if not fs.isfile(path):
         return
-    for logger in _csv_loggers(trainer):
-        if logger._experiment is None and (rows := _read_rows(logger)):
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Experiment logs directory")
-                _write_rows(logger, rows)
-
-
-def _count_csv_rows(trainer: "pl.Trainer") -> list[int]:
-    """Writes the rows that each logger still holds, and returns how many each file then has."""
-    for logger in _csv_loggers(trainer):
-        _ExperimentWriter.save(logger.experiment)
-    return [len(_read_rows(logger)) for logger in _csv_loggers(trainer)]
-
-
-def _drop_later_csv_rows(trainer: "pl.Trainer", counts: Optional[list[int]]) -> None:
-    """Drops the rows that the resumed run is going to log again.
-
-    Without ``counts``, those are told by their step.
-
-    """
-    loggers = _csv_loggers(trainer)
-    step = trainer.fit_loop.epoch_loop._batches_that_stepped
-    for index, logger in enumerate(loggers):
-        _ExperimentWriter.save(logger.experiment)
-        rows = _read_rows(logger)
-        if counts is not None and len(counts) == len(loggers):
-            _write_rows(logger, rows[: counts[index]])
-        else:
-            _write_rows(logger, [row for row in rows if float(row["step"] or step) < step])
+    lines = [line for line in fs.cat_file(path).splitlines(keepends=True) if line.endswith(b"\n")]
+    encoding = locale.getpreferredencoding(False)
+    reader = csv.DictReader(line.decode(encoding) for line in lines)
+    writer.metrics_keys = list(reader.fieldnames or [])
+    writer._saved_rows = 0
+    end = reader.line_num
+    for row in reader:
+        if is_past_the_end(writer._saved_rows, row):
+            break
+        writer._saved_rows += 1
+        end = reader.line_num
+    if not lines:
+        fs.rm_file(path)
+    elif isinstance(fs, LocalFileSystem):
+        os.truncate(path, sum(map(len, lines[:end])))
+    else:
+        fs.pipe_file(path, b"".join(lines[:end]))

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from lightning.fabric.utilities.distributed import _distributed_is_initialized
 from lightning.pytorch.loops.accumulation import _WindowState
+from lightning.pytorch.utilities._collectives import _host_group
 from lightning.pytorch.utilities._plain_data import _fingerprint
 from lightning.pytorch.utilities._records import _NOT_SAVED, _damaged, _load_record, _require_counts
 from lightning.pytorch.utilities._snapshot.samplers import _SamplerState
@@ -246,7 +247,7 @@ def _gather_ranks(trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
     # unpickling another rank's CUDA tensor would open a context on that rank's GPU
     own = apply_to_collection(record["ranks"], Tensor, lambda tensor: tensor.cpu())
     gathered: Any = [None] * trainer.world_size if trainer.is_global_zero else None
-    torch.distributed.gather_object(own, gathered, dst=0)
+    torch.distributed.gather_object(own, gathered, dst=0, group=_host_group(torch.distributed.group.WORLD))
     record["ranks"] = {rank: position for part in gathered or [own] for rank, position in part.items()}
 
 

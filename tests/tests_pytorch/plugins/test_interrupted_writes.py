@@ -1,0 +1,130 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+import errno
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import tracemalloc
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+from fsspec.implementations.memory import MemoryFileSystem
+
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and limits the size of files")
+save = TorchCheckpointIO().save_checkpoint
+
+
+@contextmanager
+def disk_with_room_for(size):
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+class Calls:
+    """Calls a function while it is being saved."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def __reduce__(self):
+        self.function()
+        return int, ()
+
+
+def test_save_without_permission_raises():
+    with mock.patch.object(MemoryFileSystem, "_open", side_effect=PermissionError), pytest.raises(PermissionError):
+        save({}, "memory://refused/last.ckpt")
+
+
+def test_folder_without_permission_raises():
+    def refused():
+        if os.geteuid() == 0:
+            os.setuid(65534)
+        with pytest.raises(PermissionError, match=folder):
+            save({}, f"{folder}/last.ckpt")
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o555)  # noqa: S103
+        child = multiprocessing.get_context("fork").Process(target=refused)
+        child.start()
+        child.join()
+    assert child.exitcode == 0
+
+
+def test_killed_save_keeps_the_old_file_and_is_cleared_away(tmp_path):
+    save({"step": 1}, tmp_path / "last.ckpt")
+    fatal = {"step": Calls(lambda: os.kill(os.getpid(), signal.SIGKILL))}
+    child = multiprocessing.get_context("fork").Process(target=save, args=(fatal, tmp_path / "last.ckpt"))
+    child.start()
+    child.join()
+    assert len(os.listdir(tmp_path)) == 2, "the write was not staged beside its target"
+    assert torch.load(tmp_path / "last.ckpt", weights_only=True) == {"step": 1}
+    save({}, tmp_path / "other.ckpt")
+    assert sorted(os.listdir(tmp_path)) == ["last.ckpt", "other.ckpt"]
+
+
+def test_save_leaves_one_that_is_under_way_alone(tmp_path):
+    save({"inner": Calls(lambda: save({}, tmp_path / "inner.ckpt"))}, tmp_path / "outer.ckpt")
+    assert sorted(os.listdir(tmp_path)) == ["inner.ckpt", "outer.ckpt"]
+
+
+def test_full_disk_is_named_and_keeps_the_old_file(tmp_path):
+    save({"step": 1}, tmp_path / "last.ckpt")
+    with disk_with_room_for(20_000), pytest.raises(OSError, match="File too large"):
+        save({"weights": torch.zeros(100_000)}, tmp_path / "last.ckpt")
+    assert os.listdir(tmp_path) == ["last.ckpt"]
+    assert torch.load(tmp_path / "last.ckpt", weights_only=True) == {"step": 1}
+
+
+def test_save_holds_no_second_copy(tmp_path):
+    weights = torch.zeros(2**22)
+    tracemalloc.start()
+    save({"weights": weights}, tmp_path / "last.ckpt")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < weights.nbytes / 2
+
+
+def test_save_on_a_mount_that_cannot_rename(tmp_path):
+    with mock.patch("os.replace", side_effect=OSError(errno.ENOSYS, "not implemented")):
+        save({"step": 1}, tmp_path / "last.ckpt")
+    assert os.listdir(tmp_path) == ["last.ckpt"]
+
+
+def test_link_that_cannot_be_replaced_stays(tmp_path):
+    old, new, link = (str(tmp_path / name) for name in ("old.ckpt", "new.ckpt", "last.ckpt"))
+    save({"step": 1}, old)
+    save({"step": 2}, new)
+    ModelCheckpoint._link_checkpoint(mock.Mock(), old, link)
+    with mock.patch("os.symlink", side_effect=OSError), disk_with_room_for(9), pytest.raises(OSError, match="large"):
+        ModelCheckpoint._link_checkpoint(mock.Mock(), new, link)
+    assert torch.load(link, weights_only=True) == {"step": 1}
+
+
+def test_new_column_on_a_full_disk_keeps_the_rows(tmp_path):
+    logger = CSVLogger(tmp_path, name="", version=0)
+    logger.log_metrics({"loss": 1.0}, 0)
+    logger.save()
+    logger.log_metrics({"accuracy": 0.5}, 1)
+    with disk_with_room_for(9), pytest.raises(OSError, match="File too large"):
+        logger.save()
+    assert (tmp_path / "version_0" / "metrics.csv").read_text() == "loss,step\n1.0,0\n"
