@@ -111,3 +111,15 @@ def test_checkpoint_that_waits_for_its_value_is_saved(tmp_path, interval, on_epo
     )
     fit(tmp_path, Improving(), callbacks=saver, max_epochs=2, limit_train_batches=10, val_check_interval=interval)
     assert saver.best_k_models == {str(tmp_path / f"step={step}.ckpt"): -step for step in (4, 8, 12, 16, 20)}
+
+
+def test_early_stopping_reads_a_value_that_is_written_over_a_logged_one(tmp_path):
+    class Writing(Improving):
+        def validation_step(self, batch, batch_idx):
+            if self.current_epoch == 0:
+                self.log("val", 1.0)
+
+        def on_train_epoch_end(self):
+            self.trainer.callback_metrics["val"] = torch.tensor(1.0)
+
+    assert fit(tmp_path, Writing(), callbacks=EarlyStopping("val", patience=2)).current_epoch == 3

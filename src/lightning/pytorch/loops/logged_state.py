@@ -89,4 +89,6 @@ def _load_logged_state(trainer: "pl.Trainer", state: _LoggedState) -> None:
     for name, values in state.latest.items():
         getattr(trainer._logger_connector, name).update(on_device(values))
     loop.val_loop._seen_batches_per_dataloader.update(state.validation_steps)
-    trainer._logger_connector._readers = deepcopy(state.readers)
+    connector = trainer._logger_connector
+    connector._left_over = dict(connector._callback_metrics)
+    connector._readers = {name: list(state.readers[name]) for name in state.readers.keys() & connector._left_over}

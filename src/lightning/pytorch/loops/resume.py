@@ -160,6 +160,7 @@ class _Resume:
         if self._exact is not None and not self.mid_epoch:
             self._exact.check(was_cut_short=False)
             self._exact.resume_between_epochs()
+            self._loop.trainer._signal_connector.agree_on_stop()
             if self._loop.trainer.should_stop and self._loop._can_stop_early:
                 raise StopIteration
 

@@ -13,7 +13,8 @@ The ranks communicate before the first batch and after each dataloader's last, a
 
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NoReturn, Optional, Union
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Callable, NoReturn, Optional, Union
 
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
@@ -21,13 +22,13 @@ from torch.utils.data import DistributedSampler
 
 import lightning.pytorch as pl
 from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch.loops.logged_on_ranks import _agree_on_results, _is_synced
 from lightning.pytorch.loops.logged_state import _metrics
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities._collectives import _before_each_collective, _from_all_ranks
 from lightning.pytorch.utilities._ddp_internals import _broadcast_buffers
+from lightning.pytorch.utilities._metric_internals import _mark_as_updated, _syncing_uneven_states, _was_updated
 from lightning.pytorch.utilities._plain_data import _fingerprint
 from lightning.pytorch.utilities._unpadded_sampler import _sampler_of, _UnpaddedSampler
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
@@ -46,7 +47,21 @@ def _parse_unpadded(value: Any) -> bool:
 
 
 def _is_unpadded(trainer: "pl.Trainer") -> bool:
-    return trainer._is_unpadded is True and trainer.world_size > 1 and not trainer.tuning
+    return trainer._is_unpadded is True and trainer.world_size > 1 and not trainer._tuning
+
+
+def _with_uneven_metrics(run_stage: Callable) -> Callable:
+    """Lets metrics sync that ranks have updated unevenly, for a whole run, since any hook may compute one."""
+
+    @wraps(run_stage)
+    def run(trainer: "pl.Trainer") -> Any:
+        may_be_uneven = trainer._is_unpadded or trainer._micro_batches is not None
+        if not may_be_uneven or trainer.world_size == 1:
+            return run_stage(trainer)
+        with _syncing_uneven_states():
+            return run_stage(trainer)
+
+    return run
 
 
 def _unsupported(reason: str, remedy: str) -> MisconfigurationException:
@@ -141,8 +156,8 @@ class _UnpaddedRun:
         while self._finished < dataloader_idx:
             self._loop._results.dataloader_idx = self._finished if self._count > 1 else None
             self._check_first_batches()
-            for result in _agree_on_results(self._trainer, self._loop._results, _is_shared):
-                _compute_synced(result)
+            self._mark_updated_metrics()
+            self._loop._results.sync_epoch_values(self._trainer, _is_shared)
             self._loop._store_dataloader_outputs()
             self._finished += 1
 
@@ -158,6 +173,13 @@ class _UnpaddedRun:
             "Log for the epoch, move the call to the hook that ends the epoch",
         )
 
+    def _mark_updated_metrics(self) -> None:
+        """Has a rank without batches compute each metric anew, as the others will."""
+        metrics = _metrics(self._trainer)
+        for metric, *was_updated in zip(metrics, *_from_all_ranks(list(map(_was_updated, metrics)))):
+            if any(was_updated):
+                _mark_as_updated(metric)
+
     def _check_first_batches(self) -> None:
         fingerprints = [found for found in _from_all_ranks(self._first_batch) if found is not None]
         self._first_batch = None
@@ -170,13 +192,4 @@ class _UnpaddedRun:
 
 def _is_shared(result: _ResultMetric) -> bool:
     """What batches have logged is synced even without ``sync_dist=True``."""
-    return _is_synced(result) or "_step" in result.meta.fx or "_batch_" in result.meta.fx
-
-
-def _compute_synced(result: _ResultMetric) -> None:
-    """Fills the result's cache, and leaves its options as the next call of ``self.log`` will give them."""
-    sync = result.meta.sync
-    asked = sync.should
-    sync.should = True
-    result.compute()
-    sync.should = asked
+    return result.is_synced or "_step" in result.meta.fx or "_batch_" in result.meta.fx

@@ -154,7 +154,10 @@ def _lr_find(
     max_lr = _number("max_lr", max_lr)
     if early_stop_threshold is not None:
         early_stop_threshold = _number("early_stop_threshold", early_stop_threshold)
+    mode = str(mode).lower()
     finder = _LRFinder(mode, min_lr, max_lr, _whole_number("num_training", num_training))
+    if min_lr > max_lr:
+        raise ValueError(f"`min_lr` must not be above `max_lr`, got {min_lr} and {max_lr}. Swap them.")
     if mode == "exponential" and min(min_lr, max_lr) <= 0:
         raise ValueError(f"`min_lr` and `max_lr` must be positive in exponential mode, got {min_lr} and {max_lr}.")
     name = _determine_lr_attr_name(model, attr_name) if _flag("update_attr", update_attr) else None

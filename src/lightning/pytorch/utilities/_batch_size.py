@@ -13,14 +13,20 @@ from typing import TYPE_CHECKING, Any, Optional
 
 from torch.utils.data import BatchSampler, DataLoader
 
-from lightning.fabric.utilities.data import _replace_value_in_saved_args
+from lightning.fabric.utilities.data import _replace_value_in_saved_args, sized_len
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities._loader_internals import _is_torchdata
 from lightning.pytorch.utilities._pytree import _tree_flatten
+from lightning.pytorch.utilities._snapshot.generators import _RNGState
 from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.utilities.parsing import _lightning_get_all_attr_holders, lightning_getattr, lightning_setattr
+from lightning.pytorch.utilities.parsing import (
+    _lightning_get_all_attr_holders,
+    lightning_getattr,
+    lightning_hasattr,
+    lightning_setattr,
+)
 from lightning.pytorch.utilities.rebatched_loader import RebatchedLoader
 
 if TYPE_CHECKING:
@@ -89,12 +95,101 @@ def _change_saved_argument(owner: Any, size: int) -> None:
         object.__setattr__(owner, "__pl_saved_kwargs", kwargs)
 
 
+def _names_a_batch_size(name: str) -> bool:
+    return "batch_size" in name.lower() or name.lower() in ("bs", "bsz")
+
+
+class _SizedHook:
+    """Calls dataloader hooks, and resizes their loaders if the hook ignores the attribute.
+
+    That is so for a hook that keeps its loader, or that reads a size which ``setup`` has derived.
+
+    Args:
+        source: The hook whose batch size is being set. A validation hook is only resized along with it.
+        name: The attribute.
+        first_size: Its value before it was changed.
+
+    """
+
+    def __init__(self, source: Any, name: str, first_size: Any) -> None:
+        self.key = (type(source.instance), source.name, name)
+        self._name = name
+        self._first_size = first_size
+        self._is_ignored: Optional[bool] = None
+        self._stale_sizes: set[int] = set()
+
+    def call(self, source: Any) -> Any:
+        loaders = source.dataloader()
+        trainer = source.instance.trainer if type(source.instance) is self.key[0] else None
+        if trainer is None or not lightning_hasattr(trainer.lightning_module, self._name):
+            return loaders
+        size = lightning_getattr(trainer.lightning_module, self._name)
+        sizes = set(filter(None, map(_declared_size, _flatten(loaders))))
+        if source.name == self.key[1] and sizes and size not in sizes:
+            if self._is_ignored is None:
+                self._is_ignored = self._is_meant_for(sizes) and self._ignores_attribute(source, loaders)
+            self._stale_sizes |= sizes if self._is_ignored else set()
+        is_split_among_ranks = self._first_size in [stale * trainer.world_size for stale in self._stale_sizes]
+        for loader in _flatten(loaders):
+            if _declared_size(loader) in self._stale_sizes:
+                if not _is_resizable(loader):
+                    raise _ignored_size(self._name, f"a `{type(loader).__name__}` cannot be resized")
+                _resize(loader, max(size // trainer.world_size, 1) if is_split_among_ranks else size)
+        return loaders
+
+    def _is_meant_for(self, sizes: set[int]) -> bool:
+        """Returns ``False`` for an attribute that sizes something else, such as images, or the step's own draws."""
+        is_for_evaluation = self.key[1] == "train_dataloader" and self._name.startswith(("val", "eval", "test"))
+        return not is_for_evaluation and (
+            self._first_size in sizes or (_names_a_batch_size(self._name) and sizes != {1})
+        )
+
+    def _ignores_attribute(self, source: Any, loaders: Any) -> bool:
+        """Calls the hook with other values, and returns whether its loaders stay the same."""
+
+        def shape(loaders: Any) -> list[Any]:
+            return [(_declared_size(loader), sized_len(loader)) for loader in _flatten(loaders)]
+
+        model = source.instance.trainer.lightning_module
+        size = lightning_getattr(model, self._name)
+        expected = shape(loaders)
+        rng_state = _RNGState()
+        try:
+            for other in (1, max(self._first_size or 0, 2 * size)):
+                lightning_setattr(model, self._name, other)
+                if shape(source.dataloader()) != expected:
+                    return False
+        except Exception:  # which only that value can have caused
+            return False
+        finally:
+            lightning_setattr(model, self._name, size)
+            rng_state.restore()
+        return True
+
+
+def _ignored_size(name: str, reason: str) -> MisconfigurationException:
+    return MisconfigurationException(
+        f"The dataloader hook ignores `{name}`, and {reason}. Build the loader from that attribute each time that the"
+        " hook is called, or name the right one in `batch_arg_name`."
+    )
+
+
+def _hooks_to_size(trainer: "pl.Trainer") -> list[Any]:
+    """Returns the run's dataloader hooks, the one whose batch size counts first."""
+    if trainer.state.fn == TrainerFn.FITTING:
+        sources = [trainer.fit_loop._data_source, trainer.fit_loop.epoch_loop.val_loop._data_source]
+    else:
+        sources = [getattr(trainer, f"{TrainerFn(trainer.state.fn).value}_loop")._data_source]
+    return sources if sources[0].is_module() else []
+
+
 class _BatchSizeSetting:
     """Reads and sets the batch size wherever the run has it."""
 
     def __init__(self, trainer: "pl.Trainer", name: str, train: bool = True, val: bool = True) -> None:
         self._model = trainer.lightning_module
         self._name = name
+        self._hooks = _hooks_to_size(trainer)
         self._holders = _lightning_get_all_attr_holders(self._model, name)
         self._loaders = _given_loaders(trainer, train, val)
         for loader in self._loaders:
@@ -117,6 +212,11 @@ class _BatchSizeSetting:
         return [*held, *map(_declared_size, self._loaders)]
 
     def set(self, size: int) -> None:
+        if self._hooks and self._holders:
+            sized = _SizedHook(self._hooks[0], self._name, lightning_getattr(self._model, self._name))
+            if getattr(self._hooks[0]._sized_hook, "key", None) != sized.key:
+                for source in self._hooks:
+                    source._sized_hook = sized
         if self._holders or not self._loaders:
             lightning_setattr(self._model, self._name, size)
         for loader in self._loaders:

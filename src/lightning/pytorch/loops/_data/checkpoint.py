@@ -109,6 +109,7 @@ def _needs_saved_place(loop: "_FitLoop", part: _Position) -> bool:
         batches.current.ready > batches.current.processed
         or loop.trainer.interrupted
         or _ranks_stopped_together(loop.trainer)
+        or (loop.trainer.should_stop and loop.trainer.world_size > 1)  # a rank may have fetched one more
     )
     is_under_way = batches.current.ready > 0 and (is_in_batch or not batches.is_last_batch)
     if isinstance(part, _StatefulPosition):

@@ -110,7 +110,7 @@ class _EpochPosition:
         loader = loop._combined_loader
         assert loader is not None
         self.parts = [self._position_in(part) for part in loader.flattened]
-        loader._proxies = self.parts
+        loader._wrap = self._track
         self.full_length = None
         if self.records_order:
             self.samplers.track([part.sampler for part in self.indexed])
@@ -132,6 +132,17 @@ class _EpochPosition:
             self.loop._data_fetcher.reset()  # it has found the loaders empty
         self.is_deferring = False
         self.states.is_paused = False
+
+    def _track(self, loaders: list[Any]) -> list[_Position]:
+        """Returns the position in each loader, which is a new one if a hook has put another loader in its place."""
+        pairs = zip(self.parts, loaders)
+        self.parts = [part if part.loader is loader else self._position_in(loader) for part, loader in pairs]
+        return self.parts
+
+    def forget_loaders(self) -> None:
+        self.parts = []
+        self.states = _StateLog(self.loop)
+        self.samplers = _SamplerStates()
 
     def _position_in(self, loader: Any) -> _Position:
         if isinstance(loader, DataLoader) and not has_iterable_dataset(loader) and "batch_sampler" in vars(loader):

@@ -63,7 +63,7 @@ def _warn_if_data_ended_in_step(loop: "_TrainingEpochLoop", fetcher: "_DataFetch
     """Names what an epoch goes without, if ``training_step(dataloader_iter)`` has ended it with ``StopIteration``."""
     trainer = loop.trainer
     progress = loop.batch_progress.current
-    if not fetcher.done or progress.started == progress.processed:
+    if not fetcher.done or progress.started <= progress.processed:
         return
     left_out = {
         "last optimizer step": progress.processed % trainer.accumulate_grad_batches > 0,

@@ -224,7 +224,7 @@ class _CountedPosition(_Position):
             self._skipped = place.batches
             self._fetched = place.batches - 1
             skipped = islice(iterator, self._fetched)
-            is_hidden = not self._epoch.loop.trainer.is_global_zero
+            is_hidden = not getattr(self._epoch.loop.trainer.progress_bar_callback, "is_enabled", False)
             deque(Tqdm(skipped, "Reading up to the checkpoint", self._fetched, leave=False, disable=is_hidden), 0)
             if place.last_random is not None:  # steps drew numbers in between, and random augmentation follows those
                 _RNGState().load_state_dict(place.last_random)

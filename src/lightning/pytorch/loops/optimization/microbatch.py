@@ -42,8 +42,8 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._batch import _leading_size
 from lightning.pytorch.utilities._collator import _NEVER, _Collator
 from lightning.pytorch.utilities._ddp_internals import _broadcast_buffers, _bypass_ddp
+from lightning.pytorch.utilities._free_names import _overrides
 from lightning.pytorch.utilities._records import _dump_record, _load_record
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -132,7 +132,7 @@ class _MicroBatches:
 
     def wrap_collate_fn(self, loader: Any) -> None:
         """Lets the samples of a loader's batches be collated again, until `teardown`."""
-        if is_overridden("split_batch", self._trainer.lightning_module):
+        if _overrides(self._trainer.lightning_module, "split_batch"):
             return
         if (collator := _Collator.install(loader, self._fixed or _NEVER)) is not None:
             self._collators[:] = [pair for pair in self._collators if pair[0]() not in (None, loader)]

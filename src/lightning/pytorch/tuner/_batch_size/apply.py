@@ -97,4 +97,5 @@ def _expose_loaders(trainer: "pl.Trainer") -> None:
     """Leaves ``trainer.train_dataloader`` and ``trainer.val_dataloaders`` for a ``Tuner``'s caller to look at."""
     if trainer.state.fn == TrainerFn.FITTING:
         trainer.fit_loop._reloader.build_without_workers()
-        trainer.fit_loop.epoch_loop.val_loop.setup_data()
+        if trainer.enable_validation:
+            trainer.fit_loop.epoch_loop.val_loop.setup_data()

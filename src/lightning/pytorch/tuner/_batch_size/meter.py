@@ -7,6 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Runs with a trial, sees that it reaches the steady state of training, and measures its peak there."""
 
+import warnings
 from contextlib import ExitStack
 from typing import Any, Optional
 
@@ -135,6 +136,8 @@ class _MemoryMeter(Callback):
             for group in trainer.optimizers[0].param_groups if type(trainer.optimizers[0]) in _SKIPPABLE else ():
                 self._mode.callback(group.__setitem__, "params", group["params"])
                 group["params"] = []
+            self._mode.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", ".*empty generator, no gradient clipping")
 
     @override
     def on_train_batch_end(self, trainer: "pl.Trainer", *_: Any) -> None:

@@ -22,7 +22,12 @@ from lightning.pytorch.tuner._trial.hyperparameters import _record_tuned
 from lightning.pytorch.tuner._trial.ranks import _Ranks
 from lightning.pytorch.tuner._trial.session import _check_may_search, _TrialSession
 from lightning.pytorch.tuner.report import PASSED, TOO_FEW_SAMPLES, BatchSizeReport, BatchSizeTrial
-from lightning.pytorch.utilities._batch_size import _BatchSizeSetting, _declared_size
+from lightning.pytorch.utilities._batch_size import (
+    _BatchSizeSetting,
+    _declared_size,
+    _ignored_size,
+    _names_a_batch_size,
+)
 from lightning.pytorch.utilities._memory.heap import _limit_heap_growth
 from lightning.pytorch.utilities._memory.onednn import _turn_onednn_off
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -171,6 +176,11 @@ def _warn_about_data(report: BatchSizeReport, results: list[_Result], options: _
     ran = {trial.batch_size: result for trial, result in zip(report.trials, results) if any(result.loader_sizes)}
     real_sizes = {result.loader_sizes for result in ran.values()}
     if len(real_sizes) == 1 and not set(ran) <= set(sizes := next(iter(real_sizes))):
+        is_unchanged = len({shapes for result in ran.values() for shapes in result.shapes}) == 1
+        if len(ran) > 1 and is_unchanged and sizes != (1,) and _names_a_batch_size(options.batch_arg_name):
+            raise _ignored_size(
+                options.batch_arg_name, f"its batches had {max(filter(None, sizes))} samples in every trial"
+            )
         rank_zero_warn(
             f"The dataloader seems to ignore `{options.batch_arg_name}`: its batch size was {next(filter(None, sizes))}"
             " in every trial, so the result says nothing about memory. Build it from that attribute each time that its"

@@ -30,7 +30,7 @@ from lightning.pytorch.tuner._trial.ranks import _Failure, _Ranks
 from lightning.pytorch.tuner._trial.session import _Trial, _TrialSession
 from lightning.pytorch.tuner.report import OUT_OF_MEMORY, PASSED, TOO_FEW_SAMPLES
 from lightning.pytorch.utilities._batch import _leading_size
-from lightning.pytorch.utilities._batch_size import _BatchSizeSetting, _declared_size
+from lightning.pytorch.utilities._batch_size import _BatchSizeSetting, _declared_size, _names_a_batch_size
 from lightning.pytorch.utilities._memory import gauge
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _may_be_out_of_memory
 from lightning.pytorch.utilities._memory.onednn import _onednn_is_stuck
@@ -181,8 +181,9 @@ class _SizeTrials:
             # each of several loaders may have a step of its own
             repeats = _RepeatFilter(meter, sure_steps) if may_skip and len(validation.flattened) == 1 else None
             validation.serve(_BatchRequest(evaluation_batches, should_skip=repeats))
-        result.samples = loader.samples
         result.loader_sizes = tuple(map(_declared_size, loader.flattened))
+        if size in result.loader_sizes or _names_a_batch_size(options.batch_arg_name):  # else it counts no samples
+            result.samples = loader.samples
         keeps_short = any(getattr(part, "drop_last", True) is False for part in loader.flattened)
         has_batch_norm = is_training and bool(_training_batch_norms(trainer.lightning_module.modules()))
         result.keeps_last_batch = keeps_short and has_batch_norm

@@ -9,6 +9,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
@@ -61,11 +62,15 @@ class _BatchRequest:
 
 def _samples(loader: Any) -> Optional[int]:
     """Returns how many samples this process gets in an epoch, where that is known."""
-    dataset = sized_len(getattr(loader, "dataset", None))
-    if has_iterable_dataset(loader) or getattr(loader, "batch_sampler", None) is None:
-        return dataset if _declared_size(loader) else None
-    sampler = sized_len(getattr(loader.batch_sampler, "sampler", None))
-    return min((length for length in (dataset, sampler) if length is not None), default=None)
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    if not _declared_size(loader):
+        return None
+    if has_iterable_dataset(loader) or batch_sampler is None:
+        return sized_len(getattr(loader, "dataset", None))
+    batch_sampler = getattr(batch_sampler, "_batch_sampler", batch_sampler)  # prediction wraps it
+    if hasattr(batch_sampler, "sampler"):
+        return sized_len(batch_sampler.sampler)
+    return sum(map(len, batch_sampler)) if sized_len(batch_sampler) == 1 else None
 
 
 class _CyclingLoader(Iterable):
@@ -136,6 +141,14 @@ class _CyclingLoader(Iterable):
             yield longest
 
 
+def _forget_loaders(owner: Any, before: dict[str, Any], loaders: list[Any]) -> None:
+    """Takes back the loaders that a hook has kept on its owner, since they have a trial's batch size."""
+    for name, value in list(vars(owner).items()):
+        if any(value is loader for loader in loaders):
+            del vars(owner)[name]
+            vars(owner).update({name: before[name]} if name in before else {})
+
+
 class _TrialLoader(CombinedLoader):
     """Calls a dataloader hook once, and serves a `_BatchRequest` from the result.
 
@@ -144,6 +157,7 @@ class _TrialLoader(CombinedLoader):
     """
 
     def __init__(self, trainer: "pl.Trainer", source: _DataLoaderSource, stage: RunningStage) -> None:
+        attributes = dict(vars(source.instance)) if source.is_module() else None
         loaders = _request_dataloader(source)
         if isinstance(loaders, CombinedLoader):
             super().__init__(tree_unflatten(loaders.flattened, loaders._spec), loaders._mode)
@@ -156,6 +170,8 @@ class _TrialLoader(CombinedLoader):
         self._request = _BatchRequest(0)
         self._cycling_loaders: list[_CyclingLoader] = []
         _keep_data(self._state, *self.flattened, are_iterated=True)
+        if attributes is not None:
+            self._state.on_restore(partial(_forget_loaders, source.instance, attributes, [loaders, *self.flattened]))
 
     def prepare(self) -> None:
         """Adds the samplers that the run would add."""
@@ -180,7 +196,7 @@ class _TrialLoader(CombinedLoader):
         self._request = request
         self.limits = [request.batches] * len(self.flattened)
         if request.make_batch is not None:
-            self._proxies = [range(request.batches) for _ in self.flattened]
+            self._wrap = lambda loaders: [range(request.batches) for _ in loaders]
             return
         for part in self.flattened:
             per_pass = None
@@ -190,7 +206,7 @@ class _TrialLoader(CombinedLoader):
             self._cycling_loaders.append(
                 _CyclingLoader(part, request, trainer.current_epoch, per_pass, len(self.flattened) == 1)
             )
-        self._proxies = list(self._cycling_loaders)
+        self._wrap = lambda _: list(self._cycling_loaders)
 
     def __next__(self) -> _ITERATOR_RETURN:
         request = self._request
@@ -212,6 +228,6 @@ class _TrialLoader(CombinedLoader):
                 cycling.close()
         finally:
             self._iterator = None
-            self._proxies = None
+            self._wrap = None
             self._cycling_loaders = []
             self._state.restore()

@@ -56,7 +56,7 @@ def _check_may_search(trainer: "pl.Trainer") -> None:
         "Start it from `on_fit_start`, `on_train_start`, `on_train_epoch_start/end`, `on_train_batch_start/end`, or an"
         " `on_validation_*`, `on_test_*` or `on_predict_*` hook"
     )
-    if trainer.tuning:
+    if trainer._tuning:
         raise MisconfigurationException(
             f"A search cannot start inside a trial of another. {hooks} of a callback. In a hook of the model, which"
             " trials call too, skip it while `trainer.tuning` is True."

@@ -35,6 +35,7 @@ from lightning.pytorch.loops.optimization._micro.weight_guard import _list_names
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._collator import _Collator
 from lightning.pytorch.utilities._collectives import _before_each_collective
+from lightning.pytorch.utilities._free_names import _overrides
 from lightning.pytorch.utilities._memory import gauge
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory, _may_be_out_of_memory
 from lightning.pytorch.utilities._memory.heap import _limit_heap_growth
@@ -44,7 +45,6 @@ from lightning.pytorch.utilities._snapshot.model import _training_batch_norms
 from lightning.pytorch.utilities._snapshot.undo import _Undo
 from lightning.pytorch.utilities._snapshot.undo_state import _State
 from lightning.pytorch.utilities._torch_internals import _next_hook_id, _uses_cuda_graphs
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.warnings import MicroBatchWarning
 
 if TYPE_CHECKING:
@@ -163,7 +163,7 @@ class _Stage:
         model = self.trainer.lightning_module
         self._undo = None
         self._hooks = _Hooks()
-        self.has_weights = is_overridden("micro_batch_weight", model) and not self.trainer.predicting
+        self.has_weights = _overrides(model, "micro_batch_weight") and not self.trainer.predicting
         self.has_transfer_hook = _has_data_hook(self.trainer, "on_after_batch_transfer")
         self.has_zero_grad_hook = _has_hook(self.trainer, "on_before_zero_grad", "optimizer_zero_grad")
         self.has_backward_hook = _has_hook(self.trainer, "on_before_backward", "backward", "on_after_backward")

@@ -13,8 +13,8 @@ from typing import Any, Optional, cast
 from torch.nn import SyncBatchNorm
 
 import lightning.pytorch as pl
+from lightning.pytorch.utilities._free_names import _overrides
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
@@ -73,7 +73,7 @@ def _check_supported(trainer: "pl.Trainer", is_auto: bool) -> None:
 
 
 def _warn_of_unused_weights(trainer: "pl.Trainer") -> None:
-    if trainer.state.fn == "fit" and is_overridden("micro_batch_weight", trainer.lightning_module):
+    if trainer.state.fn == "fit" and _overrides(trainer.lightning_module, "micro_batch_weight"):
         rank_zero_warn(
             "The model defines `micro_batch_weight`, which has no effect without `Trainer(micro_batch_size=...)`. To"
             " weight batches with it, pass `micro_batch_size='auto'`."

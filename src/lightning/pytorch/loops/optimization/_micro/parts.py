@@ -21,6 +21,7 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._batch import _data_size, _fields, _Layout, _leading_size
 from lightning.pytorch.utilities._batch_size import _declared_size
 from lightning.pytorch.utilities._collator import _BatchOrigin, _Collator, _signature
+from lightning.pytorch.utilities._free_names import _overrides
 from lightning.pytorch.utilities._pytree import tree_unflatten
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -242,7 +243,7 @@ class _Batch:
 
     def is_within(self, size: int) -> bool:
         """Returns whether the batch has at most ``size`` samples."""
-        if all(self._origins) and not is_overridden("split_batch", self._trainer.lightning_module):
+        if all(self._origins) and not _overrides(self._trainer.lightning_module, "split_batch"):
             return all(origin.count <= size for origin in self._origins if origin)
         try:
             return self.samples.count <= size
@@ -254,7 +255,7 @@ class _Batch:
     @cached_property
     def samples(self) -> _Samples:
         trainer = self._trainer
-        if is_overridden("split_batch", trainer.lightning_module):
+        if _overrides(trainer.lightning_module, "split_batch"):
             whole = _SplitByHook(trainer, self.whole, sys.maxsize)
             return _SplitByHook(trainer, self.whole, sum(part.count for part in whole.split(sys.maxsize)))
         found = [None if origin is None or self._was_edited else origin.samples() for origin in self._origins]

@@ -33,13 +33,13 @@ def _vote_after_batch(trainer: "pl.Trainer", values: list[float]) -> list[float]
     """
     position = trainer.fit_loop._position
     fetcher = position.fetcher
-    if trainer.world_size == 1 or fetcher is None or getattr(trainer, "tuning", False):
+    if trainer.world_size == 1 or fetcher is None or getattr(trainer, "_tuning", False):
         return _mean_over_ranks(trainer, values)
     loop = trainer.fit_loop.epoch_loop
     signals = trainer._signal_connector
     # an epoch's last batch closes its accumulation window, so the ranks have to know it beforehand
     is_sure = position.certain_batches() >= min(loop._window.size, 2)
-    needs_vote = signals.received_sigterm or signals.received_requeue or not is_sure
+    needs_vote = signals.received_sigterm or signals.received_requeue or signals.stop_awaits_vote or not is_sure
     *means, unsure, done = _mean_over_ranks(trainer, [*values, needs_vote, fetcher.done])
     position.has_voted = not unsure
     _end_together(loop, fetcher, dry=0, done=round(done * trainer.world_size))
