@@ -66,7 +66,7 @@ build/newest/installed:
 build/middle/installed:
 	$(PYTHON) -m venv build/middle
 	build/middle/bin/pip install -q torch==2.6.0 numpy torchmetrics torchdata lightning-utilities PyYAML fsspec tqdm \
-		pytest pytest-timeout pytest-xdist hypothesis
+		pytest pytest-timeout pytest-xdist hypothesis 'rich<15'
 	touch $@
 
 MATRIX_TESTS = tests tools/tests/test_differential.py

@@ -21,6 +21,7 @@ class Rule:
     applies: Callable
     keeps: Callable
     changes_weights: bool = False
+    changes_files: bool = False
 
 
 def without(*names):
@@ -33,7 +34,16 @@ def up_to(*names):
 
 def validates_in_a_window(program):
     flags = program["flags"]
-    return "accumulate_grad_batches" in flags and "val_check_interval" in flags
+    return counts_steps(program) and "val_check_interval" in flags
+
+
+def validates_apart(program):
+    """Whether an epoch may end without a new value to monitor."""
+    flags = program["flags"]
+    is_cut = program["stop"] == "skip" or "max_steps" in flags
+    return program["extra"] != "overwrite" and (
+        is_cut or "check_val_every_n_epoch" in flags or "val_check_interval" in flags
+    )
 
 
 def monitors(program):
@@ -44,18 +54,47 @@ def end_of_the_stream(trace):
     return trace[: next((i for i, event in enumerate(trace) if event[0] == "train" and event[2] == 5), len(trace))]
 
 
+def saving(program, name):
+    return (program["saver"] or {}).get(name)
+
+
+def ranks_checkpoints(program):
+    return saving(program, "monitor") is not None
+
+
+def counts_steps(program):
+    return "accumulate_grad_batches" in program["flags"] or program["extra"] == "accumulation"
+
+
+def asks_for_states_early(program):
+    return program["loader"] == "custom unsized" or program["extra"] == "exceptions"
+
+
+NO_SAVES = without("checkpoint", "state_dict")
 FIRST_RUN = [
-    Rule("waits for the optimizer step", validates_in_a_window, without("validation", "checkpoint", "state_dict")),
+    Rule(
+        "waits for the optimizer step",
+        validates_in_a_window,
+        without("validation", "checkpoint", "state_dict"),
+        changes_files=True,
+    ),
     Rule(
         "waits for the optimizer step",
         lambda program: validates_in_a_window(program) and monitors(program),
         up_to("train"),
         changes_weights=True,
     ),
+    Rule("act once on each value", lambda p: monitors(p) and validates_apart(p), up_to("train"), changes_weights=True),
     Rule("ends before its `len()`", lambda p: p["loader"] == "short stream", end_of_the_stream, changes_weights=True),
-    Rule("before it reads ahead", lambda program: program["loader"] == "custom unsized", without("state_dict")),
+    Rule("before it reads ahead", asks_for_states_early, without("state_dict")),
+    Rule("act once on each value", ranks_checkpoints, NO_SAVES, changes_files=True),
+    Rule("is written whenever", lambda program: saving(program, "save_last"), NO_SAVES, changes_files=True),
 ]
-RESUMED_FROM_AN_EPOCHS_END = [Rule("is created when its epoch starts", lambda program: True, without("loader"))]
+RESUMED_FROM_AN_EPOCHS_END = [
+    Rule("is created when its epoch starts", lambda program: True, without("loader")),
+    Rule("is created when its epoch starts", lambda p: p["extra"] == "swap", up_to("train"), changes_weights=True),
+    Rule("ends with the average", lambda p: p["extra"] == "averaging" and not p["longer"], list, changes_weights=True),
+]
 RESUMED_ELSEWHERE = "goes on as the uninterrupted run"
 
 
@@ -68,6 +107,23 @@ def compare(program, stock, fork, rules):
     assert weights[1] == weights[0]
 
 
+def compare_what_is_left(program, stock, fork):
+    rules = [rule for rule in FIRST_RUN if rule.applies(program)]
+    assert (fork["output"], fork["keeps_data"]) == (stock["output"], stock["keeps_data"])
+    if any(rule.changes_weights for rule in rules):
+        return
+    assert set(fork["warnings"]) <= set(stock["warnings"])
+    if not any(rule.changes_files for rule in rules):
+        assert fork["files"] == stock["files"]
+    elif not (validates_in_a_window(program) or (counts_steps(program) and program["extra"] == "overwrite")):
+        assert fork["files"].get("metrics.csv") == stock["files"].get("metrics.csv")
+        assert fork["files"].get("last.ckpt", -1) >= stock["files"].get("last.ckpt", -1)
+        ours, theirs = (
+            {step for name, step in run["files"].items() if name.startswith("epoch")} for run in (fork, stock)
+        )
+        assert ours >= theirs if saving(program, "save_top_k") == -1 else bool(ours) >= bool(theirs)
+
+
 def course(trace):
     """The batches and validation runs, without the samples, which a loader without a state starts again."""
     after_sanity_check = next((i for i, event in enumerate(trace) if event[0] == "on_sanity_check_end"), 0)
@@ -78,10 +134,14 @@ def starts_an_epoch(trace):
     return any(event[0] == "on_train_epoch_start" for event in up_to("train")(trace))
 
 
+def saving_hook(runs):
+    return [event for event in runs["first"]["trace"][: runs["saved_at"]] if event[0] != "loader"][-2][0]
+
+
 def check_resume(program, stock, fork):
     first, resumed = fork["first"]["trace"], fork["resumed"]["trace"]
     assert starts_an_epoch(resumed) or not starts_an_epoch(stock["resumed"]["trace"]) or not course(resumed)
-    is_at_an_epochs_end = [e for e in first[: fork["saved_at"]] if e[0] != "loader"][-2][0] == "on_train_epoch_end"
+    is_at_an_epochs_end = all(saving_hook(runs) == "on_train_epoch_end" for runs in (stock, fork))
     is_whole = "max_steps" not in program["flags"] and program["stop"] is None
     is_stateless = program["loader"] in ("plain", "uneven", "shuffled", "two", "stream", "long stream")
     if is_at_an_epochs_end and is_whole and is_stateless and not monitors(program):
@@ -95,6 +155,7 @@ def check(program, stock, fork):
         return
     assert fork["first"]["error"] is None
     compare(program, stock["first"], fork["first"], FIRST_RUN)
+    compare_what_is_left(program, stock["first"], fork["first"])
     if "resumed" in stock and "resumed" in fork and stock["checkpoint"] == fork["checkpoint"]:
         if not stock["resumed"]["error"]:
             assert fork["resumed"]["error"] is None

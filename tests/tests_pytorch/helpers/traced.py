@@ -11,7 +11,9 @@ A sample is its own index.
 
 """
 
+import os
 import pickle
+import zlib
 from pathlib import Path
 
 import torch
@@ -19,6 +21,7 @@ from lightning_utilities.core.imports import RequirementCache
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 
 HAS_OLD_TORCHDATA = RequirementCache("torchdata<0.11")
 
@@ -33,7 +36,20 @@ def quiet_trainer(**kwargs):
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,
     }
-    return Trainer(**{**defaults, **kwargs})
+    flags = {**defaults, **kwargs}
+    if flags["devices"] > 1 and "enable_progress_bar" not in kwargs and (bar := _progress_bar()) is not None:
+        callbacks = flags.get("callbacks") or []
+        flags.update(
+            enable_progress_bar=True, callbacks=[*(callbacks if isinstance(callbacks, list) else [callbacks]), bar()]
+        )
+    return Trainer(**flags)
+
+
+def _progress_bar():
+    """Only rank 0 has a bar, so each test on several ranks takes one or none. ``BAR=rich`` chooses for all."""
+    bars = {"none": None, "tqdm": TQDMProgressBar, "rich": RichProgressBar}
+    turn = zlib.crc32(os.environ.get("PYTEST_CURRENT_TEST", "").rpartition("::")[2].encode()) % len(bars)
+    return bars[os.environ.get("BAR") or list(bars)[turn]]
 
 
 class Stream(IterableDataset):

@@ -16,7 +16,11 @@ from lightning.pytorch.tuner import Tuner
 from tests_pytorch.helpers.blocks import run_out_above
 from tests_pytorch.helpers.steps import Stepping, fit, labelled, quiet_trainer
 
-COMPILERS = {"script": torch.jit.script, "trace": lambda net: torch.jit.trace(net, torch.ones(2, 4), check_trace=False)}
+pytestmark = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+COMPILERS = {
+    "script": lambda net: torch.jit.script(net),
+    "trace": lambda net: torch.jit.trace(net, torch.ones(2, 4), check_trace=False),
+}
 
 
 class Counting(nn.Linear):

@@ -162,11 +162,22 @@ def test_training_goes_on_after_onednn_ran_out_of_memory():
             return super().loss(batch)
 
     def run():
-        with pytest.warns(UserWarning, match="oneDNN ran out of memory"):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             report, steps = search_then_train(Convolving(10**6), mode="binsearch")
-        return report.batch_size, steps
+        return report.batch_size, steps, any("oneDNN ran out of memory" in str(each.message) for each in caught)
 
-    assert in_child(run) == (38, 20)
+    def stays_broken():
+        """The oneDNN of torch 2.16 recovers by itself."""
+        with pytest.raises(RuntimeError, match="could not create a primitive"):
+            Convolving(10**6).loss(torch.ones(64))
+        try:
+            Convolving(10**6).loss(torch.ones(37))
+        except RuntimeError:
+            return True
+        return False
+
+    assert in_child(run) == (38, 20, in_child(stays_broken))
 
 
 @on_linux

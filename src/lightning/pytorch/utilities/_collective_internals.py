@@ -20,6 +20,8 @@ import torch.distributed as dist
 from lightning_utilities.core.imports import RequirementCache
 from torch import Tensor
 
+from lightning.pytorch.utilities._torch_internals import _needs_private_names
+
 _HAS_LOCAL_COLLECTIVES = RequirementCache("torch>=2.6.0")
 
 
@@ -103,7 +105,7 @@ def _local_kernels() -> Iterator[None]:
     """Overrides the c10d operators, which the functional collectives and those of objects call too."""
     library = torch.library.Library("c10d", "IMPL")
     try:
-        with warnings.catch_warnings():
+        with _needs_private_names("A search on several ranks"), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that a kernel is being overridden
             for name in torch._C._dispatch_get_all_op_names():
                 namespace, _, name = name.partition("::")

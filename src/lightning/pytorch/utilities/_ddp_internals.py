@@ -15,6 +15,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning.pytorch.utilities._snapshot.snapshot import _override_attributes
+from lightning.pytorch.utilities._torch_internals import _needs_private_names
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -31,9 +32,10 @@ def _preserve_ddp_state(trainer: "pl.Trainer") -> Iterator[None]:
     syncs_buffers = ddp.require_forward_param_sync  # False after a batch whose gradients were not reduced
     # with `find_unused_parameters`, any backward pass marks parameters as used, also one that bypasses the wrapper
     keeps_marks = ddp.find_unused_parameters and not ddp.static_graph and hasattr(ddp.reducer, "_reset_state")
-    parameters = ddp._build_params_for_reducer()[0] if keeps_marks and window_is_open and not syncs_buffers else []
-    if parameters and len(parameters) != len(ddp.reducer._get_local_used_map()):
-        parameters = []  # some were frozen or unfrozen after wrapping, so the indices are not the reducer's
+    with _needs_private_names("A search inside an accumulation window under DDP"):
+        parameters = ddp._build_params_for_reducer()[0] if keeps_marks and window_is_open and not syncs_buffers else []
+        if parameters and len(parameters) != len(ddp.reducer._get_local_used_map()):
+            parameters = []  # some were frozen or unfrozen after wrapping, so the indices are not the reducer's
     marked = [index for index, parameter in enumerate(parameters) if parameter.grad is not None]
     try:
         yield

@@ -29,8 +29,8 @@ class _FreeName:
 
     def __get__(self, instance: Any, kind: type) -> Any:
         for base in kind.__mro__[kind.__mro__.index(self._owner) + 1 :]:
-            if self._name in base.__dict__:
-                return getattr(base if instance is None else super(self._owner, instance), self._name)
+            if hasattr(base, self._name):  # unlike `hasattr` of `super()`, `torch.compile` can trace this
+                return getattr(super(self._owner, kind if instance is None else instance), self._name)
         for registry in _REGISTRIES:
             if self._name in getattr(instance, registry, ()):
                 return getattr(instance, registry)[self._name]

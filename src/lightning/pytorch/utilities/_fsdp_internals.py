@@ -10,6 +10,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch.nn import Module
 
 from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
 from lightning.pytorch.utilities._snapshot.tensor_store import _TensorStore
+from lightning.pytorch.utilities._torch_internals import _needs_private_names
 
 
 def _instances(model: Module, name: str) -> list[Any]:
@@ -47,8 +49,12 @@ def _reset_fsdp2(model: Module) -> None:
             group._training_state = state._training_state
             group._sharded_state = type(group._sharded_state).SHARDED
             _drop(group, "_all_gather_result", "_all_reduce_state", "_partial_reduce_output", "_post_forward_indices")
+            if hasattr(group, "_post_backward_pending"):  # from torch 2.16
+                group._post_backward_pending = False
+                group._partial_reduce_output_layout.clear()
+                group._restore_unsharded_grad_dtypes()
             for parameter in group.fsdp_params:
-                parameter.unsharded_accumulated_grad = None
+                _drop(parameter, "unsharded_accumulated_grad")
                 if hasattr(parameter, "_unsharded_param"):
                     parameter._unsharded_param.grad = None
                 parameter.to_sharded()
@@ -82,26 +88,41 @@ def _reset_fsdp1(model: Module) -> None:
         state._exec_order_data.handles_post_forward_order.clear()
 
 
+@_needs_private_names("Searching with a sharded model")
 def _end_failed_step(model: Module) -> None:
     _reset_fsdp1(model)
     _reset_fsdp2(model)
 
 
-@contextmanager
-def _preserve_fsdp_state(model: Module, store: _TensorStore) -> Iterator[None]:
-    """Leaves each parameter as a shard, for the snapshot, and afterwards puts back what only FSDP knows."""
+@_needs_private_names("Searching with a sharded model")
+def _reshard(model: Module) -> _Snapshot:
+    """Leaves each parameter as a shard, and returns what only FSDP knows."""
     kept = _Snapshot()
     wrappers = _instances(model, "FullyShardedDataParallel")
     for module in _instances(model, "FSDPModule"):
         module.reshard()
         for parameter in (p for group in _groups(module._get_fsdp_state()) for p in group.fsdp_params):
-            kept.keep_attribute(parameter, "unsharded_accumulated_grad")
+            if "unsharded_accumulated_grad" in vars(parameter):
+                kept.keep_attribute(parameter, "unsharded_accumulated_grad")
+            elif (gradient := parameter.unsharded_accumulated_grad) is not None:  # from torch 2.16 it only forwards
+                kept.on_restore(partial(setattr, parameter._unsharded_param, "grad", gradient.clone()))
+        for group in _groups(module._get_fsdp_state()):
+            if hasattr(group, "_post_backward_pending"):
+                kept.keep_attribute(group, "_post_backward_pending")
     for wrapper in wrappers:
         wrapper.check_is_root()  # does the lazy initialization
         if wrapper._is_root:  # its first step learns the order of the modules, which a failed one would get wrong
             kept.keep(vars(wrapper._exec_order_data))
         if wrapper._handle is not None:
             kept.keep_attribute(wrapper._handle, "_pre_forward_order_index")
+    return kept
+
+
+@contextmanager
+def _preserve_fsdp_state(model: Module, store: _TensorStore) -> Iterator[None]:
+    """Puts back FSDP's own state, which a snapshot of the shards does not hold."""
+    kept = _reshard(model)
+    wrappers = _instances(model, "FullyShardedDataParallel")
     with ExitStack() as stack:
         stack.callback(kept.restore)
         for handle in filter(None, (wrapper._handle for wrapper in wrappers)):

@@ -27,6 +27,18 @@ _ScriptDict = OrderedDictWrapper  # holds the tensors or children of a TorchScri
 _HOOK_DICTS = [name for name in vars(Module()) if name.startswith(("_forward_", "_backward_"))]
 
 
+@contextmanager
+def _needs_private_names(feature: str) -> Iterator[None]:
+    """Says which feature a missing name of torch's belongs to."""
+    try:
+        yield
+    except (AttributeError, ImportError) as error:
+        raise RuntimeError(
+            f"{feature} relies on a private name that torch {torch.__version__} does not have ({error}). Use an earlier"
+            " torch, or leave that feature out."
+        ) from error
+
+
 def _tensor_version(tensor: Tensor) -> int:
     """Returns a counter that each in-place write raises."""
     return tensor._version

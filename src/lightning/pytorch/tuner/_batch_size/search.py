@@ -7,6 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Asks a policy what to try, runs the trials, applies the answer, and warns of what the trials showed."""
 
+import gc
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Callable
 
@@ -68,6 +69,7 @@ class _Search:
         """Fills the report, and leaves the batch size as it was."""
         trainer = self._trainer
         if self._options.max_trials:
+            gc.collect()  # an earlier Trainer and its model refer to each other, and would count in every trial
             _limit_heap_growth(trainer.strategy.root_device)
             try:
                 with _TrialSession(trainer) as session:

@@ -63,14 +63,15 @@ class _BatchRequest:
 def _samples(loader: Any) -> Optional[int]:
     """Returns how many samples this process gets in an epoch, where that is known."""
     batch_sampler = getattr(loader, "batch_sampler", None)
-    if not _declared_size(loader):
+    if not (size := _declared_size(loader)):
         return None
     if has_iterable_dataset(loader) or batch_sampler is None:
         return sized_len(getattr(loader, "dataset", None))
     batch_sampler = getattr(batch_sampler, "_batch_sampler", batch_sampler)  # prediction wraps it
     if hasattr(batch_sampler, "sampler"):
         return sized_len(batch_sampler.sampler)
-    return sum(map(len, batch_sampler)) if sized_len(batch_sampler) == 1 else None
+    samples = sum(map(len, batch_sampler)) if sized_len(batch_sampler) == 1 else size
+    return samples if samples < size else None  # only a short batch shows that there are no more
 
 
 class _CyclingLoader(Iterable):
