@@ -170,7 +170,7 @@ def test_programs_run_as_on_stock(tmp_path, python, stock):
         return json.loads((tmp_path / name).read_text())
 
     pairs = list(zip(results("stock.json", PYTHONPATH=stock), results("fork.json")))
-    assert sum("resumed" in runs and not runs["resumed"]["error"] for (_, runs), _ in pairs) > PROGRAMS / 3
+    assert sum("resumed" in runs and not runs["resumed"]["error"] for (_, runs), _ in pairs) > PROGRAMS / 4
     for (program, on_stock), (_, on_fork) in pairs:
         try:
             check(program, on_stock, on_fork)

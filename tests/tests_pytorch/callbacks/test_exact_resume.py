@@ -144,9 +144,8 @@ def test_saving_leaves_the_order_of_a_short_dataset_alone(tmp_path):
 
 def test_stream_is_read_forward_with_progress_shown(tmp_path, capsys):
     run(tmp_path, DataLoader(Stream(64), 8), ExactResume())
-    assert run(tmp_path, DataLoader(Stream(64), 8), ExactResume(), ckpt_path=tmp_path / "step=5.ckpt").order() == list(
-        range(40, 64)
-    )
+    options = {"ckpt_path": tmp_path / "step=5.ckpt", "enable_progress_bar": True}
+    assert run(tmp_path, DataLoader(Stream(64), 8), ExactResume(), **options).order() == list(range(40, 64))
     assert "Reading up to the checkpoint" in capsys.readouterr().err
 
 

@@ -196,12 +196,12 @@ def test_datamodule_that_saves_its_batch_size():
     assert search(Limited(16), {"limit_val_batches": 0}, datamodule=data) == data.batch_size == 16
 
 
-@pytest.mark.parametrize(("size", "warns"), [(lambda m: 3, True), (lambda m: m.batch_size * 2, False)])
+@pytest.mark.parametrize(("size", "warns"), [(lambda m: 1, True), (lambda m: m.batch_size * 2, False)])
 def test_loader_that_ignores_the_attribute(size, warns):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         search(Limited(64, loader=lambda m: DataLoader(range(100), size(m))), max_trials=3)
-    assert sum("seems to ignore `batch_size`: its batch size was 3" in str(w.message) for w in caught) == warns
+    assert sum("seems to ignore `batch_size`: its batch size was 1" in str(w.message) for w in caught) == warns
 
 
 class Skipping(Limited):

@@ -281,7 +281,7 @@ def test_report_and_output(caplog):
             mock.patch.object(logging.getLogger("lightning.pytorch"), "propagate", True),
         ):
             quiet_trainer(max_steps=1, callbacks=finder).fit(Nagging(8))
-    assert collect.call_count == 1
+    assert collect.call_count == 2  # before the first trial and after the last
     assert [str(warning.message) for warning in caught].count("the same again") == 1
     messages = [record.getMessage() for record in {id(r): r for r in caplog.records}.values()]
     assert sum("`Trainer.fit` stopped" in message for message in messages) == 1

@@ -142,12 +142,9 @@ class _CyclingLoader(Iterable):
             yield longest
 
 
-def _forget_loaders(owner: Any, before: dict[str, Any], loaders: list[Any]) -> None:
-    """Takes back the loaders that a hook has kept on its owner, since they have a trial's batch size."""
-    for name, value in list(vars(owner).items()):
-        if any(value is loader for loader in loaders):
-            del vars(owner)[name]
-            vars(owner).update({name: before[name]} if name in before else {})
+def _put_back(owner: Any, name: str, before: dict[str, Any]) -> None:
+    vars(owner).pop(name, None)
+    vars(owner).update(before)
 
 
 class _TrialLoader(CombinedLoader):
@@ -158,7 +155,7 @@ class _TrialLoader(CombinedLoader):
     """
 
     def __init__(self, trainer: "pl.Trainer", source: _DataLoaderSource, stage: RunningStage) -> None:
-        attributes = dict(vars(source.instance)) if source.is_module() else None
+        attributes = dict(vars(source.instance)) if source.is_module() else {}
         loaders = _request_dataloader(source)
         if isinstance(loaders, CombinedLoader):
             super().__init__(tree_unflatten(loaders.flattened, loaders._spec), loaders._mode)
@@ -171,8 +168,10 @@ class _TrialLoader(CombinedLoader):
         self._request = _BatchRequest(0)
         self._cycling_loaders: list[_CyclingLoader] = []
         _keep_data(self._state, *self.flattened, are_iterated=True)
-        if attributes is not None:
-            self._state.on_restore(partial(_forget_loaders, source.instance, attributes, [loaders, *self.flattened]))
+        for name, value in vars(source.instance).items() if attributes else ():
+            if any(value is loader for loader in (loaders, *self.flattened)):  # kept by the hook, at the trial's size
+                before = {name: attributes[name]} if name in attributes else {}
+                self._state.on_restore(partial(_put_back, source.instance, name, before))
 
     def prepare(self) -> None:
         """Adds the samplers that the run would add."""
