@@ -71,7 +71,7 @@ def test_one_function_swaps_callbacks():
         stores = (node.attr for node in attributes(module) if isinstance(node.ctx, ast.Store))
         return "callbacks" in stores or re.search(r'callbacks=\[\]|, "callbacks"', SOURCES[module])
 
-    assert list(filter(swaps, SOURCES)) == ["utilities._snapshot.snapshot"]
+    assert list(filter(swaps, SOURCES)) == ["utilities._state.snapshot"]
 
 
 def test_private_names_of_other_libraries_stay_in_the_internals():
@@ -79,7 +79,7 @@ def test_private_names_of_other_libraries_stay_in_the_internals():
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     owners = (torch, model, model.weight, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1), SumMetric())
     private = {name for owner in owners for name in dir(owner) if re.match("_[a-zA-Z]", name)}
-    for module in (module for module in SOURCES if not module.endswith("_internals")):
+    for module in (module for module in SOURCES if not module.startswith("utilities._compat.")):
         used = {node.attr for node in attributes(module) if ast.unparse(node.value) != "self"}
         assert used & private == set(), module
         assert not re.search(r"^(from|import) torch\S*( import .*)?[. ]_", SOURCES[module], re.MULTILINE), module

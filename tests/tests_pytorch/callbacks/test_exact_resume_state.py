@@ -193,7 +193,7 @@ def test_lbfgs_keeps_its_window_when_memory_runs_out():
     assert fit(failing, accumulate_grad_batches=2, max_epochs=1, micro_batch_size="auto").weight == pytest.approx(
         plain.weight
     )
-    assert failing.trainer._micro_batches._stages["train"].retries == 1
+    assert failing.trainer._micro_batches._states["train"].retries == 1
 
 
 @pytest.mark.parametrize(("stop_at", "accumulation"), [(3, 1), (3, 2), (4, 3)])

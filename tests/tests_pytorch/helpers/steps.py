@@ -89,6 +89,11 @@ def token_mean(model, batch):
     return F.cross_entropy(model.net(hidden).flatten(0, 1), batch[1].flatten())
 
 
+def own_token_mean(model, batch):
+    losses = F.cross_entropy(model.net(batch[0]).transpose(1, 2), batch[1], reduction="none")
+    return losses.sum() / (batch[1] != -100).sum()
+
+
 def sequence_mean(model, batch):
     losses = F.cross_entropy(model.net(batch[0]).transpose(1, 2), batch[1], reduction="none")
     return (losses.sum(1) / (batch[1] != -100).sum(1)).mean()
@@ -213,12 +218,14 @@ SPLITTABLE = {
     "logged means and counts": logs_means_and_counts,
     "mean over sequences": sequence_mean,
     "weighted token mean": token_mean,
-}
-NOT_SPLITTABLE = {
+    "token mean": token_mean,
     "sum": lambda model, batch: cross_entropy(model, batch, reduction="sum"),
     "sum with NumPy noise": lambda model, batch: numpy_noise(model, batch) * len(batch[0]),
     "class weights": lambda model, batch: cross_entropy(model, batch, weight=torch.arange(1.0, 5)),
-    "token mean": token_mean,
+}
+NOT_SPLITTABLE = {
+    "mean over some samples": lambda model, batch: model.net(batch[0][batch[1] != 0]).square().mean().nan_to_num(),
+    "own token mean": own_token_mean,
     "RMSE": lambda model, batch: squared_error(model, batch).sqrt(),
     "Dice": dice,
     "contrastive": contrastive,
@@ -237,7 +244,7 @@ def warnings_of(function, *args, **kwargs):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         function(*args, **kwargs)
-    return [str(warning.message) for warning in caught if warning.category is MicroBatchWarning]
+    return [str(warning.message) for warning in caught if issubclass(warning.category, MicroBatchWarning)]
 
 
 def fit(model, loader, size, **flags):
@@ -252,4 +259,6 @@ def judge(name, seed=0, **flags):
     model.norm.train(name == "BatchNorm")
     np.random.seed(seed)
     random.seed(seed)
-    return fit(model, (texts if step in (token_mean, sequence_mean) else labelled)(16, seed), 8, **flags)
+    return fit(
+        model, (texts if step in (token_mean, own_token_mean, sequence_mean) else labelled)(16, seed), 8, **flags
+    )

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.tuner import Tuner
-from lightning.pytorch.utilities._snapshot.generators import _generator_state, _plain_state
+from lightning.pytorch.utilities._state.rng import _generator_state, _plain_state
 from tests_pytorch.helpers.searching import at_hook
 from tests_pytorch.helpers.traced import TracedModel, fit_on_ranks, quiet_trainer
 from tests_pytorch.helpers.untraced import Busy, plain, prepare, record_of

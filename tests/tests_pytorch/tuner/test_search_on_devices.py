@@ -23,7 +23,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.tuner._trial.ranks import _Ranks
 from lightning.pytorch.tuner._trial.run_state import _preserve_device_rng
-from lightning.pytorch.utilities._snapshot.generators import _RNGState
+from lightning.pytorch.utilities._state.rng import _RNGState
 from tests_pytorch.helpers.capped import MIB, cuda_cap, needs_cpu_scaler, needs_cuda
 from tests_pytorch.helpers.fake_device import FakeDevice, OnDevice
 from tests_pytorch.helpers.searching import Hungry, Limited, finder_at

@@ -15,7 +15,7 @@ from torch.distributed import broadcast_object_list
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
-from lightning.pytorch.utilities import _collective_internals as collectives
+from lightning.pytorch.utilities._compat import collectives
 from tests_pytorch.helpers.capped import MIB, cap_memory, on_linux
 from tests_pytorch.helpers.ranks import needs_fsdp2, on_ranks
 from tests_pytorch.helpers.searching import at_hook, finder_at

@@ -15,7 +15,7 @@ import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
-from lightning.pytorch.utilities import _loader_internals as internals
+from lightning.pytorch.utilities._compat import loaders as internals
 from tests_pytorch.helpers.resizing import StatefulStream
 from tests_pytorch.helpers.traced import Stream
 

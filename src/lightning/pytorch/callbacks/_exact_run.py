@@ -28,17 +28,17 @@ from lightning.pytorch.loops._data.indexed import _IndexedPosition
 from lightning.pytorch.loops._data.record import _fit_loop_state, _IndexedPlace, _read_record, _Run
 from lightning.pytorch.loops.logged_state import _load_logged_state, _logged_state
 from lightning.pytorch.loops.resume import _as_of_epoch
+from lightning.pytorch.utilities._compat.ddp import _mark_gradients_as_used
+from lightning.pytorch.utilities._compat.torch import _accepts_step_hooks
 from lightning.pytorch.utilities._csv_rows import _csv_writers, _cut_rows
-from lightning.pytorch.utilities._ddp_internals import _mark_gradients_as_used
-from lightning.pytorch.utilities._plain_data import _is_plain_data
 from lightning.pytorch.utilities._sample_seeds import _SeededSource
-from lightning.pytorch.utilities._snapshot import module_state
-from lightning.pytorch.utilities._snapshot.data import _generators_of, _keep_data
-from lightning.pytorch.utilities._snapshot.generators import _generator_states, _RNGState, _set_generator_states
-from lightning.pytorch.utilities._snapshot.model import _keep_forward_state, _keep_training_modes, _keep_weights
-from lightning.pytorch.utilities._snapshot.snapshot import _override_attributes, _Snapshot
-from lightning.pytorch.utilities._snapshot.tensor_store import _OffloadingStore
-from lightning.pytorch.utilities._torch_internals import _accepts_step_hooks
+from lightning.pytorch.utilities._state import module_state
+from lightning.pytorch.utilities._state.data import _generators_of, _keep_data
+from lightning.pytorch.utilities._state.model import _keep_forward_state, _keep_training_modes, _keep_weights
+from lightning.pytorch.utilities._state.rng import _generator_states, _RNGState, _set_generator_states
+from lightning.pytorch.utilities._state.serialize import _is_plain_data
+from lightning.pytorch.utilities._state.snapshot import _override_attributes, _Snapshot
+from lightning.pytorch.utilities._state.tensor_store import _OffloadingStore
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden

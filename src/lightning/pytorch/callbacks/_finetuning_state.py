@@ -10,8 +10,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from lightning.pytorch.utilities._compat.torch import _is_batch_norm
 from lightning.pytorch.utilities._records import _dump_record, _load_record
-from lightning.pytorch.utilities._torch_internals import _is_batch_norm
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl

@@ -16,9 +16,9 @@ from torchmetrics import Metric
 
 from lightning.pytorch.loops._data.record import _LoggedResult, _LoggedState
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
-from lightning.pytorch.utilities._metric_internals import _set_metric_states
-from lightning.pytorch.utilities._snapshot.model import _modules_and_metrics
-from lightning.pytorch.utilities._snapshot.module_state import _clone_tensors, _copy_metric_states
+from lightning.pytorch.utilities._compat.metrics import _set_metric_states
+from lightning.pytorch.utilities._state.model import _modules_and_metrics
+from lightning.pytorch.utilities._state.module_state import _clone_tensors, _copy_metric_states
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl

@@ -25,7 +25,7 @@ from lightning.pytorch.callbacks.lambda_function import LambdaCallback
 from lightning.pytorch.loops._data.checkpoint import _SavedPosition
 from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.trainer import call
-from lightning.pytorch.utilities._snapshot.snapshot import _use_callbacks
+from lightning.pytorch.utilities._state.snapshot import _use_callbacks
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 if TYPE_CHECKING:

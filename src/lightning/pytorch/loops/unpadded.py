@@ -27,9 +27,9 @@ from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batch
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities._collectives import _before_each_collective, _from_all_ranks
-from lightning.pytorch.utilities._ddp_internals import _broadcast_buffers
-from lightning.pytorch.utilities._metric_internals import _mark_as_updated, _syncing_uneven_states, _was_updated
-from lightning.pytorch.utilities._plain_data import _fingerprint
+from lightning.pytorch.utilities._compat.ddp import _broadcast_buffers
+from lightning.pytorch.utilities._compat.metrics import _mark_as_updated, _syncing_uneven_states, _was_updated
+from lightning.pytorch.utilities._state.serialize import _fingerprint
 from lightning.pytorch.utilities._unpadded_sampler import _sampler_of, _UnpaddedSampler
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.exceptions import MisconfigurationException

@@ -16,8 +16,8 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.tuner import _plot
 from lightning.pytorch.tuner.lr_finder import _USUAL_NAMES
 from lightning.pytorch.tuner.tuning import Tuner
-from lightning.pytorch.utilities._library_internals import _argument_links, _argument_names
-from lightning.pytorch.utilities._snapshot.snapshot import _use_callbacks
+from lightning.pytorch.utilities._compat.libraries import _argument_links, _argument_names
+from lightning.pytorch.utilities._state.snapshot import _use_callbacks
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.parsing import lightning_hasattr
 from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn

@@ -9,9 +9,7 @@
 
 import copy
 import dataclasses
-import inspect
-from collections import deque
-from collections.abc import Container, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from enum import Enum
 from numbers import Number
 from pathlib import PurePath
@@ -19,14 +17,13 @@ from typing import Any, Callable, Optional
 
 import torch
 from lightning_utilities.core.apply_func import is_dataclass_instance, is_namedtuple
-from torch.utils.data import DataLoader, Dataset
 
-from lightning.pytorch.utilities._library_internals import _ENCODINGS
-from lightning.pytorch.utilities._plain_data import _is_numpy
-from lightning.pytorch.utilities._torch_internals import _pytree_handler
+from lightning.pytorch.utilities._compat.libraries import _ENCODINGS
+from lightning.pytorch.utilities._compat.torch import _pytree_handler
+from lightning.pytorch.utilities._state.serialize import _is_numpy
+from lightning.pytorch.utilities._state.walk import _SCALARS, _Node, _roots, _walk
 
 _SHARED = (type(None), Number, str, bytes, Enum, PurePath, torch.device, torch.dtype)  # by all samples of a batch
-_SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 _MAX_VISITED = 4096  # items of one container. A longer one is taken for data that holds no further objects
 _MAX_CHANNELS = 4
 _REMEDY = "Give every field the batch as its first dimension, or batch in the dataset and pass `batch_size=None`."
@@ -40,14 +37,14 @@ def _is_array(value: Any) -> bool:
 
 
 @dataclasses.dataclass
-class _Node:
+class _Level:
     """One level of a nested batch."""
 
     fields: dict[Any, Any]
     rebuild: Callable[[list[Any]], Any]  # makes a container of the same kind from other values
 
 
-def _open(node: Any) -> Optional[_Node]:
+def _open(node: Any) -> Optional[_Level]:
     """Takes a container apart, and returns ``None`` for anything else.
 
     It knows what torch's pytree knows, also the types that users register there. The rest is added here, since
@@ -57,19 +54,19 @@ def _open(node: Any) -> Optional[_Node]:
     if (kind := _pytree_handler(node)) is not None:
         values, context = kind.flatten_fn(node)
         keys = node._fields if is_namedtuple(node) else node if isinstance(node, dict) else range(len(values))
-        return _Node(dict(zip(keys, values)), lambda new: kind.unflatten_fn(new, context))
+        return _Level(dict(zip(keys, values)), lambda new: kind.unflatten_fn(new, context))
     if isinstance(node, (list, tuple)):
-        return _Node(dict(enumerate(node)), type(node))
+        return _Level(dict(enumerate(node)), type(node))
     if isinstance(node, Mapping) and isinstance(encodings := getattr(node, "__dict__", {}).get(_ENCODINGS), list):
-        return _Node(
+        return _Level(
             {**node, _ENCODINGS: encodings},
             lambda new: _with_attributes(_with_items(node, dict(zip(node, new))), {_ENCODINGS: new[-1]}),
         )
     if isinstance(node, Mapping):
-        return _Node(dict(node), lambda new: _with_items(node, dict(zip(node, new))))
+        return _Level(dict(node), lambda new: _with_items(node, dict(zip(node, new))))
     if is_dataclass_instance(node):
         fields = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-        return _Node(fields, lambda new: _with_attributes(node, dict(zip(fields, new))))
+        return _Level(fields, lambda new: _with_attributes(node, dict(zip(fields, new))))
     return None
 
 
@@ -97,61 +94,23 @@ def _is_list(node: Any) -> bool:
     return isinstance(node, (list, tuple)) and not is_namedtuple(node)
 
 
-def _holds_data(value: Any) -> bool:
-    is_code = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
-    is_foreign = isinstance(value, (torch.nn.Module, Dataset, DataLoader, Enum))
-    return isinstance(getattr(value, "__dict__", None), dict) and not (is_code or is_foreign)
+def _batch_nodes(batch: Any) -> Iterator[_Node]:
+    """Walks through a batch or a sample, whatever its layout."""
+    return _walk(_roots({"batch": batch}), max_items=_MAX_VISITED)
 
 
-def _contents(
-    *values: Any, enters: Optional[Callable[[Any], bool]] = _holds_data, closed: Container[int] = ()
-) -> Iterator[Any]:
-    """Yields ``values`` and all that they hold, each once, whatever its layout.
-
-    Numbers and strings inside a container are left out.
-
-    Args:
-        values: Where to start.
-        enters: Says of which objects the attributes are yielded too, as their dict.
-        closed: The ids of the values whose contents are left out. One can be added just after it was yielded.
-
-    """
-    seen = set()
-    waiting = [(value, 0) for value in values]
-    while waiting:
-        node, depth = waiting.pop()
-        if id(node) in seen:
-            continue
-        seen.add(id(node))
-        yield node
-        if isinstance(node, torch.Tensor) or depth > 8 or id(node) in closed:
-            continue
-        if isinstance(node, dict):
-            items: Any = dict.values(node)
-        elif isinstance(node, (list, tuple, deque)):
-            items = node if node and not (type(node[0]) in _SCALARS and type(node[-1]) in _SCALARS) else ()
-        else:
-            items = (vars(node),) if enters is not None and enters(node) else ()
-        if len(items) <= _MAX_VISITED:
-            waiting += [(item, depth + 1) for item in items if type(item) not in _SCALARS]
-
-
-def _data_size(value: Any) -> int:
+def _data_size(value: Any, measure: Callable[[torch.Tensor], int] = torch.numel) -> int:
     """Returns how many numbers and characters a sample or a batch holds."""
-    size = 0
-    for node in _contents(value):
+    size = len(value) if isinstance(value, (str, bytes)) else 0
+    for node in (node.value for node in _batch_nodes(value)):
         if isinstance(node, torch.Tensor):
-            size += node.numel()
+            size += measure(node)
         elif _is_numpy(node):
             size += node.size
-        elif isinstance(node, (str, bytes)):
-            size += len(node)
         elif isinstance(node, (list, tuple, dict)):
             items = node.values() if isinstance(node, dict) else node
-            is_numbers = isinstance(node, list) and len(node) > 16 and type(node[0]) in (int, float)
-            size += len(node) + (
-                0 if is_numbers else sum(len(item) for item in items if isinstance(item, (str, bytes)))
-            )
+            has_text = not {str, bytes}.isdisjoint(map(type, items))
+            size += len(node) + (sum(len(item) for item in items if isinstance(item, (str, bytes))) if has_text else 0)
     return size
 
 

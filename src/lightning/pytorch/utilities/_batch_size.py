@@ -15,10 +15,10 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from lightning.fabric.utilities.data import _replace_value_in_saved_args, sized_len
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities._loader_internals import _is_torchdata
+from lightning.pytorch.utilities._compat.loaders import _is_torchdata
 from lightning.pytorch.utilities._pytree import _tree_flatten
-from lightning.pytorch.utilities._snapshot.generators import _RNGState
-from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
+from lightning.pytorch.utilities._state.rng import _RNGState
+from lightning.pytorch.utilities._state.snapshot import _Snapshot
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.parsing import (

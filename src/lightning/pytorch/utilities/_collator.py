@@ -27,15 +27,16 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 
-from lightning.pytorch.utilities._batch import _SCALARS, _contents, _Layout
-from lightning.pytorch.utilities._loader_internals import _indices_being_collated, _load_samples, _pinned
-from lightning.pytorch.utilities._plain_data import _bytes_as_tensor, _fingerprint, _is_numpy
-from lightning.pytorch.utilities._snapshot.generators import _RNGState
-from lightning.pytorch.utilities._torch_internals import _tensor_version
+from lightning.pytorch.utilities._batch import _batch_nodes, _Layout
+from lightning.pytorch.utilities._compat.loaders import _indices_being_collated, _load_samples, _pinned
+from lightning.pytorch.utilities._compat.torch import _tensor_version
+from lightning.pytorch.utilities._state.copies import _Copies, _item_count
+from lightning.pytorch.utilities._state.rng import _RNGState
+from lightning.pytorch.utilities._state.serialize import _bytes_as_tensor, _fingerprint, _is_numpy
+from lightning.pytorch.utilities._state.walk import _SCALARS
 
 _NEVER = 2**62
 _MAX_MARKED = 512  # objects of a batch
-_FINGERPRINT_ITEMS = 1024  # of each array or list in a sample
 _installed: "weakref.WeakValueDictionary[tuple[int, int], _Collator]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
@@ -43,15 +44,19 @@ _numbers = itertools.count()
 def _signature(batch: Any) -> list[Any]:
     """Returns a value that changes when anything in ``batch`` is replaced or written to, but not when it is pinned."""
     marks: list[Any] = []
-    for node in itertools.islice(_contents(batch), _MAX_MARKED):
-        if isinstance(node, Tensor) and not node.is_inference():
-            marks.append((id(node), _tensor_version(node)))
-        elif isinstance(node, Tensor) or _is_numpy(node):
-            marks.append((id(node), _fingerprint(node, max_items=16)))
-        elif isinstance(node, (list, tuple, dict)):
-            items = itertools.islice(node.values() if isinstance(node, dict) else node, _MAX_MARKED)
+    for node in itertools.islice(_batch_nodes(batch), _MAX_MARKED):
+        value = node.value
+        if isinstance(value, (list, tuple, dict)):
+            items = itertools.islice(value.values() if isinstance(value, dict) else value, _MAX_MARKED)
             marks.append([item for item in items if type(item) in _SCALARS])
+        elif (isinstance(value, Tensor) or _is_numpy(value)) and _item_count(value):  # an empty one is pinned anew
+            has_version = isinstance(value, Tensor) and not value.is_inference()
+            marks.append((id(value), _tensor_version(value) if has_version else _fingerprint(value, max_items=16)))
     return marks
+
+
+def _copy_samples(samples: list[Any], with_arrays: bool) -> dict[int, _Copies]:
+    return {id(sample): _Copies.of(_batch_nodes(sample), lambda _: with_arrays) for sample in samples}
 
 
 class _SamplePickler(pickle.Pickler):
@@ -82,30 +87,42 @@ def _unpack(packed: Tensor) -> list[Any]:
     return pickle.loads(ctypes.string_at(packed.data_ptr(), len(packed)))  # noqa: S301
 
 
+@dataclass
 class _BatchOrigin:
-    """Holds what one batch was made from: its samples, their pickle, or their indices."""
+    """Holds what one batch was made from: its samples, their pickle, or their indices.
 
-    def __init__(self, count: int, samples: Any = None, packed: Optional[Tensor] = None, indices: Any = None) -> None:
-        self.count = count
-        self.collator: Any = None
-        self._samples = samples
-        self._packed = packed
-        self._indices = indices
+    A ``collate_fn`` may edit its samples, so each call gets them as they were before the first.
+
+    """
+
+    count: int
+    kept: Optional[list[Any]] = None
+    copies: Optional[dict[int, _Copies]] = None  # of each sample, by its `id`
+    packed: Optional[Tensor] = None
+    indices: Any = None
+    collator: Any = None
 
     def samples(self) -> Optional[list[Any]]:
-        if self._packed is not None:
-            return _unpack(self._packed)
-        if self._samples is None and self._indices is not None:
+        """Returns ``None`` if they cannot be had."""
+        if self.kept is None and self.packed is not None:
+            self.kept = _unpack(self.packed)
+        elif self.kept is None and self.indices is not None:
             before = _RNGState()
             with suppress(Exception):  # the dataset may work only in a worker that has been set up
-                self._samples = _load_samples(self.collator.dataset, self._indices)
+                self.kept = _load_samples(self.collator.dataset, self.indices)
             before.restore()
-        return self._samples
+        if self.kept is not None and self.copies is None:
+            self.copies = _copy_samples(self.kept, with_arrays=self.collator.edits_samples is not False)
+        return self.kept
 
     def collate(self, samples: list[Any]) -> Any:
-        collator = self.collator
-        packed = None if collator.changes_samples is False else _pack(samples)
-        return collator.collate(list(samples) if packed is None else _unpack(packed))
+        assert self.copies is not None
+        if lost := {path for sample in samples for path in self.copies[id(sample)].restore()}:
+            raise ValueError(
+                f"The `collate_fn` has written to `{min(lost).replace('batch', 'sample', 1)}`, which it had not done to"
+                " earlier samples, and that cannot be undone. Have it change a copy."
+            )
+        return self.collator.collate(list(samples), self.copies)
 
 
 @dataclass(eq=False)
@@ -139,12 +156,12 @@ class _Collator:
 
     """
 
-    _OWN = ("collate_fn", "dataset", "changes_samples", "_key", "_pins", "_sends_above", "_waiting")
+    _OWN = ("collate_fn", "dataset", "edits_samples", "_key", "_pins", "_sends_above", "_waiting")
 
     def __init__(self, loader: DataLoader, sends_above: int) -> None:
         self.collate_fn: Callable[[Any], Any] = loader.collate_fn
         self.dataset = loader.dataset
-        self.changes_samples: Optional[bool] = None  # as by popping their labels. The first call tells
+        self.edits_samples: Optional[bool] = None  # as by popping their labels. It is unknown until the first call
         self._key = (os.getpid(), next(_numbers))
         self._pins = loader.pin_memory and torch.cuda.is_available()
         with torch.inference_mode(False):
@@ -194,33 +211,29 @@ class _Collator:
 
     def __call__(self, samples: Any) -> Any:
         indices = _indices_being_collated()
-        is_in_worker = get_worker_info() is not None
-        limit = int(self._sends_above) if is_in_worker else 0
+        limit = int(self._sends_above)
         # a dataset's `__getitems__` may have made the batch itself
         if limit < 0 or type(samples) is not list or (isinstance(indices, list) and len(indices) != len(samples)):
             return self.collate_fn(samples)
         count = len(samples)
-        if is_in_worker and count <= limit and (indices is not None or limit != _NEVER):
+        if get_worker_info() is None:
+            origin = _BatchOrigin(count, list(samples))  # a `collate_fn` may sort them
+            if count > limit or self.edits_samples is not False:
+                origin.copies = _copy_samples(samples, with_arrays=self.edits_samples is not False)
+            return self.note(self.collate(samples, origin.copies or {}), origin)
+        if count <= limit and (indices is not None or limit != _NEVER):
             return _Delivery(self._key, self.collate_fn(samples), _BatchOrigin(count, indices=indices))
-        kept = list(samples)  # a `collate_fn` may sort them
-        packed = None if self.changes_samples is False else _pack(kept)
-        batch = self.collate(samples)
-        if not is_in_worker:
-            return self.note(batch, _BatchOrigin(count, kept, packed if self.changes_samples else None))
-        # a stream's samples cannot be loaded again, so they are sent unless the batch can be cut without them
-        if count <= limit and _is_batch_first(batch, count):
-            return _Delivery(self._key, batch, _BatchOrigin(count))
-        return _Delivery(
-            self._key, batch, _BatchOrigin(count, packed=_pack(kept) if packed is None else packed, indices=indices)
-        )
-
-    def collate(self, samples: list[Any]) -> Any:
-        if self.changes_samples is not None:
-            return self.collate_fn(samples)
-        kept = list(samples)
-        before = _fingerprint(kept, _FINGERPRINT_ITEMS)
+        packed = _pack(samples)
         batch = self.collate_fn(samples)
-        self.changes_samples = _fingerprint(kept, _FINGERPRINT_ITEMS) != before
+        # a stream's samples cannot be loaded again, so they are sent unless the batch can be cut without them
+        is_needed = count > limit or not _is_batch_first(batch, count)
+        return _Delivery(self._key, batch, _BatchOrigin(count, packed=packed if is_needed else None, indices=indices))
+
+    def collate(self, samples: list[Any], copies: dict[int, _Copies]) -> Any:
+        """Calls the ``collate_fn``, and notes whether it has edited the samples."""
+        watched = [] if self.edits_samples else [copies[id(sample)] for sample in samples if id(sample) in copies]
+        batch = self.collate_fn(samples)
+        self.edits_samples = self.edits_samples or any(each.changed() for each in watched)
         return batch
 
     def note(self, batch: Any, origin: _BatchOrigin) -> Any:

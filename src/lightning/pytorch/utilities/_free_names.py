@@ -13,7 +13,7 @@ from typing import Any, Optional
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-_REGISTRIES = ("_parameters", "_buffers", "_modules")  # of a `torch.nn.Module`
+from lightning.pytorch.utilities._compat.torch import _REGISTRIES
 
 
 class _FreeName:

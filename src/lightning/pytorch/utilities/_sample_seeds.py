@@ -20,7 +20,7 @@ from typing import Any, Optional
 import torch
 from torch.utils.data import DataLoader
 
-from lightning.pytorch.utilities._snapshot.generators import _RNGState
+from lightning.pytorch.utilities._state.rng import _RNGState
 
 _SEEDS_PER_BATCH = 2**20  # for a custom batch sampler, whose batches have no fixed size
 

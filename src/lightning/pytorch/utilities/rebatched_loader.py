@@ -20,9 +20,9 @@ from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.utilities._arguments import _flag
 from lightning.pytorch.utilities._batch import _Layout
 from lightning.pytorch.utilities._collator import _Collator
-from lightning.pytorch.utilities._plain_data import _fingerprint
 from lightning.pytorch.utilities._records import _dump_record, _load_record, _require_counts
-from lightning.pytorch.utilities._snapshot.generators import _RNGState
+from lightning.pytorch.utilities._state.rng import _RNGState
+from lightning.pytorch.utilities._state.serialize import _fingerprint
 
 _STATE_KEY = "rebatched_loader"
 

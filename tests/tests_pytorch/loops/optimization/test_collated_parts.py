@@ -10,6 +10,7 @@
 import os
 import pickle
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities._collator import _Collator
 from tests_pytorch.helpers.blocks import run_out_above
 from tests_pytorch.helpers.steps import ByTokens, Stepping, fit, pad, sequence_mean, texts, token_mean, warnings_of
 from tests_pytorch.helpers.traced import quiet_trainer
@@ -53,6 +55,31 @@ class Dicts(Dataset):
         return {"x": SERIES[index][0], "y": float(index)}
 
 
+class Objects(Dataset):
+    def __len__(self):
+        return 18
+
+    def __getitem__(self, index):
+        return SimpleNamespace(x=SERIES[index].clone(), fields={"x": SERIES[index]})
+
+
+def halves(samples):
+    for sample in samples:
+        sample.x = sample.x / 2
+    return torch.stack([sample.x for sample in samples])
+
+
+def renames(samples):
+    for sample in samples:
+        sample.fields["inputs"] = sample.fields.pop("x")
+    return torch.stack([sample.fields["inputs"] for sample in samples])
+
+
+def square(model, batch):
+    run_out_above(getattr(model, "fits", 99), len(batch))
+    return model.net(batch).square().mean()
+
+
 KINDS = {
     "time first": (SERIES, lambda s: torch.stack(s, 1), lambda m, b: m.net(b.cumsum(0)).square().mean()),
     "packed": (
@@ -69,6 +96,9 @@ KINDS = {
     "list": (RAGGED, list, lambda m, b: sum(m.net(image).mean() for image in b) / len(b)),
     "graph": (RAGGED, as_graph, pooled),
     "changes its samples": (Dicts(), pops_labels, lambda m, b: (m.net(b["x"])[:, 0] - b["y"] / 9).square().mean()),
+    "assigns to its samples": (Objects(), halves, square),
+    "writes to its samples": (Objects(), lambda s: torch.stack([sample.x.div_(2) for sample in s]), square),
+    "renames their fields": (Objects(), renames, square),
 }
 
 
@@ -89,6 +119,37 @@ def test_batch_needs_no_hook(kind, workers):
     loader = DataLoader(data, 6, collate_fn=collate, num_workers=workers)
     assert_equals_whole(step, loader, 4)
     assert loader.collate_fn is collate
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", ["assigns to its samples", "writes to its samples", "renames their fields"])
+def test_collate_fn_that_edits_its_samples_when_a_later_batch_runs_out(kind, workers):
+    data, collate, step = KINDS[kind]
+    tighten = LambdaCallback(
+        on_train_batch_start=lambda t, model, *_: setattr(model, "fits", 2 if t.micro_batch_size else 6)
+    )
+    assert_equals_whole(step, DataLoader(data, 6, collate_fn=collate, num_workers=workers), "auto", callbacks=[tighten])
+
+
+def test_grouping_that_the_collate_fn_rejects_gives_way_to_the_batchs_order():
+    def collate(samples):
+        assert len(samples) < 6 or len({len(x) for x, _ in samples}) > 4, "It needs texts of many lengths."
+        return pad(samples)
+
+    assert_equals_whole(sequence_mean, DataLoader(texts(dtype=torch.float64).dataset[:16], 16, collate_fn=collate), 8)
+
+
+def test_batch_with_an_empty_tensor_is_recognised_after_it_was_pinned():
+    """Torch pins an empty tensor anew each time."""
+
+    def pin(batch):
+        return [tensor if tensor.numel() else tensor.clone() for tensor in batch]
+
+    loader = DataLoader(range(4), 2, collate_fn=lambda ids: [torch.ones(index, 4) for index in ids])
+    collator = _Collator.install(loader)
+    collator._pins = True
+    with mock.patch("lightning.pytorch.utilities._collator._pinned", pin):
+        assert collator.claim(pin(next(iter(loader)))).samples() == [0, 1]
 
 
 def test_pytorch_geometric():
@@ -163,15 +224,15 @@ def test_loaders_of_a_combined_loader_get_the_same_number_of_parts():
 
 def test_samples_of_like_length_share_a_part():
     def step(model, batch):
-        model.padding += (int((batch[1] == -100).sum()),)
+        model.net.padding = int((batch[1] == -100).sum())
         return token_mean(model, batch)
 
-    class Counting(ByTokens):
-        padding = ()
-
+    padding = []
+    counting = LambdaCallback(on_before_backward=lambda _, model, __: padding.append(model.net.padding))
     loader = texts(dtype=torch.float64)
     in_order = sum(int((pad(loader.dataset[start : start + 4])[1] == -100).sum()) for start in range(0, 32, 4))
-    assert sum(assert_equals_whole(step, loader, 4, kind=Counting).padding) < in_order / 2
+    assert_equals_whole(step, loader, 4, kind=ByTokens, callbacks=[counting])
+    assert sum(padding[-8:]) < in_order / 2
 
 
 @pytest.mark.parametrize(
@@ -186,7 +247,9 @@ def test_predictions_come_back_in_the_batchs_order(step):
         found.append(quiet_trainer(micro_batch_size=size).predict(Stepping(step), texts(dtype=torch.float64)))
 
     found = []
-    assert warnings_of(predict, None) == warnings_of(predict, 4) == []
+    assert warnings_of(predict, None) == []
+    (message,) = warnings_of(predict, 4)
+    assert "`predict_step` runs on some samples again" in message
     torch.testing.assert_close(*found)
 
 

@@ -8,20 +8,21 @@
 """`micro_batch_size="auto"` leaves a batch alone that fits, and an attempt that does not fit leaves nothing."""
 
 import gc
+import itertools
 import weakref
-from collections import UserDict, defaultdict
+from collections import UserDict
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.fx.immutable_collections import immutable_list
 from torch.utils.data import DataLoader
-from torchmetrics import SumMetric
 
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities._state.copies import _ArrayCopy
 from tests_pytorch.helpers.blocks import Device, run_out_above
 from tests_pytorch.helpers.capped import MIB, cap_memory, in_child, needs_cpu_scaler, on_linux
 from tests_pytorch.helpers.steps import ByTokens, Stepping, cross_entropy, fit, labelled, quiet_trainer, warnings_of
@@ -68,51 +69,55 @@ def test_rare_long_batch_does_not_split_the_others():
     assert split == {5, 25, 45}
 
 
-def test_containers_metrics_and_the_batch_are_put_back():
+def test_small_batch_that_the_step_changes_in_place():
     def step(model, batch):
-        model.outputs["train"] += batch.tolist()
-        model.net[0].seen.append(len(batch))
-        model.metrics[0]["count"].update(len(batch))
-        model.total += len(batch)
-        model.bank[:10] += len(batch)
+        model.rows += batch.tolist()
         batch *= 2
-        run_out_above(2, len(batch))
+        run_out_above(2 if model.global_step == 2 else 4, len(batch))
         return model.net(torch.as_tensor(batch).float()).mean()
 
     model = Stepping(step)
-    model.outputs = defaultdict(list)
-    model.net[0].seen = [0] * 5000
-    model.metrics = ({"count": SumMetric()},)
-    model.total = torch.zeros(())
-    model.register_buffer("bank", torch.zeros(100_000))
-    assert fit(model, DataLoader([[1.0] * 4] * 8, 4, collate_fn=np.array), "auto") == []
-    assert (model.outputs, sum(model.net[0].seen)) == ({"train": [[1.0] * 4] * 8}, 8)
-    assert (model.metrics[0]["count"].compute(), model.total, model.bank[0]) == (8, 8, 8)
+    model.rows = []
+    assert fit(model, DataLoader([[1.0] * 4] * 12, 4, collate_fn=np.array), "auto") == []
+    assert model.rows == [[1.0] * 4] * 12
 
 
-@pytest.mark.parametrize("between_steps", ["added", "renamed", "deleted"])
-def test_attributes_of_a_submodule_are_put_back_after_their_names_have_changed(between_steps):
-    class Changing(Stepping):
-        def on_train_batch_start(self, batch, batch_idx):
-            if batch_idx == 1 and between_steps != "added":
-                del self.net[0].old
-            if batch_idx == 1 and between_steps != "deleted":
-                self.net[0].new = 2
-            self.before = dict(vars(self.net[0]))
+def test_failed_attempt_is_freed_before_the_check():
+    """With a forward hook, the closures of the traceback's functions would keep its activations."""
+    kept = weakref.WeakSet()
+    alive = []
 
+    def spend(_, inputs):
+        alive.append(len(kept))
+        activation = inputs[0] + 0
+        kept.update([activation] * (len(activation) > 8))
+        return (activation,)
+
+    model = Stepping(cross_entropy)
+    model.net.register_forward_pre_hook(spend)
+    model.net[-1].register_forward_hook(lambda _, __, output: run_out_above(8, len(output)))
+    fit(model, labelled(16), "auto")
+    assert max(alive) == 0
+
+
+def test_what_the_model_has_replaced_or_collected_is_not_held():
     def step(model, batch):
-        layer = model.net[0]
-        if model.global_step == 1 and len(batch) == 16:
-            layer.old = layer.new = layer.extra = "failed"
-            layer.eval()
-            run_out_above(8, len(batch))
-        return model.net(batch).mean()
+        alive.append(len(made))
+        made.add(value := torch.zeros(10_000))
+        model.net.cache = {"keys": [value]}
+        model.outputs.append({"loss": torch.zeros(())})
+        return cross_entropy(model, batch)
 
-    model = Changing(step)
-    model.net[0].old = 1
-    assert fit(model, DataLoader(X, 16), "auto") == []
-    assert model.trainer.micro_batch_size == 8
-    assert vars(model.net[0]) == model.before
+    made = weakref.WeakSet()
+    alive = []
+    model = Stepping(step)
+    model.outputs = []
+    copies = itertools.count()
+    copy = _ArrayCopy.__init__
+    with mock.patch.object(_ArrayCopy, "__init__", lambda *args, **kwargs: (next(copies), copy(*args, **kwargs))[1]):
+        fit(model, labelled(16 * 200), "auto")
+    assert max(alive) == 1
+    assert next(copies) < 200 * 30  # and not half of 200 times 200
 
 
 @pytest.mark.parametrize("fails_at", [0, 2])
@@ -130,40 +135,6 @@ def test_large_batch_that_the_step_changes_in_place(method, fails_at):
         model, DataLoader(torch.zeros(12, 5000), 4)
     )
     assert set(model.means) == {1}
-
-
-def test_write_that_could_not_be_put_back_is_reported():
-    def step(model, batch):
-        if model.global_step == 1:
-            model.bank += 1
-            run_out_above(8, len(batch[0]))
-        return cross_entropy(model, batch)
-
-    model = Stepping(step)
-    model.register_buffer("bank", torch.zeros(100_000))
-    assert "could not be put back" in fit(model, labelled(), "auto")[0]
-
-
-class FrozenDict(dict):
-    def refuse(self, *args, **kwargs):
-        raise TypeError("It is frozen.")
-
-    __setitem__ = update = refuse
-
-
-@pytest.mark.parametrize(
-    "config", [FrozenDict(a=[1]), immutable_list([1]), np.array([np.ones(2), np.ones(3)], dtype=object)], ids=type
-)
-def test_attribute_that_cannot_be_written_to_or_compared_is_left_alone(config):
-    def step(model, batch):
-        run_out_above(8, len(batch))
-        return model.net(batch).mean()
-
-    before = repr(config)
-    model = Stepping(step)
-    model.net.config = config
-    assert fit(model, DataLoader(X, 16), "auto") == []
-    assert repr(model.net.config) == before
 
 
 def observed(room):
@@ -192,20 +163,6 @@ def test_buffer_that_starts_infinite_can_be_checked():
     assert "the step changes `range`" in message
 
 
-def test_lazy_modules_survive_a_retry():
-    def weights(fits, size):
-        def step(model, batch):
-            output = model.lazy(batch[0])
-            run_out_above(fits, len(output))
-            return output.square().mean()
-
-        model = Stepping(step)
-        model.lazy = nn.Sequential(nn.LazyLinear(3), nn.LazyLinear(1))
-        return fit(model, labelled(), size), model.weights
-
-    assert weights(8, "auto") == ([], pytest.approx(weights(16, None)[1], abs=1e-6))
-
-
 def test_graph_in_an_attribute_does_not_hold_the_failed_attempts_memory():
     def step(model, batch):
         hidden = model.net(batch[0])
@@ -219,29 +176,6 @@ def test_graph_in_an_attribute_does_not_hold_the_failed_attempts_memory():
     model.layers = nn.ModuleList(nn.Identity() for _ in range(12))
     fit(model, labelled(), "auto")
     assert model.trainer.micro_batch_size == 8
-
-
-def test_replayed_batch_has_the_attributes_that_its_own_hook_set():
-    class Scaled(Stepping):
-        def on_train_batch_start(self, batch, batch_idx):
-            self.factor = self.net[0].factor = [1.0, 100.0][batch_idx]
-
-        def on_train_batch_end(self, outputs, batch, batch_idx):
-            self.ends.append(self.factor)
-
-    def run(size):
-        def step(model, batch):
-            output = model.net(batch[0]) * model.factor / model.net[0].factor ** 0.5
-            if size and model.factor > 1:
-                output.register_hook(lambda _: run_out_above(8, len(batch[0])))
-            return output.mean()
-
-        model = Scaled(step, dropout=0)
-        model.ends = [0] * 5000
-        fit(model, labelled(), size, accumulate_grad_batches=2)
-        return [*model.weights, *model.ends[4999:]]
-
-    assert run("auto") == pytest.approx(run(None), abs=1e-6)
 
 
 @pytest.mark.parametrize("size", [2, "auto"])

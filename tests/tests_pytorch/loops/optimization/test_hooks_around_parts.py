@@ -7,7 +7,10 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """A hook that sees something else after parts than after the whole batch is named in a warning."""
 
-from collections import defaultdict
+import time
+import warnings
+from collections import Counter, defaultdict
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +20,8 @@ from torch.nn.utils import clip_grad_norm_
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.strategies import DDPStrategy
-from tests_pytorch.helpers.blocks import run_out_above
+from lightning.pytorch.utilities import KeptValueWarning, MicroBatchWarning
+from tests_pytorch.helpers.blocks import deep, run_out_above
 from tests_pytorch.helpers.capped import on_linux
 from tests_pytorch.helpers.ranks import on_ranks
 from tests_pytorch.helpers.steps import (
@@ -102,19 +106,16 @@ def test_backward_hook_that_sees_gradients_before_they_are_reduced():
 
 class Meter:
     def __init__(self):
-        self.latest = 0.0
         self.total = 0.0
+        self.count = 0
 
-    def update(self, value, count):
-        self.latest = value
+    def update(self, value, count=1):
         self.total += value * count
-
-    def summary(self):
-        return self.total
+        self.count += count
 
 
 class Collecting(Stepping):
-    """Its step calls ``keep``, and a hook reads ``kept`` through another method."""
+    """Its step calls ``keep``."""
 
     def __init__(self, kept, keep, loss=cross_entropy):
         super().__init__(loss)
@@ -126,12 +127,6 @@ class Collecting(Stepping):
         self.keep(self, batch_idx, self.net(batch[0]).detach(), loss.detach())
         run_out_above(8, len(batch[0]))
         return loss
-
-    def on_train_epoch_end(self):
-        self.report()
-
-    def report(self):
-        return self.kept.summary() if isinstance(self.kept, Meter) else self.kept
 
 
 def fill_table(model, index, rows, loss):
@@ -150,6 +145,8 @@ DIFFERENT = {
     "by name": (lambda: defaultdict(list), lambda model, index, rows, loss: model.kept["loss"].append(loss)),
     "spreads": (list, lambda model, index, rows, loss: model.kept.append((rows.std(), len(rows)))),
     "first rows": (list, lambda model, index, rows, loss: model.kept.append(rows[:1])),
+    "unreadable": (list, lambda model, index, rows, loss: model.kept.append(memoryview(rows.numpy()))),
+    "own class": (lambda: None, lambda model, index, rows, loss: setattr(model, "kept", SimpleNamespace(rows=rows))),
 }
 SAME = {
     "rows": (list, lambda model, index, rows, loss: model.kept.append(rows)),
@@ -163,12 +160,13 @@ SAME = {
     ),
     "total": (Meter, lambda model, index, rows, loss: model.kept.update(loss.item(), len(rows))),
     "batch index": (int, lambda model, index, rows, loss: setattr(model, "kept", index)),
-    "other objects": (list, lambda model, index, rows, loss: model.kept.append((memoryview(rows.numpy()), {loss}))),
     "other tensors": (
         lambda: (torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]), torch.eye(2).to_sparse(), np.array("a")),
         lambda model, index, rows, loss: None,
     ),
-    "not read": (list, lambda model, index, rows, loss: setattr(model, "scratch", rows)),
+    "on a submodule": (list, lambda model, index, rows, loss: setattr(model.net, "attention_map", rows)),
+    "largest": (float, lambda model, index, rows, loss: setattr(model, "kept", max(model.kept, rows.max().item()))),
+    "large total": (lambda: torch.tensor(1e7), lambda model, index, rows, loss: model.kept.add_(loss * len(rows))),
 }
 
 
@@ -176,8 +174,10 @@ SAME = {
 @pytest.mark.parametrize("name", DIFFERENT)
 def test_value_that_parts_leave_otherwise_for_a_hook(name, size):
     make, keep = DIFFERENT[name]
-    (message,) = fit(Collecting(make(), keep), labelled(), size)
-    assert "a hook reads `kept" in message
+    messages = fit(Collecting(make(), keep), labelled(16), size)
+    is_overwritten = name in ("latest rows", "latest loss", "by batch index", "table", "NumPy table", "own class")
+    assert len(messages) == 1
+    assert ("each part overwrites `kept" if is_overwritten else "the step changes `kept") in messages[0]
 
 
 @pytest.mark.parametrize("loss", [cross_entropy, numpy_noise])
@@ -188,27 +188,50 @@ def test_value_that_parts_leave_right_raises_no_alarm(name, loss):
     assert fit(Collecting(make(), keep, loss), labelled(), "auto") == []
 
 
-def test_value_of_a_submodule_that_a_callback_reads():
-    class Centering(Callback):
-        def on_train_batch_end(self, trainer, model, *_):
-            self.centers = [module.latest.mean(0) for module in [model.net]]
+def test_overwritten_value_has_a_category_of_its_own_and_does_not_keep_the_batch_whole():
+    def step(model, batch):
+        loss = cross_entropy(model, batch)
+        model.latest = (loss.item(), time.perf_counter())
+        return loss
 
-    model = Stepping(fitting_eight)
-    model.net.register_forward_hook(lambda module, _, output: setattr(module, "latest", output.detach()))
-    (message,) = fit(model, labelled(), 8, callbacks=Centering())
-    assert "a hook reads `net.latest`" in message
+    model = deep(step, torch.nn.LayerNorm, 300)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", MicroBatchWarning)
+        warnings.simplefilter("ignore", KeptValueWarning)
+        quiet_trainer(micro_batch_size="auto", max_epochs=1, limit_val_batches=0).fit(
+            model, labelled(dtype=torch.float64)
+        )
+    assert model.trainer.micro_batch_size == 8
 
 
-def test_hook_that_writes_an_attribute_before_it_reads_it():
-    class Sampling(Stepping):
-        def forward(self, x):
-            self.hidden = self.net[0](x)
-            return self.hidden.square().mean()
+def update_average(model, replaces):
+    for name, parameter in model.net.named_parameters():
+        model.kept[name] = model.kept[name].clone() if replaces else model.kept[name]
+        model.kept[name].data.lerp_(parameter.data, 0.01)
 
-        def on_train_epoch_end(self):
-            self.forward(torch.zeros(1, 4))
 
-    assert fit(Sampling(lambda model, batch: model(batch[0])), labelled(), 8) == []
+ONCE_FOR_EACH_STEP = {
+    "large counter": (lambda: 10**6, lambda model, *_: setattr(model, "kept", model.kept + 1)),
+    "counter that is not yet set": (lambda: None, lambda model, *_: setattr(model, "kept", (model.kept or 0) + 1)),
+    "counts by name": (Counter, lambda model, *_: model.kept.update(["train"])),
+    "meter": (Meter, lambda model, index, rows, loss: model.kept.update(loss.item())),
+    "center": (lambda: torch.zeros(4), lambda model, index, rows, loss: model.kept.lerp_(rows.mean(0), 0.1)),
+    "average in place": (dict, lambda model, *_: update_average(model, replaces=False)),
+    "replaced average": (dict, lambda model, *_: update_average(model, replaces=True)),
+}
+
+
+@pytest.mark.parametrize("loss", [cross_entropy, numpy_noise])
+@pytest.mark.parametrize("name", ONCE_FOR_EACH_STEP)
+def test_value_that_each_part_adds_to(name, loss):
+    """An average of the weights shows no change until the second check, when training has begun."""
+    np.random.seed(0)
+    make, keep = ONCE_FOR_EACH_STEP[name]
+    model = Collecting(make(), keep, loss)
+    if "average" in name:
+        model.kept.update({name: parameter.detach().clone() for name, parameter in model.net.named_parameters()})
+    (message,) = fit(model, labelled(), "auto")
+    assert "the step changes `kept" in message
 
 
 @pytest.mark.parametrize(("name", "count"), [("losses", 1), ("by batch index", 1), ("rows", 0), ("joined", 0)])
@@ -234,20 +257,4 @@ def test_value_that_a_callbacks_forward_hook_keeps():
             model.log("spread", self.activations["net"].std())
 
     (message,) = fit(Stepping(fitting_eight), labelled(), "auto", callbacks=Monitor())
-    assert "a hook reads `Monitor.activations['net']`" in message
-
-
-def test_value_that_the_optimizer_step_reads():
-    class Polyak(Stepping):
-        def training_step(self, batch, batch_idx):
-            loss = cross_entropy(self, batch)
-            self.latest = loss.item()
-            return loss
-
-        def optimizer_step(self, epoch, batch_idx, optimizer, closure):
-            closure()
-            optimizer.param_groups[0]["lr"] = 0.1 * self.latest
-            optimizer.step()
-
-    (message,) = fit(Polyak(None), labelled(), 8)
-    assert "a hook reads `latest`" in message
+    assert "each part overwrites `Monitor.activations['net']`" in message

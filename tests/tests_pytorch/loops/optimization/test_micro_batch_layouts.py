@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import MicroBatchWarning
+from tests_pytorch.helpers.steps import warnings_of
 from tests_pytorch.helpers.traced import quiet_trainer
 
 Pair = namedtuple("Pair", "ids names")
@@ -163,7 +164,7 @@ def test_hook_that_returns_an_empty_part():
         lambda x: x[x > 5],
     ],
 )
-@pytest.mark.filterwarnings("error::lightning.pytorch.utilities.MicroBatchWarning")
+@pytest.mark.filterwarnings("error::lightning.pytorch.utilities.MicroBatchWarning", "ignore:The form of")
 def test_outputs_come_back_as_the_whole_batch_gives_them(step):
     class Model(Echo):
         def predict_step(self, batch, batch_idx):
@@ -181,3 +182,29 @@ def test_output_that_cannot_be_joined_is_named():
 
     with pytest.warns(MicroBatchWarning, match=r"`outputs\['spread'\]` differs by"):
         predict(torch.tensor, Model())
+
+
+@pytest.mark.parametrize(
+    ("step", "is_ambiguous"),
+    [
+        (lambda x: None, False),
+        (lambda x: {"square": x, "names": list(map(str, x)), "time first": (x.T, "task")}, False),
+        (lambda x: x.sum(0), True),  # which has as many rows as a part
+    ],
+)
+def test_prediction_takes_each_sample_once_unless_it_says_so(step, is_ambiguous):
+    class Writing(Echo):
+        def predict_step(self, batch, batch_idx):
+            written.extend(batch.tolist())
+            return step(batch)
+
+    def predict(size):
+        found.append(quiet_trainer(micro_batch_size=size).predict(Writing(), DataLoader(rows, 8)))
+
+    rows = torch.arange(64.0).reshape(16, 4)
+    written = []
+    found = []
+    said = warnings_of(predict, 4)
+    assert (len(said), written == rows.tolist()) == (is_ambiguous, not is_ambiguous)
+    predict(None)
+    assert repr(found[0]) == repr(found[1])

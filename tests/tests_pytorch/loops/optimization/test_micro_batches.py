@@ -8,6 +8,7 @@
 import ctypes
 import logging
 import platform
+import warnings
 from collections import Counter
 from unittest import mock
 
@@ -19,8 +20,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
-from lightning.pytorch.loops.optimization._micro.part_size import _even_size, _PartSize
+from lightning.pytorch.loops._micro_batches.plans import _even_size, _PartSize
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.utilities import MicroBatchWarning
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tests_pytorch.helpers.capped import MIB, cap_memory, cuda_cap, in_child, needs_cpu_scaler, needs_cuda, on_linux
 from tests_pytorch.helpers.regression import Regression, Spending, Tokens, close_to, fitted
@@ -30,7 +32,7 @@ FLAGS = [{}, {"accumulate_grad_batches": 4, "gradient_clip_val": 0.5}]
 
 
 @pytest.mark.parametrize("flags", FLAGS)
-@pytest.mark.parametrize(("size", "parts"), [(1, [1] * 16), (6, [6, 5, 5]), (100, [16])])
+@pytest.mark.parametrize(("size", "parts"), [(1, [1] * 16), (6, [4] * 4), (3, [2] * 8), (100, [16])])
 def test_fixed_size_gives_the_whole_batchs_run(flags, size, parts):
     model = fitted(Regression(lambda _: size), micro_batch_size=size, **flags)
     assert model.outcome == close_to(fitted(Regression(), **flags).outcome)
@@ -138,11 +140,11 @@ def test_size_grows_back_is_shown_and_is_kept_in_checkpoints(tmp_path, caplog):
         for r in {id(r): r for r in caplog.records}.values()
         if "micro-batch size" in r.getMessage()
     ]
-    assert (shown, model.trainer.micro_batch_size, model.sizes[-2:]) == (["2.", "3.", "4.", "8.", "16."], 16, [16, 8])
+    assert (shown, model.trainer.micro_batch_size, model.sizes[-2:]) == (["2.", "4.", "8.", "16."], 16, [16, 8])
     resumed = fitted(Regression(), tmp_path / "step=5.ckpt", **flags)
-    assert max(resumed.sizes[:3]) == 3
+    assert max(resumed.sizes[:3]) == 2
     assert torch.load(tmp_path / "step=5.ckpt", weights_only=True)["loops"]["fit_loop"]["state_dict"] == {
-        "micro_batch_size": {"version": 1, "sizes": {"train": 3}}
+        "micro_batch_size": {"version": 1, "sizes": {"train": 2}}
     }
 
 
@@ -164,7 +166,7 @@ def test_hooks_for_the_batch_and_for_its_parts():
         "on_before_backward": 2,
         "on_after_backward": 2,
     }
-    assert (model.global_step, model.sizes) == (1, ["transfer of 8", 8] * 2)
+    assert (model.global_step, model.sizes) == (1, ["transfer of 16", *["transfer of 8", 8] * 2])
 
 
 def test_each_stage_has_its_own_size():
@@ -228,7 +230,7 @@ def test_refused_at_the_start(model, reason):
 
 @pytest.mark.parametrize("value", [0, -1, 2.5, True, "8", "false", "none", [4]])
 def test_bad_value(value):
-    with pytest.raises(MisconfigurationException, match="must be a positive int, 'auto' or `None`"):
+    with pytest.raises(MisconfigurationException, match="must be a positive int, 'auto', 'whole' or `None`"):
         Trainer(micro_batch_size=value)
 
 
@@ -302,17 +304,103 @@ def test_cuda_memory_errors_at_random_points():
         assert fitted(Spending(0), micro_batch_size="auto", **flags).outcome == close_to(whole)
 
 
-@pytest.mark.parametrize("size", [4, "auto"])
+TRANSFERS = {
+    "new batch": lambda batch: [batch[0] / 2, batch[1]],
+    "in place": lambda batch: (batch[0].div_(2), batch)[1],
+    "new item": lambda batch: (batch.__setitem__(0, batch[0] / 2), batch)[1],
+}
+
+
+@pytest.mark.parametrize(("size", "where"), [(4, "start"), ("auto", "none"), ("auto", "forward"), ("auto", "backward")])
 @pytest.mark.parametrize("edits", [False, True])
-def test_start_hook_that_edits_the_batch_is_told_of_the_transfer_hooks_order(size, edits, recwarn):
+@pytest.mark.parametrize("transfer", TRANSFERS)
+def test_batch_hooks_get_what_a_plain_run_gives_them(transfer, edits, size, where):
     class Model(Regression):
-        def on_train_batch_start(self, batch, batch_idx):
-            if edits:
-                batch[0].add_(1)
-
         def on_after_batch_transfer(self, batch, dataloader_idx):
-            return batch[0] / 2, batch[1]
+            return TRANSFERS[transfer](batch)
 
-    model = fitted(Model(), micro_batch_size=size)
-    assert sum("before `on_after_batch_transfer`" in str(warning.message) for warning in recwarn) == edits
-    assert (model.outcome == close_to(fitted(Model()).outcome)) != edits
+        def forward(self, x):
+            return super().forward(x.clone())
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.seen += batch[0].add_(edits).flatten().tolist() if edits else batch[0].flatten().tolist()
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.seen += batch[0].flatten().tolist()
+
+    model = Model(lambda m: 4 if m.trainer.fit_loop.total_batch_idx % 4 else 16, where)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", MicroBatchWarning)
+        fitted(model, micro_batch_size=size, accumulate_grad_batches=2)
+    assert model.outcome == close_to(fitted(Model(), accumulate_grad_batches=2).outcome)
+
+
+def test_replayed_batch_gets_the_same_augmentation():
+    class Augmenting(Regression):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch[0] + torch.rand(()), batch[1]
+
+        def training_step(self, batch, batch_idx):
+            self.batch_idx = batch_idx
+            return super().training_step(batch, batch_idx)
+
+        def on_train_batch_end(self, *_):
+            pass
+
+    def run(where):
+        model = Augmenting(lambda m: 8 if m.batch_idx else 16, where, 32)
+        return fitted(model, micro_batch_size="auto", accumulate_grad_batches=2, max_epochs=1, limit_val_batches=0)
+
+    assert run("backward").outcome == run("start").outcome
+
+
+def test_batch_that_does_not_fit_on_the_device_as_a_whole():
+    class Moving(Regression):
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            self.trip("transfer", len(batch[0]))
+            return batch
+
+    with pytest.warns(MicroBatchWarning, match="the batch hooks get it before its transfer"):
+        model = fitted(Moving(lambda _: 4, "transfer"), micro_batch_size="auto")
+    assert model.outcome == close_to(fitted(Regression()).outcome)
+
+
+class Pairing(Regression):
+    """Needs a multiple of ``unit`` samples, as timm's Mixup does."""
+
+    unit = 2
+
+    def forward(self, x):
+        assert len(x) % self.unit == 0, "Batch size should be even"
+        return super().forward(x)
+
+    def train_dataloader(self):
+        return DataLoader(self.data, batch_size=96)
+
+
+@pytest.mark.filterwarnings("error::lightning.pytorch.utilities.MicroBatchWarning")
+@pytest.mark.parametrize(("unit", "size", "largest"), [(2, "auto", 32), (8, 44, 32), (8, "auto", 32)])
+def test_parts_keep_the_batchs_divisibility(unit, size, largest):
+    models = [Pairing(lambda _: 44, samples=96 * 12), Pairing(samples=96 * 12)]
+    models[0].unit = unit
+    fitted(models[0], micro_batch_size=size, limit_val_batches=0)
+    assert models[0].outcome == close_to(fitted(models[1], limit_val_batches=0).outcome)
+    assert max(models[0].sizes) == largest
+
+
+def test_size_that_the_step_rejects_gives_way_to_one_that_worked():
+    class Picky(Pairing):
+        def forward(self, x):
+            assert len(x) != 32
+            return super().forward(x)
+
+    model = fitted(Picky(lambda _: 44, samples=96 * 4), micro_batch_size="auto", limit_val_batches=0)
+    assert (model.global_step, set(model.sizes)) == (8, {24})
+
+
+@pytest.mark.parametrize("size", ["auto", 32])
+def test_error_says_that_it_came_from_a_part(size):
+    model = Pairing(lambda _: 44, samples=96)
+    model.unit = 96
+    with pytest.raises(AssertionError, match="(?s)should be even.*came from a micro-batch of"):
+        fitted(model, micro_batch_size=size, limit_val_batches=0)

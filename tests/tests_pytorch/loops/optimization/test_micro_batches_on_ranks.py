@@ -287,7 +287,7 @@ def test_value_that_one_rank_logs_later(size, gathers):
     def step(model, batch):
         if gathers:
             model.all_gather(batch[0].sum())
-        if model.global_rank == model.global_step == 1:
+        if model.global_rank == 1 and model.global_step == 2:
             model.log("spread", model.net(batch[0]).std())
         run_out_above(8, len(batch[0]))
         return cross_entropy(model, batch)

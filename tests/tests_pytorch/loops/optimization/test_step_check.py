@@ -11,15 +11,18 @@ import re
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torchmetrics import MeanMetric
 
+from lightning.pytorch.loops._micro_batches.findings import _CheckResult
+from lightning.pytorch.utilities._compat.dispatch import _Observer
 from tests_pytorch.helpers import steps
 from tests_pytorch.helpers.steps import NOT_SPLITTABLE, SPLITTABLE, Stepping, cross_entropy, fit, judge, labelled
 
 needs_cpu_autocast = pytest.mark.skipif(torch.__version__ < "2.2", reason="its masked attention fails under autocast")
 PRECISIONS = ["32-true", pytest.param("bf16-mixed", marks=needs_cpu_autocast)]
 CAUSES = {
-    "sum": r"the loss differs by 50% \(it is a sum over the samples: take the mean",
-    "token mean": "the loss differs by.*likely a mean over tokens.*`micro_batch_weight`",
+    "own token mean": "the gradient differs by.*the loss differs by.*likely a mean over tokens.*`micro_batch_weight`",
     "contrastive": "likely a loss that couples samples.*`self.in_parts`",
     "BatchNorm": "BatchNorm takes its statistics",
     "moving-average teacher": "changes `teacher.0.bias` and 3 more.*move the update to a batch hook",
@@ -54,8 +57,7 @@ def test_check_leaves_no_trace(name, monkeypatch):
         return model.weights, model.error.total, torch.rand(1), np.random.rand(), random.random()
 
     checked = run()
-    check = "lightning.pytorch.loops.optimization._micro.step_check"
-    monkeypatch.setattr(f"{check}._StepCheck.run", lambda *_: __import__(check, fromlist=[""])._CheckResult())
+    monkeypatch.setattr("lightning.pytorch.loops._micro_batches.check._StepCheck.run", lambda *_: _CheckResult())
     assert run() == checked
 
 
@@ -169,3 +171,122 @@ def test_step_that_skips_only_some_parts_of_a_batch():
     loader.dataset[20][0][0] = torch.nan
     (message,) = fit(Stepping(step), loader, 8)
     assert "returned `None` for only some" in message
+
+
+def test_step_that_couples_its_samples_from_some_step_on():
+    model = Stepping(
+        lambda model, batch: (steps.contrastive if model.global_step >= 5 else cross_entropy)(model, batch)
+    )
+    (message,) = fit(model, labelled(16 * 9), 8)
+    assert "couples samples" in message
+
+
+def test_check_is_repeated_at_doubling_intervals():
+    checked = set()
+    model = Stepping(lambda m, b: (checked.update([m.global_step + 1] * (len(b[0]) == 4)), cross_entropy(m, b))[1])
+    fit(model, labelled(16 * 20), 8)
+    assert checked == {1, 2, 4, 8, 16}
+
+
+def test_advice_fits_a_model_that_defines_its_weights():
+    class BySamples(Stepping):
+        def micro_batch_weight(self, batch):
+            return len(batch[0])
+
+    (message,) = fit(BySamples(steps.token_mean), steps.texts(), 8)
+    assert "something else than what `micro_batch_weight` returns" in message
+    assert "define" not in message
+
+
+class Scoring(Stepping):
+    """Scores no hit until it has trained, so any rule fits in the sanity check."""
+
+    def __init__(self, hits):
+        super().__init__(cross_entropy)
+        self.hits = hits
+        self.counted = MeanMetric()
+
+    def validation_step(self, batch, batch_idx):
+        hits = self.hits(batch[0]).float() * (self.global_step > 0)
+        self.counted(hits.mean())
+        self.log_dict({"share": hits.mean(), "count": hits.sum(), "any": hits.max()}, batch_size=16)
+        self.log("counted", self.counted)
+
+
+def scores(hits, size):
+    trainer = steps.quiet_trainer(micro_batch_size=size, max_epochs=1, num_sanity_val_steps=2)
+    said = steps.warnings_of(trainer.fit, Scoring(hits), labelled(), labelled(16, seed=1))
+    return said, {name: float(value) for name, value in trainer.callback_metrics.items()}
+
+
+@pytest.mark.parametrize("size", [2, 4, 8])
+@pytest.mark.parametrize("threshold", [0, 1])
+def test_values_that_are_zero_before_training(threshold, size):
+    def hits(x):
+        return x[:, 0] > threshold
+
+    assert scores(hits, size) == ([], pytest.approx(scores(hits, None)[1]))
+
+
+def test_rule_that_no_samples_single_out_is_named():
+    said, _ = scores(lambda x: (x[:, 0] > 0) & (not torch._C._len_torch_dispatch_stack()), 8)
+    assert "`self.log('count')` could not be checked" in "".join(said)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="it cannot be told to run eagerly")
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compiled_model_stays_compiled(fullgraph):
+    def backend(graph, inputs):
+        return lambda *args: calls.append(model.global_step) or graph(*args)
+
+    torch.compiler.reset()
+    calls = []
+    compiled = torch.compile(lambda net, x: net(x), backend=backend, fullgraph=fullgraph)
+    model = Stepping(lambda m, b: torch.nn.functional.cross_entropy(compiled(m.net, b[0]), b[1]))
+    assert fit(model, labelled(48), 8) == []
+    assert calls == [0, 0, 1, 1, 2, 2]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="a dispatch mode cannot pass it through")
+def test_flex_attention_is_checked():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    def step(model, batch):
+        heads = model.net(batch[0])[:, None, :, None].expand(-1, 1, 4, 16)
+        model.log("mean", flex_attention(heads, heads, heads).mean(), batch_size=len(heads))
+
+    assert steps.warnings_of(steps.quiet_trainer(micro_batch_size=8).validate, Stepping(step), labelled(16)) == []
+
+
+def test_rnn_with_dropout_that_flattens_its_weights():
+    class Flattening(torch.nn.LSTM):
+        def flatten_parameters(self):  # as it does under cuDNN
+            for parameter in self.parameters():
+                parameter.data = parameter.data.clone()
+
+    def step(model, batch):
+        model.rnn.flatten_parameters()
+        return model.rnn(batch[0][None])[0].square().mean()
+
+    model = Stepping(step)
+    model.rnn = Flattening(4, 4, num_layers=2, dropout=0.5)
+    assert fit(model, labelled(), 8) == []
+    assert model.rnn.dropout == 0.5
+
+
+def test_backward_pass_of_attention_gets_no_dropout_either():
+    """A flash kernel draws its mask again from the rate that it is given."""
+    rates = []
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            rates.append(args[6])
+            return args[:3]
+
+    operator = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu_backward", None)
+    if operator is None:
+        pytest.skip("needs that kernel for the CPU")
+    ones = torch.ones(1)
+    with Spy(), _Observer(True, lambda *_: None):
+        operator(*[ones] * 6, 0.5, False)
+    assert rates == [0.0]

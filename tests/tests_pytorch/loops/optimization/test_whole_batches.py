@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loops.optimization._micro.recompute import _repeated_blocks
+from lightning.pytorch.loops._micro_batches.recompute import _repeated_blocks
 from lightning.pytorch.utilities import MicroBatchWarning
 from tests_pytorch.helpers.blocks import Block, deep, run_out_above
 from tests_pytorch.helpers.steps import Stepping, contrastive, cross_entropy, fit, labelled, quiet_trainer
@@ -110,7 +110,7 @@ def test_model_that_recomputes_already_is_left_alone():
             hidden = checkpoint(block, hidden, use_reentrant=False)
         return F.cross_entropy(hidden, batch[1]).sqrt()
 
-    with mock.patch("lightning.pytorch.loops.optimization._micro.recompute._call_with_recompute") as recompute:
+    with mock.patch("lightning.pytorch.loops._micro_batches.recompute._call_with_recompute") as recompute:
         assert len(outcome(deep(step, nn.LayerNorm, 40))[0]) == 1
     recompute.assert_not_called()
 
@@ -127,7 +127,7 @@ def test_it_is_announced_and_kept_in_checkpoints(tmp_path, caplog):
     trainer.fit(
         deep(cross_entropy, nn.BatchNorm1d, 200), labelled(dtype=torch.float64), ckpt_path=tmp_path / "end.ckpt"
     )
-    assert trainer._micro_batches._stages["train"].retries == 0
+    assert trainer._micro_batches._states["train"].retries == 0
 
 
 def test_transformer_with_a_key_value_cache():

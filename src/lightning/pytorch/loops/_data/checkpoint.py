@@ -29,9 +29,9 @@ from lightning.pytorch.loops._data.record import (
     _StatefulPlace,
     _UnknownPlace,
 )
-from lightning.pytorch.utilities import _loader_internals as internals
-from lightning.pytorch.utilities._plain_data import _is_plain_data
+from lightning.pytorch.utilities._compat import loaders as internals
 from lightning.pytorch.utilities._records import _dump_record
+from lightning.pytorch.utilities._state.serialize import _is_plain_data
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:

@@ -26,8 +26,8 @@ from lightning.pytorch.loops._data.record import _Count, _Place
 from lightning.pytorch.loops.fetchers import _DataFetcher, _DataLoaderIterDataFetcher
 from lightning.pytorch.loops.validation_schedule import _is_due_after
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities._loader_internals import _cached_iterator, _end_restored_pass, _stop_workers
-from lightning.pytorch.utilities._snapshot.samplers import _SamplerStates
+from lightning.pytorch.utilities._compat.loaders import _cached_iterator, _end_restored_pass, _stop_workers
+from lightning.pytorch.utilities._state.samplers import _SamplerStates
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 
 if TYPE_CHECKING:

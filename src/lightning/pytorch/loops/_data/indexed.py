@@ -26,12 +26,12 @@ from lightning.pytorch.loops._data import order as orders
 from lightning.pytorch.loops._data.order import _MAX_LISTED_INDICES, _Order, _SamplerProxy
 from lightning.pytorch.loops._data.position import _Position, _WatchedIterator
 from lightning.pytorch.loops._data.record import _Count, _IndexedPlace, _Origin, _PassStart, _Place
-from lightning.pytorch.utilities import _loader_internals as internals
-from lightning.pytorch.utilities._plain_data import _decode, _encode, _fingerprint, _NotPlain
-from lightning.pytorch.utilities._snapshot.data import _keep_data
-from lightning.pytorch.utilities._snapshot.generators import _RNGState
-from lightning.pytorch.utilities._snapshot.samplers import _SamplerState
-from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
+from lightning.pytorch.utilities._compat import loaders as internals
+from lightning.pytorch.utilities._state.data import _keep_data
+from lightning.pytorch.utilities._state.rng import _RNGState
+from lightning.pytorch.utilities._state.samplers import _SamplerState
+from lightning.pytorch.utilities._state.serialize import _decode, _encode, _fingerprint, _NotPlain
+from lightning.pytorch.utilities._state.snapshot import _Snapshot
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:

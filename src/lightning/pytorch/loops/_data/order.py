@@ -33,8 +33,8 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.loops._data.record import _IndexedPlace, _Origin, _PassStart, _SamplerKind, _Shards
-from lightning.pytorch.utilities._loader_internals import _inner_sampler, _is_torchdata
-from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
+from lightning.pytorch.utilities._compat.loaders import _inner_sampler, _is_torchdata
+from lightning.pytorch.utilities._state.snapshot import _Snapshot
 
 _UNSHUFFLED = (SequentialSampler, DistributedSampler, range)  # by any random state, that is
 _DRAWN_AT_ONCE = (SubsetRandomSampler, WeightedRandomSampler)

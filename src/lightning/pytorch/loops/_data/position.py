@@ -18,10 +18,10 @@ from typing_extensions import override
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 from lightning.pytorch.loops._data.record import _Count, _CountedPlace, _Place, _StatefulPlace, _UnknownPlace
-from lightning.pytorch.utilities._loader_internals import _counts_batches_only
-from lightning.pytorch.utilities._plain_data import _fingerprint
-from lightning.pytorch.utilities._snapshot.data import _generators_of
-from lightning.pytorch.utilities._snapshot.generators import _generator_states, _RNGState, _set_generator_states
+from lightning.pytorch.utilities._compat.loaders import _counts_batches_only
+from lightning.pytorch.utilities._state.data import _generators_of
+from lightning.pytorch.utilities._state.rng import _generator_states, _RNGState, _set_generator_states
+from lightning.pytorch.utilities._state.serialize import _fingerprint
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops._data.epoch import _EpochPosition

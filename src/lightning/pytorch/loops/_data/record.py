@@ -17,9 +17,9 @@ from torch import Tensor
 from lightning.fabric.utilities.distributed import _distributed_is_initialized
 from lightning.pytorch.loops.accumulation import _WindowState
 from lightning.pytorch.utilities._collectives import _host_group
-from lightning.pytorch.utilities._plain_data import _fingerprint
 from lightning.pytorch.utilities._records import _NOT_SAVED, _damaged, _load_record, _require_counts
-from lightning.pytorch.utilities._snapshot.samplers import _SamplerState
+from lightning.pytorch.utilities._state.samplers import _SamplerState
+from lightning.pytorch.utilities._state.serialize import _fingerprint
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl

@@ -20,8 +20,8 @@ from lightning.pytorch.loops._data.record import _CountedPlace, _StatefulPlace, 
 from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities._batch_size import _BatchSizeSetting, _given_loaders
-from lightning.pytorch.utilities._loader_internals import _cached_iterator, _reset_loader, _stop_workers
-from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
+from lightning.pytorch.utilities._compat.loaders import _cached_iterator, _reset_loader, _stop_workers
+from lightning.pytorch.utilities._state.snapshot import _Snapshot
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn

@@ -17,9 +17,9 @@ from typing_extensions import override
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks.callback import Callback
 from lightning.pytorch.utilities._batch import _fields, _is_array
-from lightning.pytorch.utilities._dispatch_internals import _AfterEachOperation
+from lightning.pytorch.utilities._compat.dispatch import _AfterEachOperation
+from lightning.pytorch.utilities._compat.torch import _has_compiled_method
 from lightning.pytorch.utilities._memory.gauge import _Gauge
-from lightning.pytorch.utilities._torch_internals import _has_compiled_method
 
 _Shapes = tuple[tuple[int, ...], ...]
 _SKIPPABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop)  # they accept empty groups

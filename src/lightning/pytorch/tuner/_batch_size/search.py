@@ -22,7 +22,7 @@ from lightning.pytorch.tuner._batch_size.trial import _Result, _SizeTrials
 from lightning.pytorch.tuner._trial.hyperparameters import _record_tuned
 from lightning.pytorch.tuner._trial.ranks import _Ranks
 from lightning.pytorch.tuner._trial.session import _check_may_search, _TrialSession
-from lightning.pytorch.tuner.report import PASSED, TOO_FEW_SAMPLES, BatchSizeReport, BatchSizeTrial
+from lightning.pytorch.tuner.report import OUT_OF_MEMORY, PASSED, TOO_FEW_SAMPLES, BatchSizeReport, BatchSizeTrial
 from lightning.pytorch.utilities._batch_size import (
     _BatchSizeSetting,
     _declared_size,
@@ -54,6 +54,7 @@ class _Search:
         self._options = options
         self._ranks = _Ranks(trainer)
         self._results: list[_Result] = []
+        self._memory_use = ""  # if no size fits
         self._setting = _BatchSizeSetting(trainer, options.batch_arg_name)
         self._before = self._setting.snapshot()
         self._start = _Evidence(
@@ -85,7 +86,7 @@ class _Search:
         size = self.report.batch_size
         accumulation = self.report.accumulate_grad_batches
         if size is None:
-            _explain_failure(self._results, self._options)
+            _explain_failure(self._results, self._options, self._memory_use)
             return
         _warn_about_data(self.report, self._results, self._options)
         is_new = any(value != size for value in self._setting.values()) or self._loader_is_outdated()
@@ -124,6 +125,8 @@ class _Search:
             _log_answer(evidence, decision.size, options)
             if evidence.length and any(result.keeps_last_batch for result in self._results):
                 decision = replace(decision, size=_without_last_batch_of_one(decision.size, evidence))
+        elif self._results[-1].outcome == OUT_OF_MEMORY:
+            self._memory_use = trials.describe_memory(self._results[-1].batch_bytes)
         self.report = BatchSizeReport(options.mode, decision.size, decision.reason, history)
 
     def _loader_is_outdated(self) -> bool:
@@ -160,7 +163,7 @@ def _log_answer(evidence: _Evidence, size: int, options: _SearchOptions) -> None
         rank_zero_info(f"Applying margin of {options.margin:.1%}, reducing batch size from {best} to {size}")
 
 
-def _explain_failure(results: list[_Result], options: _SearchOptions) -> None:
+def _explain_failure(results: list[_Result], options: _SearchOptions, memory_use: str) -> None:
     if results[-1].ambiguous_error is not None:
         raise results[-1].ambiguous_error
     if results[-1].outcome == TOO_FEW_SAMPLES:
@@ -169,8 +172,8 @@ def _explain_failure(results: list[_Result], options: _SearchOptions) -> None:
             " hook is called."
         )
     rank_zero_warn(
-        f"No batch size fits in memory, not even 1, so `{options.batch_arg_name}` is left as it was. Try a smaller"
-        " model or smaller samples, lower `precision`, activation checkpointing, or a device with more free memory."
+        f"No batch size fits in memory, not even 1, so `{options.batch_arg_name}` is left as it was. {memory_use}"
+        " `Trainer(micro_batch_size='auto')` can also recompute or offload activations."
     )
 
 

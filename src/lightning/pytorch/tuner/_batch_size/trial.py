@@ -34,7 +34,8 @@ from lightning.pytorch.utilities._batch_size import _BatchSizeSetting, _declared
 from lightning.pytorch.utilities._memory import gauge
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _may_be_out_of_memory
 from lightning.pytorch.utilities._memory.onednn import _onednn_is_stuck
-from lightning.pytorch.utilities._snapshot.model import _training_batch_norms
+from lightning.pytorch.utilities._memory.usage import _bytes_in, _describe_memory, _measure_activations
+from lightning.pytorch.utilities._state.model import _training_batch_norms
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ class _Result:
     loader_sizes: tuple[Optional[int], ...] = ()  # the batch sizes that the loaders really had
     keeps_last_batch: bool = False  # a short one, of a model whose BatchNorm layers train
     shapes: set[_Shapes] = field(default_factory=set)  # of each batch's fields
+    batch_bytes: int = 0
 
 
 def _worst_result(votes: list[_Result]) -> _Result:
@@ -110,6 +112,13 @@ class _SizeTrials:
 
     def run(self, wanted: _Try) -> _Result:
         return _worst_result(self._ranks.vote(partial(self._attempt, wanted)))
+
+    def describe_memory(self, batch_bytes: int) -> str:
+        """Measures the forward pass at size 1, and says what takes the memory."""
+        model = self._trainer.lightning_module
+        with _measure_activations(model) as activations:
+            self.run(_Try(1))
+        return _describe_memory(model, self._trainer.optimizers, batch_bytes, activations)
 
     def _attempt(self, wanted: _Try) -> _Result:
         result = _Result()
@@ -193,6 +202,7 @@ class _SizeTrials:
         def note(batch: Any) -> None:
             result.batches += 1
             result.shapes.add(_shapes(batch))
+            result.batch_bytes = _bytes_in(batch) if size == 1 else 0
             if not any(result.loader_sizes):
                 result.loader_sizes = (_leading_size(batch),)
 

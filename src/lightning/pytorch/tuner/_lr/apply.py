@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, Optional
 from torch import Tensor
 
 from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
-from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
-from lightning.pytorch.utilities._torch_internals import _nested_schedulers, _set_last_lr
+from lightning.pytorch.utilities._compat.torch import _nested_schedulers, _set_last_lr
+from lightning.pytorch.utilities._state.snapshot import _Snapshot
 from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_setattr
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 

@@ -26,10 +26,10 @@ from lightning.pytorch.trainer.connectors.data_connector import (
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities._batch import _leading_size
 from lightning.pytorch.utilities._batch_size import _declared_size
-from lightning.pytorch.utilities._loader_internals import _cached_iterator, _reset_loader, _stop_workers
+from lightning.pytorch.utilities._compat.loaders import _cached_iterator, _reset_loader, _stop_workers
 from lightning.pytorch.utilities._pytree import tree_unflatten
-from lightning.pytorch.utilities._snapshot.data import _keep_data
-from lightning.pytorch.utilities._snapshot.snapshot import _Snapshot
+from lightning.pytorch.utilities._state.data import _keep_data
+from lightning.pytorch.utilities._state.snapshot import _Snapshot
 from lightning.pytorch.utilities.combined_loader import _ITERATOR_RETURN, _SUPPORTED_MODES, CombinedLoader
 from lightning.pytorch.utilities.rebatched_loader import RebatchedLoader
 

@@ -24,12 +24,12 @@ from torch.nn import SyncBatchNorm
 from torchmetrics import Metric
 
 import lightning.pytorch as pl
-from lightning.pytorch.utilities import _collective_internals as collectives
-from lightning.pytorch.utilities._ddp_internals import _simulate_bucket_views, _steps_inside_ddp
-from lightning.pytorch.utilities._metric_internals import _without_sync
-from lightning.pytorch.utilities._snapshot.model import _modules_and_metrics
-from lightning.pytorch.utilities._snapshot.snapshot import _override_attributes
-from lightning.pytorch.utilities._torch_internals import _unsynced_batch_norm
+from lightning.pytorch.utilities._compat import collectives
+from lightning.pytorch.utilities._compat.ddp import _simulate_bucket_views, _steps_inside_ddp
+from lightning.pytorch.utilities._compat.metrics import _without_sync
+from lightning.pytorch.utilities._compat.torch import _unsynced_batch_norm
+from lightning.pytorch.utilities._state.model import _modules_and_metrics
+from lightning.pytorch.utilities._state.snapshot import _override_attributes
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 _REMEDY = "Search on one device, or with DDP and a plain optimizer, or set the batch size yourself."

@@ -28,9 +28,10 @@ from lightning.pytorch.strategies import (
     XLAStrategy,
 )
 from lightning.pytorch.trainer import call
-from lightning.pytorch.utilities._snapshot.data import _keep_data
-from lightning.pytorch.utilities._snapshot.generators import _RNGState
-from lightning.pytorch.utilities._snapshot.model import (
+from lightning.pytorch.utilities._compat.torch import _has_load_hooks, _state_loaders
+from lightning.pytorch.utilities._state.copies import _replace_items
+from lightning.pytorch.utilities._state.data import _keep_data
+from lightning.pytorch.utilities._state.model import (
     _drop_new_graphs,
     _has_lazy_parameters,
     _keep_forward_state,
@@ -38,14 +39,13 @@ from lightning.pytorch.utilities._snapshot.model import (
     _keep_weights,
     _modules_and_metrics,
 )
-from lightning.pytorch.utilities._snapshot.snapshot import (
+from lightning.pytorch.utilities._state.rng import _RNGState
+from lightning.pytorch.utilities._state.snapshot import (
     _override_attributes,
-    _replace_items,
     _Snapshot,
     _use_callbacks,
 )
-from lightning.pytorch.utilities._snapshot.tensor_store import _is_plain, _TensorStore
-from lightning.pytorch.utilities._torch_internals import _has_load_hooks, _state_loaders
+from lightning.pytorch.utilities._state.tensor_store import _is_plain, _TensorStore
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 if TYPE_CHECKING:
@@ -179,7 +179,7 @@ class _RunState:
                 empty = copy(value)
                 entries = {key: freeze(item) for key, item in value.items()}
                 empty.clear()
-                return lambda: _replace_items(copy(empty), {key: item() for key, item in entries.items()})
+                return lambda: _replace_items(copy(empty), [(key, item()) for key, item in entries.items()])
             if type(value) in (list, tuple):
                 items = list(map(freeze, value))
                 kind = type(value)

@@ -23,11 +23,11 @@ from lightning.pytorch.trainer.states import RunningStage, TrainerFn, TrainerSta
 from lightning.pytorch.tuner._trial.data import _TrialLoader
 from lightning.pytorch.tuner._trial.loops import _TrialEvaluationLoop, _TrialFitLoop, _TrialPredictionLoop
 from lightning.pytorch.tuner._trial.run_state import _preserve_device_rng, _RunState
-from lightning.pytorch.utilities._ddp_internals import _preserve_ddp_state
-from lightning.pytorch.utilities._fsdp_internals import _end_failed_step, _preserve_fsdp_state
-from lightning.pytorch.utilities._snapshot.snapshot import _override_attributes, _use_callbacks
-from lightning.pytorch.utilities._snapshot.tensor_store import _OffloadingStore
-from lightning.pytorch.utilities._torch_internals import _discard_compiled_graphs, _hook_dicts
+from lightning.pytorch.utilities._compat.ddp import _preserve_ddp_state
+from lightning.pytorch.utilities._compat.fsdp import _end_failed_step, _preserve_fsdp_state
+from lightning.pytorch.utilities._compat.torch import _count_hooks, _discard_compiled_graphs
+from lightning.pytorch.utilities._state.snapshot import _override_attributes, _use_callbacks
+from lightning.pytorch.utilities._state.tensor_store import _OffloadingStore
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
@@ -259,10 +259,6 @@ def _warn_of_changed_hooks(model: "pl.LightningModule") -> Iterator[None]:
             " put back. That is harmless if the model registers them only once. Otherwise, leave hooks alone while"
             " `trainer.tuning` is True, and remove a step's own hooks in a `finally` block."
         )
-
-
-def _count_hooks(model: "pl.LightningModule") -> dict[str, int]:
-    return {name: sum(map(len, _hook_dicts(module))) for name, module in model.named_modules(prefix="self")}
 
 
 @contextmanager

@@ -15,8 +15,8 @@ from functools import wraps
 from typing import TYPE_CHECKING, Any, Callable, TypeVar, cast
 
 from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
-from lightning.pytorch.utilities._snapshot.snapshot import _use_callbacks
-from lightning.pytorch.utilities._torch_internals import _uncompiled
+from lightning.pytorch.utilities._compat.torch import _uncompiled
+from lightning.pytorch.utilities._state.snapshot import _use_callbacks
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl

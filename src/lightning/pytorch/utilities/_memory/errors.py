@@ -103,6 +103,15 @@ def _may_be_out_of_memory(exception: BaseException) -> bool:
 
 
 def _drop_frames(exception: BaseException) -> None:
-    """Frees the tensors of the step that failed, which the tracebacks' frames hold."""
+    """Frees the tensors of the step that failed, and keeps the traceback as text.
+
+    Clearing the frames would not be enough, since their functions hold closures.
+
+    """
     for cause in _causes(exception):
-        traceback.clear_frames(cause.__traceback__)
+        if cause.__traceback__ is not None:
+            where = "".join(["It was raised at:\n", *traceback.format_tb(cause.__traceback__)])
+            vars(cause).setdefault("__notes__", []).append(where)
+            traceback.clear_frames(cause.__traceback__)
+        cause.__traceback__ = None
+        cause.__context__ = None

@@ -1,0 +1,219 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Finds out, on a few samples and without a trace, whether a step gives in parts what it gives whole."""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import islice
+from typing import Any, NamedTuple, Optional
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.loops._micro_batches.attempt import _build_parts, _Job, _run_parts
+from lightning.pytorch.loops._micro_batches.findings import _CheckResult, _Observations, _Trial
+from lightning.pytorch.loops._micro_batches.guards import _accumulators, _list_names, _watch_iterators, _WriteGuard
+from lightning.pytorch.loops._micro_batches.metrics import _reset_states
+from lightning.pytorch.loops._micro_batches.outputs import _gap, _Joiner
+from lightning.pytorch.loops._micro_batches.split import _Samples, _Selection
+from lightning.pytorch.loops._micro_batches.stage import _Stage
+from lightning.pytorch.loops._micro_batches.state_changes import _read_changes
+from lightning.pytorch.plugins.precision import MixedPrecision
+from lightning.pytorch.utilities._collectives import _before_each_collective
+from lightning.pytorch.utilities._compat.dispatch import _Observer
+from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory
+from lightning.pytorch.utilities._state.model import _training_batch_norms
+from lightning.pytorch.utilities._state.rng import _RNGState
+from lightning.pytorch.utilities._state.serialize import _fingerprint
+from lightning.pytorch.utilities._state.snapshot import _override_attributes
+
+_NOISY_REPEATS = 20  # noise gives this many gaps one sign in two checks of a million
+_NOISY_DRAWS = 2
+_GRADIENT_PARAMETERS = 4
+_MAX_GRADIENT_ITEMS = 2**20
+_MIN_TOLERANCE = 100 * torch.finfo(torch.float32).eps
+_COMMUNICATES = (
+    "the step communicates with other ranks, which under 'auto' may call it a different number of times, and then hang"
+    " or exchange the wrong tensors (give `micro_batch_size` a fixed value)"
+)
+
+
+class _Method(NamedTuple):
+    """Says how to check a step. A simpler method is tried if the user's step fails under a more precise one."""
+
+    is_precise: bool  # it runs without autocast, and compares gradients too
+    fixes_noise: bool
+
+
+_METHODS = (_Method(True, True), _Method(False, True), _Method(False, False))
+
+
+class _StepCheck:
+    """Runs a few samples whole and in two parts, with dropout and other noise held fixed, and compares the results.
+
+    Args:
+        stage: The stage whose step it is.
+        job: Has the step and the batch.
+        earlier: What earlier checks have found.
+        is_in_lockstep: Whether all ranks check now. They may then communicate, but have to call the step equally often.
+
+    """
+
+    def __init__(self, stage: _Stage, job: _Job, earlier: Optional[_Joiner], is_in_lockstep: bool) -> None:
+        self._stage = stage
+        self._trainer = stage.trainer
+        self._job = job
+        self._earlier = earlier
+        self._is_in_lockstep = is_in_lockstep
+        self._refusals: dict[str, str] = {}
+
+    def run(self, counts: Sequence[int], draws: range, fixes_noise: bool = True) -> _CheckResult:
+        """Checks with the first of ``counts`` samples that the step accepts."""
+        methods = _METHODS[1:2] if self._stage.is_sharded else _METHODS if fixes_noise else _METHODS[2:]
+        ways = [(method, count) for method in methods for count in counts]
+        reasons = []
+        while ways and not self._refusals and not self._stage.state.uses_in_parts:
+            self._method, count = ways.pop(0)
+            try:
+                with self._isolated():
+                    result = self._compare(count, draws)
+                return _CheckResult(self._refusals) if self._refusals else result  # the step may have caught the error
+            except Exception as error:
+                reasons.append(f"on {count} samples it raised {repr(error)[:200]}")
+                if _is_out_of_memory(error) and count > 2 and not self._is_in_lockstep:
+                    ways = [(self._method, count // 2), *((method, count // 2) for method, _ in ways)]
+                _drop_frames(error)
+        if self._stage.state.uses_in_parts:
+            return _CheckResult()
+        return _CheckResult(self._refusals or {"error": f"the step could not be checked, since {reasons[0]}"})
+
+    @contextmanager
+    def _isolated(self) -> Iterator[None]:
+        trainer = self._trainer
+        stage = self._stage
+        tracker = stage.new_tracker(trainer.optimizers)
+        nodes = tracker.nodes()
+        modules = list(trainer.lightning_module.modules())
+        with ExitStack() as stack:
+            stack.enter_context(_override_attributes(trainer, _loggers=[DummyLogger()] if trainer.loggers else []))
+            if self._method.is_precise and isinstance(trainer.precision_plugin, MixedPrecision):
+                stack.enter_context(_override_attributes(trainer.precision_plugin, forward_context=nullcontext))
+            if stage.is_sharded:  # a forward pass that no backward pass follows would upset its bookkeeping
+                stack.enter_context(torch.no_grad())
+            for module in _training_batch_norms(modules):  # it gets a warning of its own
+                stack.enter_context(_override_attributes(module, training=False))
+            for module in (module for module in modules if isinstance(module, torch.nn.RNNBase)):
+                # cuDNN takes its dropout from a state of its own, and flattening moves the weights
+                stack.enter_context(_override_attributes(module, dropout=0.0, flatten_parameters=lambda: None))
+            stack.enter_context(_watch_iterators(nodes, self._refuse_to_draw))
+            if trainer.world_size > 1 and not self._is_in_lockstep:
+                stack.enter_context(_before_each_collective(self._refuse_to_communicate))
+            self._parameters: Optional[list[Tensor]] = None
+            self._guard = _WriteGuard(nodes)
+            self._observer = _Observer(self._method.fixes_noise, self._guard.before_write)
+            outside = tracker.capture()
+            try:
+                _reset_states(stage.metrics)
+                self._start = tracker.capture()
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    yield
+            finally:
+                guarded = self._guard.restore()
+                lost = stage.restore(outside) - guarded
+        if lost:
+            stage.warn_once(
+                f"The step changes {_list_names(lost)}, which cannot be put back. Each micro-batch, each retry and the"
+                " check of the step change it again. Move the update to a batch hook, such as `on_train_batch_end`."
+            )
+
+    def _refuse_to_draw(self, path: str) -> None:
+        self._refusals[path] = (
+            f"the step changes `{path}`, an iterator, and does so for each part (draw from it in"
+            " `on_train_batch_start`, or pass its dataloader in a `CombinedLoader`)"
+        )
+        raise RuntimeError(f"`{path}` could not be put back.")
+
+    def _refuse_to_communicate(self) -> None:
+        self._refusals["ranks"] = _COMMUNICATES
+        raise RuntimeError("The other ranks are not checking the step.")
+
+    def _try(self, selections: list[_Samples], rng_state: _RNGState, with_gradients: bool = False) -> _Trial:
+        """Runs parts one after the other from the state before the check, each with the same random numbers."""
+        stage = self._stage
+        gradients = []
+
+        def step(batch: Any) -> Any:
+            rng_state.restore()
+            with self._observer.observing():
+                output = self._job.step(self._job.batch.part_on_device(batch))
+                if with_gradients and output is not None:
+                    gradients.append(self._gradient(output["loss"]))
+            return output
+
+        self._guard.restore()
+        stage.restore(self._start, with_generators=False)
+        self._job.batch.take_apart()
+        rng_state.restore()
+        attempt = _run_parts(stage, _build_parts(stage, selections), step, None, not stage.has_weights, is_check=True)
+        if stage.state.uses_in_parts:
+            raise RuntimeError("A step that calls `in_parts` gets the whole batch.")
+        return _Trial(attempt, gradients, _read_changes(self._start, self._guard))
+
+    def _compare(self, count: int, draws: range) -> _CheckResult:
+        stage = self._stage
+        samples = self._job.batch.take_apart()
+        is_noisy = self._is_noisy(samples.draw(count, draws[0]))
+        has_gradients = stage.is_training and self._method.is_precise and not is_noisy
+        found = _Observations(stage)
+        for draw in draws[:_NOISY_DRAWS] if is_noisy else draws:
+            few = samples.draw(count, draw)
+            halves: list[_Samples] = list(few.split(math.ceil(few.count / 2)))
+            for _ in range(_NOISY_REPEATS if is_noisy else 1):
+                rng_state = _RNGState(self._trainer.strategy.root_device)
+                whole = self._try([few], rng_state, has_gradients)
+                logged = whole.attempt.logs.step_values()
+                found.has_collected |= whole.attempt.updates.has_collected()
+                split = self._try(halves, rng_state, has_gradients)
+                found.add(whole, logged, split, draw)
+            if self._is_in_lockstep or found.state.differing(self._tolerance()):
+                found.state.note_last_part(split.changes, self._try(halves[-1:], rng_state).changes)
+            if stage.is_training and isinstance(few, _Selection) and not is_noisy:
+                found.add_rotated(whole, self._try([few.rotated()], rng_state))
+        return found.conclude(self._tolerance(), self._earlier)
+
+    def _gradient(self, loss: Tensor) -> Tensor:
+        """Returns that of the small parameters nearest to the loss, whose backward pass is short."""
+        if self._parameters is None:
+            leaves = (node.variable for node in _accumulators(loss))
+            small = (leaf for leaf in leaves if isinstance(leaf, Parameter) and leaf.numel() <= _MAX_GRADIENT_ITEMS)
+            self._parameters = list(islice(small, _GRADIENT_PARAMETERS))
+        found = torch.autograd.grad(loss, self._parameters, allow_unused=True) if self._parameters else ()
+        gradients = [torch.zeros_like(own) if each is None else each for own, each in zip(self._parameters, found)]
+        return torch.cat([loss.new_zeros(1), *(gradient.to_dense().flatten() for gradient in gradients)])
+
+    def _is_noisy(self, few: _Samples) -> bool:
+        """Returns whether the step draws random numbers that could not be held fixed."""
+        before = _RNGState(self._trainer.strategy.root_device)
+        first = self._try([few], before).attempt
+        after = _RNGState()
+        others = after.states.keys() - {"torch"}
+        has_drawn = any(_fingerprint(after.states[name]) != _fingerprint(before.states[name]) for name in others)
+        second = self._try([few], after).attempt
+        gap = _gap((first.outputs, first.logs.step_values()), (second.outputs, second.logs.step_values()))
+        return self._observer.is_random or has_drawn or self._tolerance() < abs(gap) < math.inf
+
+    def _tolerance(self) -> float:
+        epsilons = [4 * torch.finfo(dtype).eps for dtype in self._observer.dtypes]
+        if self._trainer.strategy.root_device.type != "cpu":  # TF32 has the precision of float16
+            epsilons.append(torch.finfo(torch.float16).eps)
+        return max([_MIN_TOLERANCE, *epsilons])

@@ -1,0 +1,154 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Notices what a step does to the things that are not put back: parameters, iterators and gradients."""
+
+import io
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Callable, Optional
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn import Parameter
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
+
+from lightning.pytorch.utilities._compat.torch import _is_view_of_parameter
+from lightning.pytorch.utilities._state.tensor_store import _distinct, _is_plain
+from lightning.pytorch.utilities._state.walk import _children, _is_state_type, _Node
+
+_IDEMPOTENT = ("clamp", "clip", "embedding_renorm", "set_")  # doing these for each part changes nothing
+_MAX_COMPARED = 2**16  # items of a tensor
+
+
+def _list_names(names: set[str]) -> str:
+    return f"`{min(names)}`" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def _tensor_nodes(nodes: Iterable[_Node]) -> list[_Node]:
+    """Returns the nodes of tensors that have values of their own."""
+    tensors = (node for node in nodes if isinstance(node.value, Tensor) and not is_lazy(node.value))
+    plain = (node for node in tensors if _is_plain(node.value) and not _is_view_of_parameter(node.value))
+    return [node for node in plain if node.value.numel() and not node.value.is_meta]
+
+
+def _accumulators(loss: Tensor) -> Iterator[Any]:
+    """Yields the nodes of a graph that add to the gradient of their ``variable``, those nearest to the loss first."""
+    waiting: deque[Any] = deque([loss.grad_fn])
+    seen = set()
+    while waiting:
+        if (node := waiting.popleft()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node
+
+
+class _WriteGuard:
+    """Copies a tensor just before an operator writes to it, so that it need not copy all parameters."""
+
+    def __init__(self, nodes: Iterable[_Node]) -> None:
+        self._data = {node: node.value.data for node in _tensor_nodes(nodes)}  # for a step that assigns to `data`
+        self._by_storage: dict[StorageWeakRef, list[_Node]] = defaultdict(list)
+        for node, data in self._data.items():
+            self._by_storage[StorageWeakRef(data.untyped_storage())].append(node)
+        self._copies: dict[_Node, Tensor] = {}
+        self._written: set[_Node] = set()
+
+    def before_write(self, tensor: Tensor, operator: str) -> None:
+        is_dense = type(tensor) in (Tensor, Parameter) and tensor.layout is torch.strided
+        for node in self._by_storage.get(StorageWeakRef(tensor.untyped_storage()), ()) if is_dense else ():
+            if node not in self._copies:
+                self._copies[node] = _distinct(self._data[node]).to("cpu", copy=True)
+            if not operator.startswith(_IDEMPOTENT):
+                self._written.add(node)
+
+    def restore(self) -> set[str]:
+        """Returns the paths of the tensors that it has had to put back."""
+        for node, copy in self._copies.items():
+            with torch.inference_mode(node.value.is_inference()):
+                _distinct(self._data[node]).copy_(copy)
+        for node, data in self._data.items():
+            if node.value.data_ptr() != data.data_ptr():
+                node.value.data = data
+        self._written.clear()
+        return {node.path for node in self._copies}
+
+    def changes(self) -> dict[_Node, tuple[Tensor, Tensor]]:
+        """Returns evenly spread items of each tensor that was written to or replaced, from before and from now."""
+        return {
+            node: (_sample(self._copies.get(node, data)), _sample(_distinct(node.value)))
+            for node, data in self._data.items()
+            if node in self._written or node.value.data_ptr() != data.data_ptr()
+        }
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    return tensor.flatten()[:: tensor.numel() // _MAX_COMPARED + 1].to("cpu", copy=True)
+
+
+class _WatchedIterator:
+    """Stands in for an iterator, and calls ``before_next`` for each item that is asked of it."""
+
+    def __init__(self, iterator: Any, before_next: Callable[[], None]) -> None:
+        self._iterator = iterator
+        self._before_next = before_next
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._iterator, name)
+
+    def __iter__(self) -> "_WatchedIterator":
+        return self
+
+    def __next__(self) -> Any:
+        self._before_next()
+        return next(self._iterator)
+
+
+@contextmanager
+def _watch_iterators(nodes: Iterable[_Node], before_next: Callable[[str], None]) -> Iterator[None]:
+    """Calls ``before_next`` with the path of any iterator among ``nodes`` that is about to be drawn from."""
+
+    def put_back(container: Any, watched: _WatchedIterator) -> None:
+        for key, value in _children(container):  # the step may have started a new one
+            if value is watched:
+                container[key] = watched._iterator
+
+    with ExitStack() as stack:
+        for node in (node for node in nodes if type(node.value) in (dict, list)):
+            for key, value in _children(node.value):
+                if _is_opaque_iterator(value):
+                    node.value[key] = _WatchedIterator(value, partial(before_next, _Node(value, node, key).path))
+                    stack.callback(put_back, node.value, node.value[key])
+        yield
+
+
+def _is_opaque_iterator(value: Any) -> bool:
+    """An iterator that keeps its position in attributes is put back like any other object."""
+    is_iterator = hasattr(type(value), "__next__") and not isinstance(value, io.IOBase)
+    return is_iterator and not (_is_state_type(type(value)) and _children(value))
+
+
+class _OnGradientUse(TorchFunctionMode):
+    """Calls ``callback`` when the ``grad`` of a tensor is read or set.
+
+    The backward pass itself is not watched, since torch suspends a mode inside the functions that it has seen.
+
+    """
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        super().__init__()
+        self._callback = callback
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Optional[dict] = None) -> Any:
+        if getattr(func, "__self__", None) is Tensor.grad:
+            self._callback()
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,84 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""``LightningModule.in_parts``: a function of a whole batch that keeps one part's activations at a time."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Callable
+
+import torch
+
+from lightning.pytorch.loops._micro_batches.outputs import _common_fields, _is_number, _warn, _weighted_mean
+from lightning.pytorch.loops._micro_batches.recompute import _call_with_recompute
+from lightning.pytorch.loops._micro_batches.split import _even_ranges
+from lightning.pytorch.utilities._batch import _concatenate, _is_array, _is_list, _Layout, _open
+from lightning.pytorch.utilities._state.model import _training_batch_norms
+from lightning.pytorch.utilities._state.tracker import _Tracker
+
+
+class _Inputs:
+    """Splits the arguments of one call, each of which holds all samples or none."""
+
+    def __init__(self, inputs: tuple[Any, ...]) -> None:
+        self._inputs = dict(enumerate(inputs))  # a tuple could be taken for a list of samples
+        try:
+            self._layout = _Layout.from_shapes(self._inputs, None, is_strict=True)
+            self.count = self._layout.size(self._inputs, is_strict=True)
+        except ValueError as error:
+            raise ValueError(
+                f"The inputs of `in_parts` cannot be split. {error.args[0].replace('`batch[', '`inputs[')} Pass inputs"
+                " whose first dimension is the batch, and bind the others to the function."
+            ) from None
+
+    def take(self, indices: range) -> list[Any]:
+        return list(self._layout.take(self._inputs, indices).values())
+
+
+def _run_in_parts(function: Callable[..., Any], inputs: _Inputs, size: int, tracker: _Tracker) -> Any:
+    owner = function if isinstance(function, torch.nn.Module) else tracker.roots[""]
+    if has_batch_norm := bool(_training_batch_norms(owner.modules())):
+        _warn(
+            "BatchNorm inside `in_parts` takes its statistics over each part. Put it in eval mode, or call it outside."
+        )
+    count = math.ceil(inputs.count / size)
+    ranges = _even_ranges(inputs.count, min(count, inputs.count // 2) if has_batch_norm and size > 1 else count)
+    if torch.is_grad_enabled():
+        outputs = [_call_with_recompute(function, tracker, *inputs.take(indices)) for indices in ranges]
+    else:
+        outputs = [function(*inputs.take(indices)) for indices in ranges]
+    return _join_samples(outputs, list(map(len, ranges)), "output")
+
+
+def _join_samples(values: Sequence[Any], counts: list[int], path: str) -> Any:
+    first = values[0]
+    if _is_array(first):
+        for dim in range(first.ndim):
+            if [value.shape[dim] for value in values] == counts:
+                return torch.cat(list(values), dim) if dim else _concatenate(path, values)
+    elif (
+        type(first) is list
+        and list(map(len, values)) == counts
+        and not all(_has_rows(item, counts[0]) for item in first)
+    ):
+        return _concatenate(path, values)
+    elif (fields := _common_fields(values)) is not None and (node := _open(first)) is not None:
+        return node.rebuild([
+            _join_samples([own[key] for own in fields], counts, f"{path}[{key!r}]") for key in fields[0]
+        ])
+    elif not isinstance(first, torch.Tensor) and all(value is first or value == first for value in values):
+        return first
+    if _is_number(first):
+        _warn(f"`{path}` of `in_parts` is one number for all samples, so it becomes the mean over the parts.")
+        return _weighted_mean(values, counts)
+    raise ValueError(
+        f"`{path}` of `in_parts` has no dimension that runs over the samples. Return a value for each sample."
+    )
+
+
+def _has_rows(value: Any, count: int) -> bool:
+    return (_is_array(value) or _is_list(value)) and len(value) == count

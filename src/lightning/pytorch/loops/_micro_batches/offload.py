@@ -1,0 +1,148 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Moves the activations that autograd saves off the device: to pinned host memory, or from a CPU to a file."""
+
+import mmap
+import os
+import shutil
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import IO, Callable, Optional
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from lightning.pytorch.utilities._compat.torch import (
+    _is_used_elsewhere,
+    _is_view_of_parameter,
+    _tensor_version,
+    _version_watcher,
+)
+from lightning.pytorch.utilities._memory import host
+from lightning.pytorch.utilities._state.tensor_store import (
+    _SHARE_OF_HOST,
+    _as_bytes,
+    _bytes_of,
+    _is_plain,
+    _nameless_file,
+)
+
+_SMALL_BYTES = 2**14  # not worth the trip
+
+
+class _ModifiedInPlace(RuntimeError):
+    """Stands for autograd's own error, which it does not raise while it has hooks for saved tensors."""
+
+
+class _SavedStorage:
+    """Holds the memory of one or more saved tensors, on the device until it is given a way to ``load`` it."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.storage: Optional[torch.UntypedStorage] = storage
+        self.load: Callable[[], Tensor] = partial(_as_bytes, storage)
+
+
+class _Offload:
+    """Offloads a share of the activations, and uses at most half of the host's free memory or disk for that.
+
+    Args:
+        device: On which the step runs.
+        folder: For a CPU's file.
+        processes: How many share this host.
+
+    """
+
+    def __init__(self, device: torch.device, folder: str, processes: int) -> None:
+        self._device = device
+        self._folder = folder if os.path.isdir(folder) else os.curdir
+        self._processes = processes
+        self.is_usable = True
+        self.has_found_activations = False  # in the latest step
+        self.moved_bytes = 0  # in the latest step
+
+    @cached_property
+    def _budget(self) -> float:
+        """It is read once, since torch keeps pinned memory for the next step."""
+        free = shutil.disk_usage(self._folder).free if self._device.type == "cpu" else host._system_headroom()
+        return float("inf") if free is None else _SHARE_OF_HOST * free / self._processes
+
+    @contextmanager
+    def applied(self, share: float) -> Iterator[None]:
+        self._share = share
+        self._waiting: weakref.WeakValueDictionary[int, _SavedStorage] = weakref.WeakValueDictionary()
+        self._file: Optional[IO[bytes]] = None
+        self._movable_bytes = 0
+        self._used_bytes = 0
+        self.has_found_activations = False
+        self.moved_bytes = 0
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(self._pack, lambda unpack: unpack()):
+                yield
+        finally:
+            self._file = None  # it is closed once no graph needs it
+
+    def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
+        version = _tensor_version(tensor)
+        is_weight = isinstance(tensor, Parameter) or _is_view_of_parameter(tensor)
+        is_movable = not is_weight and tensor.device == self._device and _is_plain(tensor) and not tensor.is_neg()
+        if not is_movable or (storage := tensor.untyped_storage()).nbytes() < _SMALL_BYTES:
+            kept = tensor if tensor.grad_fn is None else tensor.detach()  # or it would hold its own graph
+            return partial(_unless_modified, kept, version, lambda: kept)
+        self.has_found_activations = True
+        saved = self._waiting.setdefault(storage.data_ptr(), _SavedStorage(storage))
+        layout = (tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
+        self._move_unused()
+        return partial(_unless_modified, _version_watcher(tensor), version, partial(_view, saved, *layout))
+
+    def _move_unused(self) -> None:
+        """Moves the storages that only autograd still needs. Moving others would free nothing, and they may change."""
+        for address, saved in list(self._waiting.items()):
+            assert saved.storage is not None
+            if _is_used_elsewhere(saved.storage):
+                continue
+            del self._waiting[address]
+            size = saved.storage.nbytes()
+            room = size if self._device.type == "cpu" else 2 ** (size - 1).bit_length()  # as pinned blocks are rounded
+            self._movable_bytes += size
+            if self.moved_bytes < self._share * self._movable_bytes and self._used_bytes + room <= self._budget:
+                saved.load = self._move(saved.load())
+                saved.storage = None
+                self.moved_bytes += size
+                self._used_bytes += room
+
+    def _move(self, data: Tensor) -> Callable[[], Tensor]:
+        """Returns a function that brings ``data`` back."""
+        if self._device.type != "cpu":  # both copies are queued on the step's own stream, so nothing has to wait
+            return partial(data.to("cpu", non_blocking=True).to, self._device, non_blocking=True)
+        self._file = self._file or _nameless_file(self._folder)
+        offset = self._file.seek(-self._file.tell() % mmap.ALLOCATIONGRANULARITY, os.SEEK_CUR)
+        self._file.write(_bytes_of(data))
+        self._file.flush()
+        return partial(_map, self._file, offset, len(data))
+
+
+def _map(file: IO[bytes], offset: int, size: int) -> Tensor:
+    return torch.frombuffer(mmap.mmap(file.fileno(), size, offset=offset), dtype=torch.uint8)
+
+
+def _view(saved: _SavedStorage, dtype: torch.dtype, offset: int, shape: torch.Size, stride: tuple[int, ...]) -> Tensor:
+    """Rebuilds a tensor with the very same layout, since another one would pick other kernels."""
+    data = saved.load()
+    return torch.empty(0, dtype=dtype, device=data.device).set_(data.untyped_storage(), offset, shape, stride)
+
+
+def _unless_modified(watched: Tensor, version: int, unpack: Callable[[], Tensor]) -> Tensor:
+    if _tensor_version(watched) != version:
+        raise _ModifiedInPlace(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: it is at"
+            f" version {_tensor_version(watched)}; expected version {version} instead."
+        )
+    return unpack()

@@ -1,0 +1,178 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""The setting in which one dataloader's batches run: the model's hooks, its state, and the warnings given so far."""
+
+import math
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Optional, Union
+
+from torch.nn import Module, Parameter
+from torch.optim import Optimizer
+from torchmetrics import Metric
+
+import lightning.pytorch as pl
+from lightning.pytorch.loops._micro_batches.options import _is_sharded
+from lightning.pytorch.loops._micro_batches.outputs import _Joiner
+from lightning.pytorch.loops._micro_batches.plans import _Ladder, _PartSizes
+from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities._compat.torch import _MODULE_ATTRIBUTES, _buffer_dict, _count_hooks, _next_hook_id
+from lightning.pytorch.utilities._free_names import _overrides
+from lightning.pytorch.utilities._state.model import _training_batch_norms
+from lightning.pytorch.utilities._state.tracker import _State, _Tracker
+from lightning.pytorch.utilities._state.walk import _is_state, _Node, _package
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.warnings import MicroBatchWarning
+
+_LIGHTNING = __name__.partition(".")[0]
+
+
+@dataclass
+class _StageState:
+    """Holds what has been learned of one dataloader's batches, and so decides how the next ones run."""
+
+    fixed: Optional[int]
+    sizes: _PartSizes
+    ladder: _Ladder = field(default_factory=_Ladder)
+    limit: Optional[int] = None  # of the latest batch's parts, once memory has run out
+    in_use: Optional[int] = None
+    retries: int = 0
+    reported: Optional[tuple[int, int]] = None  # the size and the retries that the loggers have got
+    inner_samples: int = 0  # the most that a call of `in_parts` has had
+    # these describe the step, and another run may have another one
+    uses_in_parts: bool = False
+    joiner: Optional[_Joiner] = None
+    splits: int = 0  # how many batches have been split
+
+
+class _Stage:
+    """Holds what the steps of one dataloader have in common, for one call of ``fit``, ``validate`` and so on.
+
+    Args:
+        trainer: The running Trainer.
+        setting: Its ``micro_batch_size``.
+        state: Outlasts this call.
+
+    """
+
+    def __init__(self, trainer: "pl.Trainer", setting: Union[int, str], state: _StageState) -> None:
+        self.trainer = trainer
+        self.setting = setting
+        self.state = state
+        self.fixed = state.fixed
+        self.is_training = trainer.training
+        self.is_manual = trainer.training and not trainer.lightning_module.automatic_optimization
+        self.is_sharded = _is_sharded(trainer)
+        self.inner_size = self.fixed  # of the parts in `in_parts`
+        self.is_split = False  # the step that is running has got a part of the batch
+        self.hook_id = _next_hook_id()  # as the batch began
+        self.has_undone_hooks = False
+        self._warned: set[str] = set()
+        self.tracker = self.new_tracker()
+
+    def begin_pass(self) -> None:
+        """Looks at the model again, since hooks may have changed it."""
+        trainer = self.trainer
+        kind = "train" if trainer.training else "predict" if trainer.predicting else "test" if trainer.testing else None
+        data_hooks = trainer._data_connector._datahook_selector
+        self.has_weights = _overrides(trainer.lightning_module, "micro_batch_weight") and not trainer.predicting
+        self.has_start_hook = _has_hook(trainer, f"on_{kind or 'validation'}_batch_start")
+        self.has_end_hook = _has_hook(trainer, f"on_{kind or 'validation'}_batch_end", "write_on_batch_end")
+        self.has_zero_grad_hook = _has_hook(trainer, "on_before_zero_grad", "optimizer_zero_grad")
+        self.has_backward_hook = _has_hook(trainer, "on_before_backward", "backward", "on_after_backward")
+        self.has_before_transfer, self.has_after_transfer = (
+            is_overridden(name, data_hooks.get_instance(name))  # type: ignore[union-attr]
+            for name in ("on_before_batch_transfer", "on_after_batch_transfer")
+        )
+        vars(self).pop("metrics", None)
+        tracker = self.new_tracker()
+        if list(map(id, tracker.roots.values())) != list(map(id, self.tracker.roots.values())):
+            self.tracker = tracker
+
+    def new_tracker(self, optimizers: Optional[Iterable[Optimizer]] = None) -> _Tracker:
+        """Returns a tracker of all that a step may change, with the rates and options of ``optimizers``.
+
+        By default those are torch's own. Another optimizer may note in its groups that it has changed the parameters,
+        as schedule-free ones do.
+
+        """
+        trainer = self.trainer
+        model = trainer.lightning_module
+        if optimizers is None:
+            optimizers = [each for each in trainer.optimizers if type(each).__module__.startswith("torch.optim.")]
+        roots: dict[str, Any] = {"": model, "datamodule": trainer.datamodule}
+        for index, callback in enumerate(trainer.callbacks):
+            name = type(callback).__name__
+            if _package(type(callback)) != _LIGHTNING and callback is not trainer.progress_bar_callback:
+                roots[f"callbacks[{index}]" if name in roots else name] = callback
+        roots.update({f"lr_schedulers[{i}]": each.scheduler for i, each in enumerate(trainer.lr_scheduler_configs)})
+        roots.update({f"optimizers[{i}].param_groups": each.param_groups for i, each in enumerate(optimizers)})
+        if not self.is_sharded:
+            return _Tracker(roots, trainer.strategy.root_device)
+        for name, module in model.named_modules(prefix="self"):
+            roots[name] = module if isinstance(module, Metric) else _buffer_dict(module)
+        return _Tracker(roots, trainer.strategy.root_device, _is_beside_the_shards)
+
+    @cached_property
+    def metrics(self) -> list[Metric]:
+        return [node.value for node in self.tracker.nodes() if isinstance(node.value, Metric)]
+
+    @property
+    def joiner(self) -> _Joiner:
+        """Has no rules until the step has been checked."""
+        if self.state.joiner is None:
+            self.state.joiner = _Joiner({}, {}, can_reorder=False)
+        return self.state.joiner
+
+    @property
+    def has_batch_norm(self) -> bool:
+        return bool(_training_batch_norms(self.trainer.lightning_module.modules()))
+
+    def restore(self, state: _State, with_generators: bool = True) -> set[str]:
+        """Puts ``state`` back, and notes whether that has removed a hook. Returns what could not be put back."""
+        model = self.trainer.lightning_module
+        before = 0 if _next_hook_id() == self.hook_id else sum(_count_hooks(model).values())
+        lost = state.restore(with_generators)
+        self.has_undone_hooks |= before > 0 and before > sum(_count_hooks(model).values())
+        return lost
+
+    def weigh(self, batch: Any) -> float:
+        weight = float(call._call_lightning_module_hook(self.trainer, "micro_batch_weight", batch))
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"`micro_batch_weight` must return a finite number of at least 0, got {weight}.")
+        return weight
+
+    def is_new(self, key: str) -> bool:
+        """Returns ``True`` the first time that it is called with ``key``."""
+        is_new = key not in self._warned
+        self._warned.add(key)
+        return is_new
+
+    def warn_once(self, message: str, category: type[Warning] = MicroBatchWarning) -> None:
+        if self.is_new(message):
+            warnings.warn(message, category, stacklevel=1)
+
+    def warn_of_findings(self, findings: dict[str, str]) -> None:
+        """Warns of the ways in which parts differ from the whole batch, once for each key."""
+        if new := [finding for key, finding in findings.items() if self.is_new(key)]:
+            step = f"{self.trainer.state.stage.value} step"  # type: ignore[union-attr]
+            self.warn_once(f"In micro-batches, the {step} may not give the whole batch's result: {'; '.join(new)}.")
+
+
+def _is_beside_the_shards(node: _Node) -> bool:
+    """Leaves out the attributes of a sharded model's submodules, which hold FSDP's bookkeeping and freed weights."""
+    is_submodule = node.owner is not None and isinstance(node.value, (Module, Parameter))
+    return _is_state(node) and not is_submodule and node.key not in _MODULE_ATTRIBUTES
+
+
+def _has_hook(trainer: "pl.Trainer", *names: str) -> bool:
+    """Returns whether the user's model or callbacks have one of these hooks."""
+    hooks = (getattr(owner, name, None) for owner in (trainer.lightning_module, *trainer.callbacks) for name in names)
+    return any(str(getattr(hook, "__module__", "")).partition(".")[0] != _LIGHTNING for hook in filter(None, hooks))

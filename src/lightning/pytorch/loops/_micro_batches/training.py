@@ -1,0 +1,310 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""The gradients of one accumulation window, from the parts of its batches."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any, Callable, Optional
+
+import torch
+from torch.optim import Optimizer
+
+from lightning.pytorch.loops._micro_batches.attempt import _Attempt, _Job, _OutOfMemory
+from lightning.pytorch.loops._micro_batches.findings import _LOSS
+from lightning.pytorch.loops._micro_batches.guards import _accumulators, _list_names, _OnGradientUse, _WriteGuard
+from lightning.pytorch.loops._micro_batches.outputs import _WEIGHTS
+from lightning.pytorch.loops._micro_batches.runner import _Runner
+from lightning.pytorch.loops._micro_batches.split import _Part
+from lightning.pytorch.loops._micro_batches.vote import _mean_over_ranks, _vote_after_batch
+from lightning.pytorch.loops.optimization.automatic import ClosureResult
+from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities._compat.ddp import _broadcast_buffers, _bypass_ddp, _reduce_gradients
+from lightning.pytorch.utilities._compat.dispatch import _Observer
+from lightning.pytorch.utilities._compat.torch import _REGISTRIES, _uses_cuda_graphs
+from lightning.pytorch.utilities._memory import gauge
+from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory, _may_be_out_of_memory
+from lightning.pytorch.utilities._state.module_state import _load_gradients, _pending_gradients
+from lightning.pytorch.utilities._state.snapshot import _override_attributes
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
+_USES_GRADIENTS = (
+    "`backward` or a hook around it, such as `on_after_backward`, uses the gradients. With `micro_batch_size` it runs"
+    " for each part, and before the gradients are weighted and reduced across ranks, so the result can differ from a"
+    " plain run's. Move that code to `on_before_optimizer_step`."
+)
+
+
+class _WindowRunner:
+    """Runs the batches of one accumulation window, and adds up their gradients.
+
+    A failure can leave gradients half added. They are then dropped, and the window's batches run again. That takes less
+    memory than a copy of the gradients, and unlike a list of the finished ones it is right for tied weights.
+
+    """
+
+    def __init__(self, runner: _Runner, optimizer: Optimizer, zero_grad: Optional[Callable[[], None]]) -> None:
+        """``zero_grad`` is ``None`` for a window that is already open."""
+        self._runner = runner
+        self._stage = runner.stage
+        self._trainer = runner.stage.trainer
+        self._optimizer = optimizer
+        self._is_new = zero_grad is not None
+        self._zero_grad = zero_grad  # until it has been called
+        self._window = self._trainer.fit_loop.epoch_loop._window
+        self._jobs: list[_Job] = []  # their batches stay on the host, in case they have to run again
+        self._has_partial_gradients = False
+        self._targets: Optional[float] = None  # by which the running batch's parts are divided
+        # gradients whose batches cannot run again: a checkpoint's, or those of an earlier call of LBFGS's closure
+        self._base = (
+            {} if self._is_new or self._stage.is_sharded else _pending_gradients(self._trainer.lightning_module)
+        )
+        self.has_gradients = False  # on any rank, once the window has closed
+        if self._is_new:
+            self._window.clear()
+
+    def run(self, job: _Job, closes: bool) -> ClosureResult:
+        trainer = self._trainer
+        stage = self._stage
+        window = self._window
+        if self._jobs:
+            self._jobs[-1].batch.leave_device()
+        self._jobs.append(job)
+        _broadcast_buffers(trainer.model)
+        with _bypass_ddp(trainer.strategy):
+            # a failed probe after the first batch would have the window's batches run again
+            ran = self._runner.run(job, partial(self._attempt, job), may_probe=self._opens(job))
+        self._zero_gradients(job, ran.parts)  # a `collate_fn` may have left no part to run
+        job.after_roll_back.clear()
+        ran.logs.release(stage.joiner, job.batch.likely_count, with_synced=self._count_batch(ran))
+        if closes:
+            job.start = None
+            self._close(frees_cache=bool(job.failures) or trainer.global_step == 0)
+        _, outputs, parts = ran.returned()
+        if not outputs:
+            return ClosureResult(None)
+        if any(output is None and part.weight for output, part in zip(ran.outputs, ran.parts)):
+            stage.warn_once(
+                "`training_step` returned `None` for only some micro-batches of a batch. The others were trained on,"
+                " whereas the whole batch would have been skipped or kept as one."
+            )
+        loss = stage.joiner.join([output["loss"].detach() for output in outputs], parts, _LOSS)
+        extras = [{key: value for key, value in output.items() if key != "loss"} for output in outputs]
+        return ClosureResult(loss / window.size, extra=stage.joiner.join(extras, parts, "outputs") if extras[0] else {})
+
+    def _opens(self, job: _Job) -> bool:
+        return self._is_new and job is self._jobs[0]
+
+    def _count_batch(self, ran: _Attempt) -> bool:
+        """Adds to the window what the ranks have run of this batch.
+
+        Returns whether they have logged the same number of synced values. A rank that has skipped its batch may not.
+
+        """
+        trainer = self._trainer
+        weight = sum(part.weight for part, output in zip(ran.parts, ran.outputs) if output is not None)
+        skipped = sum(part.samples for part, output in zip(ran.parts, ran.outputs) if output is None)
+        skipped_share = skipped / sum(part.samples for part in ran.parts) if ran.parts else 1.0
+        synced = ran.logs.synced_steps
+        own = [weight, skipped_share, synced, synced**2]
+        weight, skipped_share, mean, mean_square = _vote_after_batch(trainer, own)
+        if self._window.weighed_batch != trainer.fit_loop.total_batch_idx:  # LBFGS runs a batch several times
+            self._window.weighed_batch = trainer.fit_loop.total_batch_idx
+            self._window.weight += weight if self._stage.has_weights else 0.0
+            self._window.skipped += skipped_share
+        return abs(mean_square - mean**2) < 1e-6
+
+    def _close(self, frees_cache: bool) -> None:
+        trainer = self._trainer
+        self.has_gradients = _rescale_gradients(trainer)
+        if self.has_gradients and trainer.world_size > 1:
+            if trainer.scaler is not None:  # it starts in its first `scale`, and this rank may have skipped every batch
+                trainer.scaler.scale(torch.zeros((), device=trainer.strategy.root_device))
+            if frees_cache and trainer.strategy.root_device.type == "cuda":  # NCCL allocates outside torch's cache
+                gauge._gauge_for(trainer.strategy.root_device, trainer.num_devices).release()
+            _reduce_across_ranks(trainer.model)
+
+    def _attempt(self, job: _Job) -> _Attempt:
+        stage = self._stage
+        if stage.has_weights and not self._window.scale:  # losses are divided by this until the window's is known
+            weight = max(stage.weigh(job.batch.before_transfer()), 1.0)
+            # a sharded model reduces gradients in every backward pass, so its ranks need the same estimate
+            weight = _mean_over_ranks(self._trainer, [weight])[0] if stage.is_sharded else weight
+            self._window.scale = weight * self._window.size
+        if self._has_partial_gradients:
+            assert job.start is not None
+            try:
+                self._replay_window(job)
+            finally:
+                job.start.restore()
+        return self._run_parts(job)
+
+    def _replay_window(self, job: _Job) -> None:
+        """Computes the gradients of the window's earlier batches again.
+
+        Each runs by its own plan, so it draws the same random numbers. If one of them now fails, it takes the plan of
+        the batch that failed first.
+
+        """
+        while True:
+            self._trainer.lightning_module.zero_grad()
+            self._optimizer.zero_grad()
+            _load_gradients(self._trainer.lightning_module, self._base)
+            try:
+                for earlier in self._jobs[:-1]:
+                    assert earlier.start is not None
+                    if lost := earlier.start.restore():
+                        self._stage.warn_once(
+                            "The earlier batches of an accumulation window run again after a failed attempt, and"
+                            f" {_list_names(lost)} could not be put back for them."
+                        )
+                    self._run_parts(earlier)
+                    earlier.batch.leave_device()
+                break
+            except Exception as error:
+                smaller = earlier.plan.at_most(job.plan)
+                if not (_is_out_of_memory(error) or _may_be_out_of_memory(error)) or smaller == earlier.plan:
+                    raise
+                _drop_frames(error)
+            earlier.plan = smaller
+        self._has_partial_gradients = False
+
+    def _run_parts(self, job: _Job) -> _Attempt:
+        """A mean over targets needs their total.
+
+        Gradients that hold nothing else are rescaled once that is known. Otherwise a forward pass counts them first.
+
+        """
+        stage = self._stage
+        had_partial_gradients = self._has_partial_gradients
+        is_by_targets = job.plan.size is not None and self._runner.checker.loss_rule == "mean by targets"
+        rescales = is_by_targets and self._opens(job) and not (stage.is_sharded or stage.has_zero_grad_hook)
+        self._targets = None
+        if is_by_targets and not rescales:
+            assert job.start is not None
+            with torch.set_grad_enabled(not stage.is_sharded):
+                self._targets = sum(map(_WEIGHTS["mean by targets"], self._runner.run_parts(job).parts))
+            job.start.restore()
+        ran = self._runner.run_parts(job, partial(self._backward, job))
+        if rescales and self._targets and len(ran.parts) > 1:
+            _scale_gradients(self._trainer, self._targets / sum(map(_WEIGHTS["mean by targets"], ran.parts)))
+        self._has_partial_gradients = had_partial_gradients
+        return ran
+
+    def _share(self, part: _Part, parts: list[_Part]) -> float:
+        """Returns the factor of a part's loss."""
+        rule = self._runner.checker.loss_rule
+        if self._stage.has_weights:
+            return part.weight * self._window.size / self._window.scale
+        if len(parts) == 1 or rule == "sum":
+            return 1.0
+        weight = _WEIGHTS[rule](part)
+        if rule == "mean by targets":
+            self._targets = self._targets or weight * len(parts)
+            return weight and weight / self._targets
+        return weight / sum(each.weight for each in parts)
+
+    def _backward(self, job: _Job, output: Optional[dict[str, Any]], part: _Part, parts: list[_Part]) -> None:
+        trainer = self._trainer
+        stage = self._stage
+        self._zero_gradients(job, parts)
+        if output is None and stage.is_sharded:
+            raise RuntimeError(
+                "A sharded model's `training_step` cannot return `None`, since the ranks share its backward pass."
+            )
+        if output is None or not ((share := self._share(part, parts)) or stage.is_sharded):
+            return
+        self._has_partial_gradients = True
+        loss = output["loss"] / self._window.size
+        if not share:  # the other ranks wait for this backward pass, and a mean over nothing is not a number
+            _zero_backward(loss)
+        parameters = trainer.lightning_module.parameters() if len(parts) > 1 and _uses_cuda_graphs() else ()
+        fresh = [parameter for parameter in parameters if parameter.grad is None]
+        is_partial = len(parts) > 1 or share != 1 or (trainer.world_size > 1 and not stage.is_sharded)
+        warn = partial(stage.warn_once, _USES_GRADIENTS)
+        with _OnGradientUse(warn) if stage.has_backward_hook and is_partial else nullcontext():
+            call._call_strategy_hook(trainer, "backward", loss if share == 1 else loss * share, self._optimizer)
+        for parameter in fresh:  # a first gradient lies in the graph's memory, which the next part overwrites
+            parameter.grad = None if parameter.grad is None else parameter.grad.clone()
+
+    def _zero_gradients(self, job: _Job, parts: list[_Part]) -> None:
+        """Calls the hooks that zero the gradients, where a plain run does: between a window's first step and its
+        backward pass."""
+        if self._zero_grad is not None:
+            with self._outlasting_a_failure(job, parts) if self._stage.has_zero_grad_hook else nullcontext():
+                self._zero_grad()
+            self._zero_grad = None
+
+    @contextmanager
+    def _outlasting_a_failure(self, job: _Job, parts: list[_Part]) -> Iterator[None]:
+        """Those hooks run once, so what they log and change is not undone if the attempt then fails."""
+        stage = self._stage
+        results = self._trainer._results
+        assert results is not None
+        before = stage.tracker.capture(verifies=job.may_fail)
+        is_watched = (len(parts) > 1 or stage.state.retries) and stage.is_new("on_before_zero_grad")
+        guard = _WriteGuard(stage.tracker.nodes() if is_watched else ())
+        with ExitStack() as stack:
+            stack.enter_context(_override_attributes(results, log=partial(type(results).log, results)))
+            if is_watched:
+                stack.enter_context(_Observer(False, guard.before_write).observing())
+            yield
+        job.after_roll_back += [copy.change() for _, copy in before.changed() if copy.can_restore]
+        if changed := {node.path for node in guard.changes() if node.owner and node.owner.key in _REGISTRIES}:
+            stage.warn_once(
+                f"`on_before_zero_grad` changes {_list_names(changed)}. Later micro-batches and retries see the new"
+                " values, so a step that reads them may not give the whole batch's result. Move the update to a batch"
+                " hook, such as `on_train_batch_end`."
+            )
+
+
+def _reduce_across_ranks(ddp: Any) -> None:
+    try:
+        _reduce_gradients(ddp)
+    except Exception as error:
+        if not _is_out_of_memory(error):
+            raise
+        raise _OutOfMemory(
+            "Reducing the gradients across ranks ran out of memory, which no `micro_batch_size` can help. Try a smaller"
+            " `bucket_cap_mb`, lower `precision`, or a sharding strategy."
+        ) from error
+
+
+def _scale_gradients(trainer: "pl.Trainer", factor: float) -> None:
+    for parameter in trainer.model.parameters() if factor != 1 else ():  # type: ignore[union-attr]
+        if parameter.grad is not None:
+            parameter.grad.mul_(factor)
+
+
+def _rescale_gradients(trainer: "pl.Trainer") -> bool:
+    """Makes the gradients the mean over what has run, now that the window's weight is known.
+
+    Returns whether anything has run, on any rank.
+
+    """
+    loop = trainer.fit_loop.epoch_loop
+    window = loop._window
+    batches = window.held_after(loop.batch_progress.current.ready) or window.size
+    if window.scale:
+        has_run = window.weight > 0
+        factor = window.scale / window.weight if has_run else 1.0
+        window.scale = window.weight or window.scale
+    else:
+        has_run = batches - window.skipped > 1e-9
+        # on one device a skipped batch counts as zeros, as it does without micro-batches
+        factor = batches / (batches - window.skipped) if has_run and trainer.world_size > 1 else 1.0
+    _scale_gradients(trainer, factor)
+    return has_run
+
+
+def _zero_backward(loss: torch.Tensor) -> None:
+    """Makes the backward pass from ``loss`` add zeros to the gradients."""
+    for node in _accumulators(loss):
+        node.register_prehook(lambda gradients: tuple(g if g is None else torch.zeros_like(g) for g in gradients))

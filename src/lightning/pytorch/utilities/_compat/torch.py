@@ -1,0 +1,186 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""The private names of torch's tensors, modules, schedulers and compiler on which the fork relies."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Callable, Optional
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import SUPPORTED_NODES, _get_node_type
+from torch.utils.hooks import RemovableHandle
+
+_EXTRA_COMPILED_GRAPHS = 64  # one for training and one for validation at each size, in the longest search
+_REGISTRIES = ("_parameters", "_buffers", "_modules")  # the dicts in which a module holds these attributes
+_MODULE_ATTRIBUTES = frozenset(vars(Module()))
+
+
+@contextmanager
+def _needs_private_names(feature: str) -> Iterator[None]:
+    """Says which feature a missing name of torch's belongs to."""
+    try:
+        yield
+    except (AttributeError, ImportError) as error:
+        raise RuntimeError(
+            f"{feature} relies on a private name that torch {torch.__version__} does not have ({error}). Use an earlier"
+            " torch, or leave that feature out."
+        ) from error
+
+
+def _tensor_version(tensor: Tensor) -> int:
+    """Returns a counter that each in-place write raises."""
+    return tensor._version
+
+
+def _version_watcher(tensor: Tensor) -> Tensor:
+    """Returns a tensor that shares the version counter of ``tensor``, and none of its memory."""
+    watcher = tensor.detach()
+    watcher.data = tensor.new_empty(0)
+    return watcher
+
+
+def _is_used_elsewhere(storage: torch.UntypedStorage) -> bool:
+    """Returns whether any tensor still refers to a storage."""
+    return torch._C._storage_Use_Count(storage._cdata) > 1
+
+
+def _is_view_of_parameter(tensor: Tensor) -> bool:
+    return isinstance(tensor._base, Parameter)
+
+
+def _local_shard(tensor: Tensor) -> Optional[Tensor]:
+    """Returns the very tensor in which a DTensor holds this rank's part, or ``None`` for another tensor."""
+    return getattr(tensor, "_local_tensor", None)
+
+
+def _dtensor_builder(tensor: Any) -> Callable[[Tensor], Tensor]:
+    """Returns a function that makes a DTensor like this one from a local shard, and holds no reference to it."""
+    kind = type(tensor)
+    spec = tensor._spec
+    return lambda shard: kind(shard, spec, requires_grad=False)
+
+
+def _pytree_handler(node: Any) -> Any:
+    """Returns what flattens and unflattens a container that torch's pytree knows, and else ``None``."""
+    return SUPPORTED_NODES.get(_get_node_type(node))
+
+
+def _parameter_dict(module: Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def _buffer_dict(module: Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def _submodule_dict(module: Module) -> dict[str, Any]:
+    return module._modules
+
+
+def _non_persistent_names(module: Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def _parameter_hooks(parameter: Tensor) -> tuple[Optional[dict], ...]:
+    return parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+
+
+def _count_hooks(model: Module) -> dict[str, int]:
+    """Returns how many forward and backward hooks each module has, with those of its own parameters."""
+    counts = {}
+    for name, module in model.named_modules(prefix="self"):
+        dicts = [vars(module).get(key) for key in _MODULE_ATTRIBUTES if key.startswith(("_forward_", "_backward_"))]
+        dicts += [hooks for parameter in module.parameters(recurse=False) for hooks in _parameter_hooks(parameter)]
+        counts[name] = sum(map(len, filter(None, dicts)))
+    return counts
+
+
+def _next_hook_id() -> int:
+    """Returns a counter that rises whenever a hook is registered, on anything."""
+    return RemovableHandle.next_id
+
+
+def _is_batch_norm(module: Module) -> bool:
+    return isinstance(module, _BatchNorm)
+
+
+def _unsynced_batch_norm(module: Any, inputs: Tensor) -> Tensor:
+    """Runs a ``SyncBatchNorm`` layer on this rank's samples alone."""
+    return _BatchNorm.forward(module, inputs)
+
+
+def _state_loaders(owner: Any) -> list[Any]:
+    """Returns the methods through which a module or an optimizer loads its state."""
+    methods = (getattr(owner, name, None) for name in ("load_state_dict", "_load_from_state_dict"))
+    return [method for method in methods if method is not None]
+
+
+def _has_load_hooks(owner: Any) -> bool:
+    return any(hooks for name, hooks in vars(owner).items() if "load_state_dict_p" in name)  # pre and post
+
+
+def _accepts_step_hooks(optimizer: Any) -> bool:
+    """Returns ``False`` for a wrapper that has not called the constructor of ``Optimizer``."""
+    return hasattr(optimizer, "_optimizer_step_post_hooks")
+
+
+def _nested_schedulers(scheduler: Any) -> Iterator[Any]:
+    """Yields ``scheduler``, and those that a sequential or chained one holds."""
+    yield scheduler
+    for inner in getattr(scheduler, "_schedulers", ()):
+        yield from _nested_schedulers(inner)
+
+
+def _set_last_lr(scheduler: Any, rates: list[float]) -> None:
+    if hasattr(scheduler, "_last_lr"):
+        scheduler._last_lr = rates
+
+
+def _uncompiled(model: Any) -> Any:
+    """Returns the module that ``torch.compile`` has wrapped, or else ``model``."""
+    return getattr(model, "_orig_mod", model)
+
+
+def _has_compiled_method(module: Module) -> bool:
+    methods = (inspect.getattr_static(type(module), "forward"), *filter(callable, vars(module).values()))
+    return any(hasattr(method, "_torchdynamo_orig_callable") for method in methods)
+
+
+def _run_eagerly() -> AbstractContextManager:
+    """Runs compiled functions uncompiled. Under a dispatch mode, torch would give them up for the rest of the run."""
+    return torch.compiler.set_stance("force_eager") if hasattr(torch.compiler, "set_stance") else nullcontext()
+
+
+def _uses_cuda_graphs() -> bool:
+    return "torch._inductor.cudagraph_trees" in sys.modules and torch.cuda.is_initialized()
+
+
+@contextmanager
+def _discard_compiled_graphs() -> Iterator[None]:
+    """Lets each trial compile for its own size, as training will, and then drops those graphs.
+
+    If they were kept, they would use up torch's limit on recompilations.
+
+    """
+    dynamo = sys.modules.get("torch._dynamo")
+    if dynamo is None:
+        yield
+        return
+    graphs = dynamo.utils.counters["stats"]["unique_graphs"]
+    try:
+        limit = dynamo.config.cache_size_limit + _EXTRA_COMPILED_GRAPHS
+        with dynamo.config.patch(cache_size_limit=limit, automatic_dynamic_shapes=False):
+            yield
+    finally:
+        if dynamo.utils.counters["stats"]["unique_graphs"] != graphs:
+            dynamo.reset()

@@ -1,0 +1,138 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Encodes values so that they load with ``weights_only=True``, and computes fingerprints of them."""
+
+import array
+import ctypes
+import dataclasses
+import sys
+import zlib
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, Optional
+
+import torch
+from torch import Tensor
+
+_SCALARS = (type(None), str, int, float, bool)
+_CONTAINERS = {"list": list, "tuple": tuple, "set": set, "deque": deque}
+
+
+class _NotPlain(TypeError):
+    """A value cannot be written as plain data."""
+
+
+def _is_plain_data(value: Any) -> bool:
+    """Returns whether ``value`` loads with ``weights_only=True`` as it is."""
+    if type(value) is dict:
+        return all(map(_is_plain_data, (*value, *value.values())))
+    if type(value) in (list, tuple):
+        return all(map(_is_plain_data, value))
+    return type(value) in (Tensor, *_SCALARS)
+
+
+def _is_numpy(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and issubclass(type(value), (numpy.ndarray, numpy.generic))
+
+
+def _encode(value: Any) -> Any:
+    """Returns a copy of ``value`` as plain data, from which `_decode` builds it again.
+
+    Raises:
+        _NotPlain:
+            If it holds anything but numbers, strings, arrays, tensors and the built-in containers.
+
+    """
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)
+    if _is_numpy(value) and value.dtype.kind in "biufU":
+        data = value.tolist() if value.ndim == 0 or value.dtype.kind == "U" else _bytes_as_tensor(value.tobytes())
+        return {"kind": "numpy", "dtype": value.dtype.str, "shape": list(value.shape), "items": data}
+    if isinstance(value, dict):
+        return {"kind": "dict", "items": [(_encode(key), _encode(item)) for key, item in value.items()]}
+    if type(value) not in _CONTAINERS.values():
+        raise _NotPlain(type(value).__name__)
+    if len(value) > 64 and all(type(item) is int and abs(item) < 2**63 for item in value):
+        return {"kind": type(value).__name__, "items": torch.tensor(list(value))}  # lists are slow to load
+    return {"kind": type(value).__name__, "items": [_encode(item) for item in value]}
+
+
+def _bytes_as_tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
+
+
+def _decode(plain: Any) -> Any:
+    if isinstance(plain, Tensor):
+        return plain.to("cpu", copy=True)
+    if not isinstance(plain, dict):
+        return plain
+    kind = plain["kind"]
+    items = plain["items"]
+    if kind == "numpy":
+        import numpy
+
+        if isinstance(items, Tensor):
+            return items.cpu().numpy().view(plain["dtype"]).reshape(plain["shape"]).copy()
+        return numpy.array(items, dtype=plain["dtype"])[()]
+    if kind == "dict":
+        return {_decode(key): _decode(item) for key, item in items}
+    return _CONTAINERS[kind](items.tolist() if isinstance(items, Tensor) else map(_decode, items))
+
+
+def _fingerprint(value: Any, max_items: Optional[int] = None, checksum: int = 0) -> int:
+    """Returns a checksum that is the same in every process.
+
+    Args:
+        value: Numbers, strings, arrays and tensors, also inside containers and other objects.
+        max_items: If given, about this many evenly spaced items are read of each array and sequence.
+        checksum: That of the values before this one.
+
+    """
+    if _is_numpy(value) and value.dtype.kind in "biuf":
+        return zlib.crc32(value.flat[:: _stride(value.size, max_items)].tobytes(), checksum)
+    if isinstance(value, Tensor) and value.layout == torch.strided and not (value.is_nested or value.is_meta):
+        flat = value.detach().reshape(-1)
+        flat = flat[:: _stride(len(flat), max_items)].cpu().contiguous()
+        return zlib.crc32(ctypes.string_at(flat.data_ptr(), flat.numel() * flat.element_size()), checksum)
+    if isinstance(value, (*_SCALARS, bytes, range)):
+        return zlib.crc32(repr(value).encode(), checksum)
+    items = _items(value)
+    items = items[:: _stride(len(items), max_items)]
+    if all(type(item) is int and abs(item) < 2**63 for item in items):
+        return zlib.crc32(array.array("q", items), checksum)
+    for item in items:
+        checksum = _fingerprint(item, max_items, checksum)
+    return checksum
+
+
+def _stride(length: int, max_items: Optional[int]) -> int:
+    """Returns the step between sampled items.
+
+    It is odd, so it seldom meets the same column of every row.
+
+    """
+    return 1 if max_items is None else (length // max_items) | 1
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return list(value.values())
+    if isinstance(value, (set, frozenset)):
+        return sorted(value, key=repr)
+    if isinstance(value, (list, tuple, deque)):
+        return list(value)
+    if _is_numpy(value):
+        return [value.tolist()]
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if callable(getattr(type(value), "to_dict", None)):  # graphs and data frames
+        return [value.to_dict()]
+    return [type(value).__name__]

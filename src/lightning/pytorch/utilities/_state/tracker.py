@@ -1,0 +1,195 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Copies before each step the state that it may change, so that a failed step can be rolled back.
+
+Walking through a large model takes longer than a small step. So the tracker walks through everything once, and sees
+what the step then changes. Before later steps it copies those objects alone. It keeps its first copy of all others, the
+constants, and compares them with that from time to time. One that has changed is copied for every step from then on.
+
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Callable, Optional
+
+import torch
+from typing_extensions import override
+
+from lightning.pytorch.utilities._state.copies import _SMALL_ITEMS, _ArrayCopy, _Copies, _Entry, _item_count, _ItemsCopy
+from lightning.pytorch.utilities._state.rng import _RNGState
+from lightning.pytorch.utilities._state.walk import _ATTRIBUTES, _is_state, _Node, _roots, _walk
+
+_TRIAL_ITEMS = 2**23  # of larger arrays are copied in a full walk, to see whether the step writes to them
+_SMALL_COST = 512  # constants that cost no more are compared before every step. That is a model of about 50 modules
+_COST_PER_STEP = 128  # for larger models, on average
+
+
+class _Constants(_Copies):
+    """Holds the copies of objects that no step has changed so far."""
+
+    def __init__(self, entries: Iterable[_Entry] = ()) -> None:
+        super().__init__(entries)
+        self.ids = {id(node.value) for node, _ in self.entries}
+        # most objects in a model are empty dicts of hooks, which one call can check
+        self._empty = [copy.target for _, copy in self.entries if _is_empty(copy)]
+        self._others = _Copies(entry for entry in self.entries if not _is_empty(entry.copy))
+        self.cost = sum(copy.cost for _, copy in self._others.entries)
+
+    @override
+    def changed(self) -> list[_Entry]:
+        return super().changed() if any(self._empty) else self._others.changed()
+
+
+def _is_empty(copy: Any) -> bool:
+    return type(copy) is _ItemsCopy and not copy.values
+
+
+@dataclass
+class _State:
+    """Holds the state before one step, which can be restored any number of times."""
+
+    copies: _Copies
+    constants: _Constants
+    is_verified: bool  # the constants equalled their copies at this moment
+    random: _RNGState
+
+    def changed(self) -> list[_Entry]:
+        """Returns the objects that are known to have changed since."""
+        return self.copies.changed() + (self.constants.changed() if self.is_verified else [])
+
+    def restorable_arrays(self) -> set[int]:
+        """Returns the ids of the arrays whose values were copied."""
+        copies = (copy for _, copy in (*self.copies.entries, *self.constants.entries))
+        return {id(copy.target) for copy in copies if isinstance(copy, _ArrayCopy) and copy.can_restore}
+
+    def restore(self, with_generators: bool = True) -> set[str]:
+        """Puts the state back, and returns the paths of the objects that have changed and could not be put back.
+
+        An unverified constant is among those, since it may have changed before this moment.
+
+        """
+        changed = _Copies(self.constants.changed())
+        lost = changed.restore(with_generators) if self.is_verified else {node.path for node, _ in changed.entries}
+        if with_generators:
+            self.random.restore()
+        return lost | self.copies.restore(with_generators)
+
+
+class _Tracker:
+    """Tracks the state that some objects hold.
+
+    Args:
+        roots: The objects, by the name with which their paths begin.
+        device: The accelerator whose random state is covered.
+        includes: Says which of the objects that they hold are covered.
+
+    """
+
+    def __init__(
+        self, roots: dict[str, Any], device: Optional[torch.device], includes: Callable[[_Node], bool] = _is_state
+    ) -> None:
+        self.roots = roots
+        self._device = device
+        self._includes = includes
+        self._changing: set[tuple[int, Any]] = set()  # the places of the objects that have ever changed
+        self._written: set[str] = set()  # the paths of the arrays that a step has written to
+        self._forget()
+
+    def _forget(self) -> None:
+        """Makes the next `capture` walk through everything."""
+        self._constants = _Constants()
+        self._starts = _roots(self.roots)  # the outermost objects that are not constant
+        self._unverified_steps = 0
+        self._fewest_copies = math.inf
+        self._extra_copies = 0.0
+
+    def nodes(self) -> list[_Node]:
+        return list(_walk(_roots(self.roots), self._includes))
+
+    def verify(self) -> None:
+        """Compares the constants with their copies."""
+        self._unverified_steps = 0
+        if changed := self._constants.changed():
+            self._changing.update(_place(node) for node, _ in changed)
+            self._forget()
+
+    def capture(self, verifies: bool = True) -> _State:
+        """Returns the present state. Without ``verifies``, the constants are compared only when that is due."""
+        cost = self._constants.cost
+        self._unverified_steps += 1
+        if verifies or cost <= _SMALL_COST or cost <= _COST_PER_STEP * self._unverified_steps:
+            self.verify()
+        if self._extra_copies > len(self._constants.entries):  # such as the items of a list that keeps growing
+            self._forget()
+        room = 0 if self._constants.entries else _TRIAL_ITEMS
+
+        def copies_values(node: _Node) -> bool:
+            nonlocal room
+            items = _item_count(node.value)
+            if items <= _SMALL_ITEMS or node.path in self._written:
+                return True
+            fits = items <= room
+            room -= items if fits else 0
+            return fits
+
+        copies = _Copies.of(_walk(self._starts, self._includes, self._constants.ids), copies_values)
+        if self._constants.entries:
+            self._fewest_copies = min(self._fewest_copies, len(copies.entries))
+            self._extra_copies += len(copies.entries) - self._fewest_copies
+        return _State(copies, self._constants, self._unverified_steps == 0, _RNGState(self._device))
+
+    def learn(self, state: _State) -> None:
+        """Notes what the step has changed that began at ``state``."""
+        is_full = not state.constants.entries
+        for node, copy in state.copies.entries:
+            if not is_full and copy.can_restore:
+                continue
+            if isinstance(copy, _ArrayCopy) and (copy.was_written() or _may_change_unseen(node, copy)):
+                self._written.add(node.path)
+            elif not copy.has_changed():
+                continue
+            self._changing.add(_place(node))
+        if not is_full:
+            return
+        alive = {id(node.value) for node in self.nodes()}
+        entries = [entry for entry in state.copies.entries if id(entry.node.value) in alive]
+        self._forget()
+        self._constants = _Constants(map(_without_large_values, filter(self._is_constant, entries)))
+        ids = self._constants.ids
+        self._starts = [
+            node for node, _ in entries if id(node.value) not in ids and (not node.owner or id(node.owner.value) in ids)
+        ]
+
+    def _is_constant(self, entry: _Entry) -> bool:
+        node = entry.node
+        is_of_a_root = (
+            node.key is _ATTRIBUTES and node.owner is not None and node.owner.owner is None
+        )  # hooks set these
+        return not is_of_a_root and _place(node) not in self._changing
+
+
+def _place(node: _Node) -> tuple[int, Any]:
+    """Returns what identifies an object even if it is replaced, and does not keep it alive."""
+    return id(node.owner and node.owner.value), node.key
+
+
+def _may_change_unseen(node: _Node, copy: _ArrayCopy) -> bool:
+    """Returns whether it is a tensor on an accelerator, which could only be compared by waiting for that.
+
+    BatchNorm writes without raising a version. The items of a list, such as a metric's, are too many to copy each time.
+
+    """
+    is_in_a_list = any(type(each.key) is int for each in (node, *node.owners()))
+    return copy.can_restore and not copy.is_on_host and not is_in_a_list
+
+
+def _without_large_values(entry: _Entry) -> _Entry:
+    node, copy = entry
+    is_dropped = isinstance(copy, _ArrayCopy) and (not copy.is_on_host or _item_count(node.value) > _SMALL_ITEMS)
+    return _Entry(node, _ArrayCopy(node.value, with_values=False)) if is_dropped else entry

@@ -1,0 +1,109 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""A loss that says itself how much a part counts needs no `micro_batch_weight`."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+
+from lightning.pytorch.strategies import DDPStrategy
+from tests_pytorch.helpers.blocks import run_out_above
+from tests_pytorch.helpers.capped import on_linux
+from tests_pytorch.helpers.ranks import on_ranks
+from tests_pytorch.helpers.steps import Stepping, fit, pad, texts, warnings_of
+from tests_pytorch.helpers.traced import quiet_trainer
+
+CLASS_WEIGHTS = torch.arange(1.0, 5, dtype=torch.float64)
+LOSSES = {
+    "shifted": lambda scores, labels: F.cross_entropy(scores[:, :-1].flatten(0, 1), labels[:, 1:].flatten()),
+    "smoothed": lambda scores, labels: F.cross_entropy(scores.mT, labels, CLASS_WEIGHTS, label_smoothing=0.1),
+    "module": lambda scores, labels: torch.nn.NLLLoss(ignore_index=0)(scores.log_softmax(2).mT, labels.clamp(0)),
+    "two heads": lambda scores, labels: F.cross_entropy(scores.mT, labels) + F.cross_entropy(-scores.mT, labels) / 3,
+    "sum": lambda scores, labels: F.cross_entropy(scores.mT, labels, reduction="sum") / 100,
+}
+
+
+def model_with(loss, room=16, in_backward=False):
+    def step(model, batch):
+        scores = model.net(batch[0])
+        limit = room if model.trainer.fit_loop.batch_idx % 2 or not in_backward else 16
+        if in_backward:
+            scores.register_hook(lambda _: run_out_above(limit, len(batch[0])))
+        else:
+            run_out_above(limit, len(scores))
+        model.log("loss", value := LOSSES[loss](scores, batch[1]), batch_size=len(scores))
+        return value
+
+    return Stepping(step, dropout=0, dtype=torch.float64)
+
+
+def outcome(model, size, loader=None, **flags):
+    assert fit(model, loader or texts(64, dtype=torch.float64), size, **flags) == []
+    return [*model.weights, round(float(model.trainer.callback_metrics["loss"]), 4)]
+
+
+@pytest.mark.parametrize(("size", "in_backward"), [(4, False), ("auto", False), ("auto", True)])
+@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.parametrize("loss", LOSSES)
+def test_parts_give_the_whole_batchs_weights(loss, accumulation, size, in_backward):
+    found = outcome(model_with(loss, 4, in_backward), size, accumulate_grad_batches=accumulation)
+    assert found == pytest.approx(outcome(model_with(loss), None, accumulate_grad_batches=accumulation), abs=1e-12)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_logged_loss_in_evaluation(loss):
+    def logged(size):
+        trainer = quiet_trainer(micro_batch_size=size)
+        assert warnings_of(trainer.validate, model_with(loss), texts(dtype=torch.float64), verbose=False) == []
+        return float(trainer.callback_metrics["loss"])
+
+    assert logged(4) == pytest.approx(logged(None), rel=1e-6)
+
+
+@pytest.mark.parametrize("unlabelled", [range(4), range(12, 16)])
+def test_part_without_a_target(unlabelled):
+    samples = [(x, y - 200 * (i in unlabelled)) for i, (x, y) in enumerate(texts(16, dtype=torch.float64).dataset)]
+    x, y = pad(samples)
+    loader = DataLoader(list(zip(x, y.masked_fill(y < 0, -100))), 16)
+    assert outcome(model_with("shifted"), 4, loader) == pytest.approx(outcome(model_with("shifted"), None, loader))
+
+
+def test_cross_entropy_that_is_not_the_whole_loss_still_gets_the_warning():
+    model = Stepping(lambda m, b: LOSSES["shifted"](m.net(b[0]), b[1]) + m.net(b[0][:, 0]).square().mean())
+    (message,) = fit(model, texts(), 4)
+    assert "the gradient differs" in message
+
+
+@on_linux
+def test_ranks_weigh_as_in_a_plain_run():
+    def run(size):
+        return outcome(model_with("shifted"), size, devices=2, strategy=DDPStrategy(find_unused_parameters=True))
+
+    assert on_ranks(2, lambda _: run(4))[0] == pytest.approx(on_ranks(2, lambda _: run(None))[0], abs=1e-12)
+
+
+def test_transformers_language_model():
+    transformers = pytest.importorskip("transformers")
+
+    def collate(samples):
+        ids = torch.nn.utils.rnn.pad_sequence(samples, batch_first=True)
+        return {"input_ids": ids, "attention_mask": ids > 0, "labels": ids.masked_fill(ids == 0, -100)}
+
+    def run(size):
+        model = Stepping(lambda model, batch: model.net(**batch).loss)
+        config = transformers.LlamaConfig(
+            vocab_size=20, hidden_size=8, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2
+        )
+        model.net = transformers.LlamaForCausalLM(config)
+        before = torch.tensor(model.weights)
+        samples = [torch.randint(1, 20, (2 + index * 7 % 11,)) for index in range(32)]
+        assert fit(model, DataLoader(samples, 16, collate_fn=collate), size) == []
+        return torch.tensor(model.weights) - before
+
+    assert (run(4) - run(None)).norm() < 1e-3 * run(None).norm()
