@@ -9,7 +9,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from enum import Enum
 from numbers import Number
 from pathlib import PurePath
@@ -99,18 +99,19 @@ def _batch_nodes(batch: Any) -> Iterator[_Node]:
     return _walk(_roots({"batch": batch}), max_items=_MAX_VISITED)
 
 
-def _data_size(value: Any, measure: Callable[[torch.Tensor], int] = torch.numel) -> int:
-    """Returns how many numbers and characters a sample or a batch holds."""
-    size = len(value) if isinstance(value, (str, bytes)) else 0
-    for node in (node.value for node in _batch_nodes(value)):
-        if isinstance(node, torch.Tensor):
-            size += measure(node)
-        elif _is_numpy(node):
-            size += node.size
-        elif isinstance(node, (list, tuple, dict)):
-            items = node.values() if isinstance(node, dict) else node
+def _data_size(nodes: Iterable[_Node], measure: Callable[[torch.Tensor], int] = torch.numel) -> int:
+    """Returns how many numbers and characters the nodes of a sample or a batch hold."""
+    size = 0
+    for node in nodes:
+        value = node.value
+        if isinstance(value, (list, tuple, dict)):
+            items = value.values() if isinstance(value, dict) else value
             has_text = not {str, bytes}.isdisjoint(map(type, items))
-            size += len(node) + (sum(len(item) for item in items if isinstance(item, (str, bytes))) if has_text else 0)
+            size += len(value) + (sum(len(item) for item in items if isinstance(item, (str, bytes))) if has_text else 0)
+        elif isinstance(value, torch.Tensor):
+            size += measure(value)
+        elif _is_numpy(value):
+            size += value.size
     return size
 
 

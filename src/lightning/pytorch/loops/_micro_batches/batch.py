@@ -9,6 +9,7 @@
 
 import math
 import sys
+from collections.abc import Iterable
 from functools import cached_property, partial
 from typing import Any, Optional, Union
 
@@ -33,6 +34,7 @@ from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_
 from lightning.pytorch.utilities._pytree import tree_unflatten
 from lightning.pytorch.utilities._state.copies import _SMALL_ITEMS, _ArrayCopy, _Copies, _item_count
 from lightning.pytorch.utilities._state.rng import _RNGState
+from lightning.pytorch.utilities._state.walk import _Node
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 
 
@@ -63,7 +65,8 @@ class _Batch:
         ]
         self._prepare = partial(_prepare, stage.trainer, dataloader_idx)
         self.on_host = self._prepare(raw)
-        self.data_size = max(_data_size(self.on_host), 1)
+        self._nodes = list(_batch_nodes(self.on_host))  # as long as no hook has seen it
+        self.data_size = max(_data_size(self._nodes), 1)
         self._on_device: Any = None  # what the hooks have got
         self._signature: Optional[list[Any]] = None  # of that, before the hook that starts the batch
         self._is_edited = False
@@ -83,12 +86,10 @@ class _Batch:
             found for key, item in (_fields(structure) or {}).items() for found in self._per_loader(batches[key], item)
         ]
 
-    def _copy(self, batch: Any, with_arrays: bool) -> _Copies:
+    def _copy(self, nodes: Iterable[_Node], with_arrays: bool) -> _Copies:
         """A tensor that is about to move to another device is not written to."""
         device = self._trainer.strategy.root_device
-        nodes = (
-            node for node in _batch_nodes(batch) if not isinstance(node.value, Tensor) or node.value.device == device
-        )
+        nodes = [node for node in nodes if not isinstance(node.value, Tensor) or node.value.device == device]
         return _Copies.of(nodes, lambda node: with_arrays or _item_count(node.value) <= _SMALL_ITEMS)
 
     def _transfer(self, batch: Any) -> Any:
@@ -99,7 +100,8 @@ class _Batch:
         stage = self._stage
         if not (stage.has_start_hook or stage.has_end_hook):
             return self.on_host
-        self._fetched = self._copy(self.on_host, with_arrays=stage.has_after_transfer)
+        self._fetched = self._copy(self._nodes, with_arrays=stage.has_after_transfer)
+        self._nodes = []
         self._random = _RNGState(self._trainer.strategy.root_device) if stage.has_after_transfer else None
         try:
             self._on_device = self._transfer(self.on_host)
@@ -120,7 +122,7 @@ class _Batch:
         # on a CPU, the batch before its transfer may share its arrays with the one after it
         is_shared = self._stage.has_after_transfer and self._trainer.strategy.root_device.type == "cpu"
         self._copies_arrays = with_arrays or is_shared
-        self._start = self._copy(seen, self._copies_arrays)
+        self._start = self._copy(self._nodes or _batch_nodes(seen), self._copies_arrays)
 
     def was_written(self) -> bool:
         """Returns whether the step has written to a large array of the batch."""
@@ -162,7 +164,7 @@ class _Batch:
         if self._on_device is not None and not self._is_edited:
             self._on_device = None
             self._fetched.restore()
-            self._start = self._copy(self.on_host, self._copies_arrays)
+            self._start = self._copy(_batch_nodes(self.on_host), self._copies_arrays)
 
     def before_transfer(self) -> Any:
         """Returns the whole batch as parts are made from it, until the next `restore`."""

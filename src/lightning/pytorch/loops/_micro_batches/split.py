@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Callable, Optional, Union
 from torch.utils.data import default_collate
 
 from lightning.pytorch.trainer import call
-from lightning.pytorch.utilities._batch import _data_size, _Layout
+from lightning.pytorch.utilities._batch import _batch_nodes, _data_size, _Layout
 from lightning.pytorch.utilities._batch_size import _declared_size
 from lightning.pytorch.utilities._collator import _BatchOrigin
 
@@ -98,7 +98,7 @@ class _CollatedBatch:
 
     @cached_property
     def lengths(self) -> list[int]:
-        return list(map(_data_size, self._samples))
+        return [_data_size(_batch_nodes([sample])) for sample in self._samples]
 
     def take(self, indices: Sequence[int]) -> Any:
         return self._origin.collate([self._samples[index] for index in indices])

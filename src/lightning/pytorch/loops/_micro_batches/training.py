@@ -73,7 +73,6 @@ class _WindowRunner:
     def run(self, job: _Job, closes: bool) -> ClosureResult:
         trainer = self._trainer
         stage = self._stage
-        window = self._window
         if self._jobs:
             self._jobs[-1].batch.leave_device()
         self._jobs.append(job)
@@ -97,7 +96,11 @@ class _WindowRunner:
             )
         loss = stage.joiner.join([output["loss"].detach() for output in outputs], parts, _LOSS)
         extras = [{key: value for key, value in output.items() if key != "loss"} for output in outputs]
-        return ClosureResult(loss / window.size, extra=stage.joiner.join(extras, parts, "outputs") if extras[0] else {})
+        extra = stage.joiner.join(extras, parts, "outputs") if extras[0] else {}
+        return ClosureResult(self._per_batch(loss), extra=extra)
+
+    def _per_batch(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss if self._window.size == 1 else loss / self._window.size
 
     def _opens(self, job: _Job) -> bool:
         return self._is_new and job is self._jobs[0]
@@ -222,7 +225,7 @@ class _WindowRunner:
         if output is None or not ((share := self._share(part, parts)) or stage.is_sharded):
             return
         self._has_partial_gradients = True
-        loss = output["loss"] / self._window.size
+        loss = self._per_batch(output["loss"])
         if not share:  # the other ranks wait for this backward pass, and a mean over nothing is not a number
             _zero_backward(loss)
         parameters = trainer.lightning_module.parameters() if len(parts) > 1 and _uses_cuda_graphs() else ()

@@ -11,6 +11,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter
 from typing import Any, Callable, Optional
 
 import torch
@@ -23,6 +24,8 @@ from torch.utils.hooks import RemovableHandle
 _EXTRA_COMPILED_GRAPHS = 64  # one for training and one for validation at each size, in the longest search
 _REGISTRIES = ("_parameters", "_buffers", "_modules")  # the dicts in which a module holds these attributes
 _MODULE_ATTRIBUTES = frozenset(vars(Module()))
+_parameter_hooks = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")  # each is a dict or `None`
+_parameter_flags = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 @contextmanager
@@ -89,10 +92,6 @@ def _submodule_dict(module: Module) -> dict[str, Any]:
 
 def _non_persistent_names(module: Module) -> set[str]:
     return module._non_persistent_buffers_set
-
-
-def _parameter_hooks(parameter: Tensor) -> tuple[Optional[dict], ...]:
-    return parameter._backward_hooks, parameter._post_accumulate_grad_hooks
 
 
 def _count_hooks(model: Module) -> dict[str, int]:

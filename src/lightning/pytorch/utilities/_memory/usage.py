@@ -19,7 +19,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 
-from lightning.pytorch.utilities._batch import _data_size
+from lightning.pytorch.utilities._batch import _batch_nodes, _data_size
 from lightning.pytorch.utilities._compat.torch import _is_view_of_parameter
 from lightning.pytorch.utilities._state.tensor_store import _is_plain
 
@@ -60,7 +60,9 @@ def _measure_activations(model: Module) -> Iterator[Counter]:
 
 
 def _bytes_in(value: Any) -> int:
-    return _data_size(value, lambda tensor: 0 if is_lazy(tensor) else tensor.numel() * tensor.element_size())
+    return _data_size(
+        _batch_nodes(value), lambda tensor: 0 if is_lazy(tensor) else tensor.numel() * tensor.element_size()
+    )
 
 
 def _describe_memory(model: Module, optimizers: Iterable[Any], batch_bytes: int, activations: Counter) -> str:

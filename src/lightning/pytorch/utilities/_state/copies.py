@@ -7,7 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Copies what each single object holds, so that it can be compared with that later, and put back in place."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from operator import is_
 from typing import Any, Callable, NamedTuple, Optional
@@ -21,7 +21,7 @@ from typing_extensions import override
 from lightning.pytorch.utilities._compat.torch import _is_view_of_parameter, _parameter_hooks, _tensor_version
 from lightning.pytorch.utilities._state.rng import _generator_state, _is_generator, _plain_state, _set_generator_state
 from lightning.pytorch.utilities._state.serialize import _fingerprint, _is_numpy
-from lightning.pytorch.utilities._state.tensor_store import _distinct, _is_plain
+from lightning.pytorch.utilities._state.tensor_store import _bytes_of, _distinct, _is_plain
 from lightning.pytorch.utilities._state.walk import _MISSING, _container_type, _field, _field_names, _Node
 
 _SMALL_ITEMS = 2**12  # an array of up to this many is cheap enough to copy for every step
@@ -38,6 +38,7 @@ class _Copy:
 
     cost = 0.0  # of `has_changed`, in comparisons of a small container
     can_restore = True
+    group: Optional[str] = None  # of those that can be compared together
 
     def __init__(self, target: Any) -> None:
         self.target = target
@@ -65,10 +66,12 @@ class _ItemsCopy(_Copy):
         self._base = _container_type(type(target))
         self.keys, self.values = self._read()
         self.cost = 1 + len(self.values) / 16
+        if type(target) is self._base:
+            self.group = "empty" if not target else "list" if self.keys is None else "dict"
 
-    def _read(self) -> tuple[Optional[list[Any]], list[Any]]:
-        items = list(self._base.__iter__(self.target))
-        return (items, list(self._base.values(self.target))) if issubclass(self._base, dict) else (None, items)
+    def _read(self) -> tuple[Optional[Sequence[Any]], Sequence[Any]]:
+        items = tuple(self._base.__iter__(self.target))
+        return (items, tuple(self._base.values(self.target))) if issubclass(self._base, dict) else (None, items)
 
     @override
     def has_changed(self) -> bool:
@@ -83,7 +86,7 @@ class _ItemsCopy(_Copy):
     def _write(self, keys: Optional[Iterable[Any]], values: Iterable[Any]) -> None:
         _replace_items(self.target, values if keys is None else zip(keys, values))
 
-    def appended(self) -> Optional[list[Any]]:
+    def appended(self) -> Optional[Sequence[Any]]:
         """Returns the items that were added at the end, or ``None`` if more than that has changed."""
         values = self._read()[1]
         return values[len(self.values) :] if _are_identical(values[: len(self.values)], self.values) else None
@@ -101,7 +104,7 @@ class _ItemsCopy(_Copy):
         if self.keys is not None:
             return partial(self._update, {key: new for key, (_, new) in self.replaced().items()})
         appended = self.appended()
-        return super().change() if appended is None else lambda: self._write(None, self._read()[1] + appended)
+        return super().change() if appended is None else lambda: self._write(None, [*self._read()[1], *appended])
 
     def _update(self, changes: dict[Any, Any]) -> None:
         keys, values = self._read()
@@ -110,7 +113,7 @@ class _ItemsCopy(_Copy):
         self._write(entries.keys(), entries.values())
 
 
-def _are_identical(items: list[Any], others: list[Any]) -> bool:
+def _are_identical(items: Sequence[Any], others: Sequence[Any]) -> bool:
     return len(items) == len(others) and all(map(is_, items, others))
 
 
@@ -134,9 +137,10 @@ class _FieldsCopy(_ItemsCopy):
         self.keys = names or ["__class__", *_field_names(target)]
         self.values = self._read()[1]
         self.cost = len(self.keys)
+        self.group = "object" if self.keys == ["__class__"] else None
 
     @override
-    def _read(self) -> tuple[Optional[list[Any]], list[Any]]:
+    def _read(self) -> tuple[Optional[Sequence[Any]], Sequence[Any]]:
         return self.keys, [_field(self.target, name) for name in self.keys or ()]
 
     @override
@@ -156,9 +160,11 @@ class _ParameterCopy(_Copy):
         self.target = target
         self._flags = self._read()
         self._placeholder = target.data if is_lazy(target) else None
+        self.group = "parameter" if type(target) is Parameter and _parameter_hooks(target) == (None, None) else None
 
     def _read(self) -> tuple[Any, ...]:
-        return type(self.target), self.target.requires_grad, [dict(h or ()) for h in _parameter_hooks(self.target)]
+        hooks = tuple(tuple(own.items()) if own else () for own in _parameter_hooks(self.target))
+        return type(self.target), self.target.requires_grad, hooks
 
     @override
     def has_changed(self) -> bool:
@@ -202,7 +208,7 @@ class _ArrayCopy(_Copy):
 
     """
 
-    cost = 10
+    cost = 4
 
     def __init__(self, target: Any, with_values: bool = True) -> None:
         self.target = target
@@ -233,7 +239,7 @@ class _ArrayCopy(_Copy):
             return self._read_mark() != self._mark
         if not isinstance(self.target, Tensor):
             return self.target.tobytes() != self.values.tobytes()
-        return self.target.shape != self._shape or not torch.equal(_bits(_distinct(self.target)), _bits(self.values))
+        return self.target.shape != self._shape or not _have_same_bits(_distinct(self.target), self.values)
 
     @override
     def restore(self) -> None:
@@ -248,8 +254,12 @@ class _ArrayCopy(_Copy):
             _distinct(self.target).copy_(self.values, non_blocking=True)
 
 
-def _bits(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+def _have_same_bits(first: Tensor, second: Tensor) -> bool:
+    """Unlike ``torch.equal``, it takes any dtype, and NaN equals NaN."""
+    pair = (first.contiguous(), second.contiguous())
+    if first.numel() <= _SMALL_ITEMS:
+        return bytes(_bytes_of(pair[0])) == bytes(_bytes_of(pair[1]))
+    return torch.equal(*(tensor.view(-1).view(torch.uint8) for tensor in pair))
 
 
 def _item_count(array: Any) -> int:

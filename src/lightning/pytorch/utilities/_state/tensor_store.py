@@ -35,7 +35,7 @@ def _is_plain(tensor: Tensor) -> bool:
 def _distinct(tensor: Tensor) -> Tensor:
     """Returns a tensor's ``data``, without the repeats of an expanded tensor, which cannot be written to."""
     data = tensor.data
-    for dim, stride in enumerate(data.stride() if _is_plain(tensor) else ()):
+    for dim, stride in enumerate(data.stride() if data.layout == torch.strided and not data.is_nested else ()):
         if stride == 0 and data.size(dim) > 1:
             data = data.narrow(dim, 0, 1)
     return data

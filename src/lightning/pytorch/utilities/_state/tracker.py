@@ -14,40 +14,59 @@ constants, and compares them with that from time to time. One that has changed i
 """
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, repeat
+from operator import is_, methodcaller
 from typing import Any, Callable, Optional
 
 import torch
 from typing_extensions import override
 
-from lightning.pytorch.utilities._state.copies import _SMALL_ITEMS, _ArrayCopy, _Copies, _Entry, _item_count, _ItemsCopy
+from lightning.pytorch.utilities._compat.torch import _parameter_flags
+from lightning.pytorch.utilities._state.copies import _SMALL_ITEMS, _ArrayCopy, _Copies, _Entry, _item_count
 from lightning.pytorch.utilities._state.rng import _RNGState
-from lightning.pytorch.utilities._state.walk import _ATTRIBUTES, _is_state, _Node, _roots, _walk
+from lightning.pytorch.utilities._state.walk import _ATTRIBUTES, _MISSING, _is_state, _Node, _roots, _walk
 
 _TRIAL_ITEMS = 2**23  # of larger arrays are copied in a full walk, to see whether the step writes to them
-_SMALL_COST = 512  # constants that cost no more are compared before every step. That is a model of about 50 modules
-_COST_PER_STEP = 128  # for larger models, on average
+_SMALL_COST = 256  # constants that cost no more are compared before every step. That is a model of about 75 modules
+_COST_PER_STEP = 32  # for larger models, on average
 
 
 class _Constants(_Copies):
-    """Holds the copies of objects that no step has changed so far."""
+    """Holds the copies of objects that no step has changed so far.
+
+    Nearly all are built-in containers, plain objects and parameters, which loops that run in C compare together.
+
+    """
 
     def __init__(self, entries: Iterable[_Entry] = ()) -> None:
         super().__init__(entries)
         self.ids = {id(node.value) for node, _ in self.entries}
-        # most objects in a model are empty dicts of hooks, which one call can check
-        self._empty = [copy.target for _, copy in self.entries if _is_empty(copy)]
-        self._others = _Copies(entry for entry in self.entries if not _is_empty(entry.copy))
-        self.cost = sum(copy.cost for _, copy in self._others.entries)
+        self._groups: dict[Optional[str], list[Any]] = defaultdict(list)
+        for entry in self.entries:
+            group = entry.copy.group
+            self._groups[group].append(entry if group is None else entry.node.value)
+        self._others = _Copies(self._groups[None])
+        self._contents = list(self._read())
+        self.cost = len(self._contents) / 16 + sum(copy.cost for _, copy in self._others.entries)
+
+    def _read(self) -> Iterator[Any]:
+        groups = self._groups
+        return chain(
+            filter(None, groups["empty"]),
+            chain.from_iterable(map(chain, groups["list"], repeat([None]))),  # the `None` marks where each one ends
+            chain.from_iterable(map(chain, groups["dict"], map(methodcaller("values"), groups["dict"]))),
+            map(type, groups["object"]),
+            chain.from_iterable(map(_parameter_flags, groups["parameter"])),
+            [_MISSING],
+        )
 
     @override
     def changed(self) -> list[_Entry]:
-        return super().changed() if any(self._empty) else self._others.changed()
-
-
-def _is_empty(copy: Any) -> bool:
-    return type(copy) is _ItemsCopy and not copy.values
+        is_same = all(map(is_, self._read(), self._contents))
+        return self._others.changed() if is_same else super().changed()
 
 
 @dataclass
@@ -157,7 +176,7 @@ class _Tracker:
             self._changing.add(_place(node))
         if not is_full:
             return
-        alive = {id(node.value) for node in self.nodes()}
+        alive = {id(node.value) for node in _walk(_roots(self.roots), self._includes)}
         entries = [entry for entry in state.copies.entries if id(entry.node.value) in alive]
         self._forget()
         self._constants = _Constants(map(_without_large_values, filter(self._is_constant, entries)))
