@@ -15,6 +15,7 @@ from typing_extensions import override
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks.callback import Callback
+from lightning.pytorch.loops._data.record import _IndexedPlace
 from lightning.pytorch.utilities._batch_size import _BatchSizeSetting
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -76,7 +77,8 @@ class BatchSizeScheduler(Callback):
         self._follow(trainer, trainer.global_step)
         places = trainer.fit_loop._position.places() if trainer.fit_loop._position.was_reloaded else []
         size = self._size_at(trainer.global_step)
-        if size is not None and any(getattr(place, "batch_size", size) != size for place in places):
+        sizes = {place.batch_size for place in places if isinstance(place, _IndexedPlace) and not place.holds_batches}
+        if size is not None and sizes - {size}:
             # the resumed epoch has the checkpoint's batch size, which may predate this step's entry
             trainer.fit_loop._reloader.request(train=True, val=False)
 

@@ -7,19 +7,15 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Makes a resumed run the same run."""
 
-import os
 from typing import Any
 
 from typing_extensions import override
 
 import lightning.pytorch as pl
-from lightning.pytorch.callbacks._exact_run import _ExactRun
 from lightning.pytorch.callbacks.callback import Callback
-from lightning.pytorch.loops._data.indexed import _IndexedPosition
-from lightning.pytorch.loops._data.record import _fit_loop_state, _read_record
+from lightning.pytorch.loops._resume.exact import _ExactRun
 from lightning.pytorch.utilities._arguments import _flag
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 _BATCH_HOOKS = (
     *("on_train_batch_start", "on_before_zero_grad", "on_before_backward"),
@@ -70,26 +66,9 @@ class ExactResume(Callback):
     def on_load_checkpoint(
         self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", checkpoint: dict[str, Any]
     ) -> None:
-        record = _read_record(_fit_loop_state(checkpoint)) if trainer.state.fn == "fit" else None
-        run = None if record is None else next(iter(record.ranks.values())).run
-        if run is not None:
-            os.environ["PL_GLOBAL_SEED"] = run.seed or "0"  # the Trainer seeds its distributed samplers from this
-            trainer.fit_loop._position.exact.keep_checkpoint(checkpoint)
+        if trainer.state.fn == "fit":
+            trainer.fit_loop._position.exact.on_load_checkpoint(checkpoint)
 
     @override
     def on_fit_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
         trainer.fit_loop._position.exact.on_fit_start()
-
-    @override
-    def on_train_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
-        parts = [part for part in trainer.fit_loop._position.parts if getattr(part.loader, "num_workers", 0)]
-        if any(not isinstance(part, _IndexedPosition) for part in parts):
-            remedy = "seed a generator in the stream from its own position, or use `num_workers=0`"
-        elif parts and not self.seed_samples:
-            remedy = "pass `ExactResume(seed_samples=True)`, or seed a generator in `__getitem__`"
-        else:
-            return
-        rank_zero_warn(
-            "`ExactResume` gives the same samples, but random numbers that are drawn inside dataloader workers, as for"
-            f" augmentation, will differ after a restart. To keep them, {remedy}."
-        )

@@ -13,7 +13,7 @@ The ranks communicate before the first batch and after each dataloader's last, a
 
 import math
 from collections.abc import Iterable
-from functools import wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Callable, NoReturn, Optional, Union
 
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -22,7 +22,8 @@ from torch.utils.data import DistributedSampler
 
 import lightning.pytorch as pl
 from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch.loops.logged_state import _metrics
+from lightning.pytorch.loops._resume.logs import _metrics
+from lightning.pytorch.loops.padding import _has_padding_apart
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
 from lightning.pytorch.trainer.states import RunningStage
@@ -55,13 +56,18 @@ def _with_uneven_metrics(run_stage: Callable) -> Callable:
 
     @wraps(run_stage)
     def run(trainer: "pl.Trainer") -> Any:
-        may_be_uneven = trainer._is_unpadded or trainer._micro_batches is not None
-        if not may_be_uneven or trainer.world_size == 1:
+        if trainer.world_size == 1:
             return run_stage(trainer)
-        with _syncing_uneven_states():
+        with _syncing_uneven_states(partial(_may_be_uneven, trainer)):
             return run_stage(trainer)
 
     return run
+
+
+def _may_be_uneven(trainer: "pl.Trainer") -> bool:
+    loops = (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
+    loaders = (loader for loop in loops for loader in getattr(loop._combined_loader, "flattened", ()))
+    return trainer._is_unpadded or trainer._micro_batches is not None or any(map(_has_padding_apart, loaders))
 
 
 def _unsupported(reason: str, remedy: str) -> MisconfigurationException:

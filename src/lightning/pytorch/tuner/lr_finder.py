@@ -174,6 +174,7 @@ def _lr_find(
     if name is not None and (rate := finder.suggestion()) is not None:
         _set_attribute(trainer, name, rate)
         _record_tuned(trainer, name, rate)
+        trainer.fit_loop._changes.has_tuned_rate = True
         as_base = sweep.is_warming_up or trainer.global_step == 0
         _use_new_rate(trainer, [rate * share for share in shares], as_base, lead=rate)
         log.info(f"Learning rate set to {rate}")

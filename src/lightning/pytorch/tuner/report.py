@@ -34,6 +34,7 @@ class BatchSizeTrial:
         samples_per_second: Of one process, data loading included and the first batch left out.
         batches: How many batches the trial fetched, apart from those for validation during ``fit``.
         seconds: How long the trial took.
+        samples_per_batch: On average, which differs from ``batch_size`` where that is a budget, such as one of tokens.
 
     """
 
@@ -44,6 +45,7 @@ class BatchSizeTrial:
     samples_per_second: Optional[float] = None
     batches: int = 0
     seconds: float = 0.0
+    samples_per_batch: Optional[float] = None
 
     @property
     def passed(self) -> bool:
@@ -75,10 +77,15 @@ class BatchSizeReport:
 
     def __str__(self) -> str:
         lines = [f"{'size':>7}  {'outcome':<15}  {'peak memory':>11}  {'samples/s':>10}"]
+        is_budget = any(trial.samples_per_batch not in (None, trial.batch_size) for trial in self.trials)
+        if is_budget:
+            lines[0] += "  samples/batch"
         for trial in self.trials:
             peak = "-" if trial.peak_memory is None else f"{trial.peak_memory / _MIB:,.0f} MiB"
             speed = "-" if trial.samples_per_second is None else f"{trial.samples_per_second:,.1f}"
             lines.append(f"{trial.batch_size:>7}  {trial.outcome:<15}  {peak:>11}  {speed:>10}")
+            if is_budget and trial.samples_per_batch is not None:
+                lines[-1] += f"{trial.samples_per_batch:>15,.1f}"
         return "\n".join([*lines, f"The {self.mode} search stopped because {self.stop_reason}."])
 
     def plot(self, show: bool = False) -> "Figure":

@@ -14,7 +14,6 @@ from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 _T = TypeVar("_T")
-_VERSION = 1  # of every key so far
 _NOT_SAVED = {"saved": False}  # as a field's metadata
 
 
@@ -30,13 +29,17 @@ def _saved_fields(kind: Any) -> dict[str, tuple[Any, bool]]:
     }
 
 
+def _version(kind: type) -> int:
+    return getattr(kind, "VERSION", 1)
+
+
 def _dump_record(record: Any) -> dict[str, Any]:
     """Returns a dataclass as versioned plain data.
 
     Optional fields that are ``None`` are left out.
 
     """
-    return {"version": _VERSION, **_dump(record)}
+    return {"version": _version(type(record)), **_dump(record)}
 
 
 def _dump(value: Any) -> Any:
@@ -67,10 +70,10 @@ def _load_record(kind: type[_T], plain: Any, key: str) -> _T:
     """
     _load(dict, plain, key)
     version = _load(int, plain.get("version"), f"{key}.version")
-    if version > _VERSION:
+    if version > _version(kind):
         raise MisconfigurationException(
-            f"The checkpoint's `{key}` has format {version}, and this release reads format {_VERSION}. Upgrade"
-            " Lightning to load it."
+            f"The checkpoint's `{key}` has format {version}, and this release reads format {_version(kind)}."
+            " Upgrade Lightning to load it."
         )
     return _load(kind, plain, key)
 

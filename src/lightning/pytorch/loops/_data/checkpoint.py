@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
 from lightning.pytorch.loops._data.indexed import _IndexedPosition, _listed_indices
 from lightning.pytorch.loops._data.order import _shard_for_rank, _unseen_indices
-from lightning.pytorch.loops._data.position import _NO_STATE, _Position, _StatefulPosition
+from lightning.pytorch.loops._data.position import _Position
 from lightning.pytorch.loops._data.record import (
     _KEY,
     _Count,
@@ -24,13 +24,14 @@ from lightning.pytorch.loops._data.record import (
     _Place,
     _PositionRecord,
     _RankPosition,
-    _ranks_stopped_together,
     _SamplerKind,
     _StatefulPlace,
     _UnknownPlace,
 )
+from lightning.pytorch.loops._data.streams import _NO_STATE, _StatefulPosition
 from lightning.pytorch.utilities._compat import loaders as internals
 from lightning.pytorch.utilities._records import _dump_record
+from lightning.pytorch.utilities._state.rng import _generator_states, _GeneratorStates
 from lightning.pytorch.utilities._state.serialize import _is_plain_data
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
@@ -44,18 +45,16 @@ class _LoaderPositions(NamedTuple):
     """Holds the loaders' places, and the batches that were prefetched from them and not trained on."""
 
     places: list[_Place]
-    generators: list[list[Any]]
+    generators: list[_GeneratorStates]
     read_ahead: list[Any]
 
 
-def _current_positions(loop: "_FitLoop", read_ahead: list[Any]) -> _LoaderPositions:
+def _current_positions(loop: "_FitLoop", read_ahead: list[Any], generators: list[dict[str, Any]]) -> _LoaderPositions:
     position = loop._position
     before = position.ahead
     position.ahead = len(read_ahead)
     try:
-        return _LoaderPositions(
-            position.places(), [part.generator_states() for part in position.parts], deepcopy(read_ahead)
-        )
+        return _LoaderPositions(position.places(), list(map(_generator_states, generators)), deepcopy(read_ahead))
     finally:
         position.ahead = before
 
@@ -73,11 +72,15 @@ def _save_position(loop: "_FitLoop") -> dict[str, Any]:
     states = position.states.states_at(position.consumed() + len(read_ahead))
 
     own = _RankPosition(read_ahead=read_ahead or None, states=states if states and trainer.world_size > 1 else None)
-    needs_places = position.exact is not None or position.was_reloaded
-    needs_places = needs_places or any(_needs_saved_place(loop, part) for part in position.stateful)
+    needs_all = position.exact is not None or position.was_reloaded
+    known = [needs_all or _needs_saved_place(loop, part) for part in position.parts]
+    needs_places = any(known)
     if needs_places or own.states:
-        now = moment or _current_positions(loop, read_ahead)
-        places = [part.place_to_save(place) for part, place in zip(position.parts, now.places)]
+        now = moment or _current_positions(loop, read_ahead, [])
+        places = [
+            part.place_to_save(place) if is_known or part in position.stateful else _UnknownPlace(place.is_cycled)
+            for part, place, is_known in zip(position.parts, now.places, known)
+        ]
         own.places_for_other_ranks = None if needs_places else places
     if needs_places:
         own.batches = loop.max_batches
@@ -103,19 +106,23 @@ def _save_position(loop: "_FitLoop") -> dict[str, Any]:
 
 
 def _needs_saved_place(loop: "_FitLoop", part: _Position) -> bool:
-    """Returns whether a stateful loader's own state would not bring it back to the present batch."""
+    """Returns whether a loader needs a place to go on at the present batch, and gets one by default."""
     batches = loop.epoch_loop.batch_progress
     is_in_batch = (
         batches.current.ready > batches.current.processed
         or loop.trainer.interrupted
-        or _ranks_stopped_together(loop.trainer)
+        or loop.trainer._signal_connector.ranks_are_together
         or (loop.trainer.should_stop and loop.trainer.world_size > 1)  # a rank may have fetched one more
     )
     is_under_way = batches.current.ready > 0 and (is_in_batch or not batches.is_last_batch)
     if isinstance(part, _StatefulPosition):
         # how many batches are left at another batch size does not follow from a stream's state
         return is_under_way and part.size is not None and sized_len(part.loader) is not None
-    return isinstance(part, _IndexedPosition) and (part.is_detached or (is_under_way and is_in_batch))
+    if not isinstance(part, _IndexedPosition):
+        return False
+    if part in loop._position.stateful:
+        return part.is_detached or (is_under_way and is_in_batch)
+    return is_under_way and part.has_origin
 
 
 def _read_ahead_to_save(loop: "_FitLoop") -> list[Any]:
@@ -156,6 +163,14 @@ class _SavedPosition:
         self.reasons: list[str] = []  # why the loaders do not go on as in the run that was saved
         self._states = states if self.own.states is None else self.own.states
 
+    def forget_data(self) -> None:
+        """Keeps of the position only what ``ExactResume`` holds beside the data."""
+        run = self.own.run and replace(self.own.run, gradients={}, dataset_lengths=None)
+        self.own = _RankPosition(0, [], run=run)
+        self.record = replace(self.record, reloaded=False, reload_is_pending=False)
+        self.has_places = False
+        self._states = []
+
     def seek(self, epoch: int, batches_remain: bool) -> None:
         """Places the loaders in the epoch that was under way, and gives it the length that is left."""
         loop = self._loop
@@ -188,38 +203,26 @@ class _SavedPosition:
                 " and its seed as they were)"
             )
         is_resized = is_resharded or any(map(self._is_resized, position.parts, places))
-        length = position.consumed() + left if is_resized and not reasons else self.own.batches or loop.max_batches
+        saved_length = self.own.batches if self.record.reloaded or self.own.run or position.stateful else None
+        length = position.consumed() + left if is_resized and not reasons else saved_length or loop.max_batches
         if length != loop.max_batches:
             position.set_length(length)
 
     def _is_resized(self, part: _Position, place: _Place) -> bool:
         if isinstance(part, _IndexedPosition) and isinstance(place, _IndexedPlace):
-            return not self._position.keeps_saved_size and place.cut != part.batching
+            return not self._position.keeps_saved_size and place.batching != part.batching
         is_stream = isinstance(part, _StatefulPosition) and isinstance(place, _StatefulPlace)
-        return is_stream and place.anchor is None and place.size != part.size  # type: ignore[union-attr]
+        return is_stream and place.size not in (None, part.size)  # type: ignore[union-attr]
 
     def _own_places(self) -> list[_Place]:
         places = list(self.own.places or [])
         if not self.is_own and not all(isinstance(place, _IndexedPlace) and place.origin for place in places):
             self.reasons.append("the checkpoint holds the position of one rank only, as after an exception")
-        for index, (part, place) in enumerate(zip(self._position.parts, places)):
-            place = self._migrate_place(part, place)
-            places[index] = place
+        for index, place in enumerate(places):
             if not self.is_own and isinstance(place, _IndexedPlace):
                 # this rank's sampler gives other indices from the same origin
-                places[index] = replace(place, head=None, indices=None, pass_start=None)
+                places[index] = replace(place, first_indices=None, indices=None, pass_start=None)
         return places
-
-    def _migrate_place(self, part: _Position, place: _Place) -> _Place:
-        """Moves a place of 2.6.6+tuner.1 on to the batch of the checkpoint."""
-        if not isinstance(place, (_IndexedPlace, _StatefulPlace)) or place.anchor is None:
-            return place
-        batches = self._position.consumed() - place.anchor
-        if isinstance(place, _StatefulPlace):
-            return replace(place, share=place.share + batches * getattr(part, "share_per_batch", 0))
-        samples = batches * place.batch_size
-        listed = _listed_indices(place)
-        return replace(place, consumed=place.consumed + samples, indices=listed and listed[samples:])
 
     def _infer_single_process(self) -> None:
         """Detects a checkpoint from one process that lacks our key, and so does not say how many ranks there were.
@@ -236,7 +239,7 @@ class _SavedPosition:
             if shuffle is None or not isinstance(part, _IndexedPosition) or hasattr(part.sampler, "generator"):
                 return
             length = len(part.loader.dataset)
-            place = _IndexedPlace(samples, length, length, part.batching, is_own_order=False, samples=length)
+            place = _IndexedPlace(samples, length, length, *part.batching, is_own_order=False, dataset_length=length)
             places.append(replace(place, origin=_Origin(True, shuffle), sampler=_SamplerKind("RandomSampler", None)))
         self.record = replace(self.record, world_size=1, ranks={0: _RankPosition(places_for_other_ranks=places)})
 
@@ -268,7 +271,7 @@ class _SavedPosition:
             return _UnknownPlace()
         shards = self._loop.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
         share = _shard_for_rank(unseen, shards["rank"], shards["num_replicas"])
-        place = _IndexedPlace(0, len(share), sized_len(part.sampler), part.batching, is_own_order=False, indices=share)
+        place = _IndexedPlace(0, len(share), sized_len(part.sampler), *part.batching, is_own_order=False, indices=share)
         return replace(place, is_cycled=theirs[0].is_cycled)
 
     def _track_loaded_states(self) -> None:
@@ -295,8 +298,6 @@ class _SavedPosition:
             if in_mid_pass and place.pass_start is not None:
                 continue  # running the pass again brings the sampler there
             reason = self._position.samplers.load(part.sampler, states)
-            if states and internals._starts_sampler_on_load(part.loader):
-                reason = "before torchdata 0.11, a resume may start a custom sampler once too often (upgrade torchdata)"
             if reason and self.own.run is not None:
                 self.reasons.append(reason)
 
@@ -368,4 +369,4 @@ def _load_between_passes(loader: Any, state: Any, batches_run: Optional[_Count])
     if ended is None:  # for loaders other than torchdata's, the length tells
         ended = batches_run == (sized_len(loader) or math.inf)
     if batches_run is not None and not ended:
-        internals._apply_loaded_state(loader)  # the epoch stopped inside this pass, which the next `iter()` replaces
+        iter(loader)  # the epoch stopped inside this pass, which the next `iter()` replaces

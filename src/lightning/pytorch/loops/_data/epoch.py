@@ -8,27 +8,33 @@
 """The position of the training loop in its epoch: one `_Position` for each dataloader, and the epoch's length."""
 
 import math
-from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Optional
 
 from torch.utils.data import DataLoader
 
-from lightning.fabric.utilities.data import has_iterable_dataset, sized_len
+from lightning.fabric.utilities.data import _set_sampler_epoch, has_iterable_dataset, sized_len
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.callbacks.checkpoint import Checkpoint
 from lightning.pytorch.callbacks.on_exception_checkpoint import OnExceptionCheckpoint
 from lightning.pytorch.loops._data.indexed import _IndexedPosition
-from lightning.pytorch.loops._data.length import _data_ran_out, _end_early, _set_length
-from lightning.pytorch.loops._data.position import _CountedPosition, _Position, _StatefulPosition
+from lightning.pytorch.loops._data.length import _data_ran_out, _end_early
+from lightning.pytorch.loops._data.position import _Epoch, _Position
 from lightning.pytorch.loops._data.record import _Count, _Place
+from lightning.pytorch.loops._data.streams import _CountedPosition, _StatefulPosition
 from lightning.pytorch.loops.fetchers import _DataFetcher, _DataLoaderIterDataFetcher
 from lightning.pytorch.loops.validation_schedule import _is_due_after
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities._compat.loaders import _cached_iterator, _end_restored_pass, _stop_workers
+from lightning.pytorch.utilities._compat.loaders import (
+    _cached_iterator,
+    _end_restored_pass,
+    _is_outdated_torchdata,
+    _stop_workers,
+)
 from lightning.pytorch.utilities._state.samplers import _SamplerStates
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -37,7 +43,7 @@ if TYPE_CHECKING:
 _KEPT_STATES = 2  # one batch is prefetched, and one is in `training_step`
 
 
-class _EpochPosition:
+class _EpochPosition(_Epoch):
     """Tracks where the epoch stands in each dataloader, and how long the epoch is.
 
     In a run without a reload or a resume, it is called when an epoch begins and ends, and never for a batch.
@@ -45,34 +51,17 @@ class _EpochPosition:
     """
 
     def __init__(self, loop: "_FitLoop") -> None:
-        self.loop = loop
+        super().__init__(loop)
         self.parts: list[_Position] = []
         self.states = _StateLog(loop)
-        self.samplers = _SamplerStates()
-        self.fetcher: Optional[_DataFetcher] = None  # set while an epoch runs
         self.full_length: Optional[_Count] = None  # set while this epoch has another
-        self.is_deferring = False  # the loaders are being set up, and are not to be started yet
-        self.records_order = False  # of users' samplers, which only a run that may reload or resume pays for
-        self.keeps_saved_size = False  # the resumed epoch has the checkpoint's batch size, and not its loaders'
         self.dataset_lengths: list[Optional[int]] = []  # as the loaders were built
-        self.inexact: list[str] = []  # the reasons why the resumed run differs from the one that was saved
-        self.exact: Any = None  # set by `ExactResume`
-        self.ahead = 0  # batches that are held outside the loaders, and count as consumed by them
         self.was_reloaded = False  # in this epoch, or is about to be
         self.reload_is_pending = False
         self.pending_accumulation: Optional[int] = None  # a new `accumulate_grad_batches` that comes with the reload
         self.cycled: list[bool] = []  # the parts of `max_size_cycle` that are only being repeated
+        self.ignored: frozenset[str] = frozenset()  # what the resumed run does not take from its checkpoint
         self.has_voted = False  # the ranks have agreed on the next batch already, with `micro_batch_size`
-
-    def consumed(self) -> int:
-        """Returns the number of this epoch's batches that have reached ``training_step``."""
-        if isinstance(self.fetcher, _DataLoaderIterDataFetcher):  # a step takes any number of batches
-            return self.fetcher.fetched
-        return self.loop.epoch_loop.batch_progress.current.processed + self.ahead
-
-    def read_ahead(self) -> list[Any]:
-        """Returns the batches that the loop has fetched and not trained on."""
-        return [batch for batch, *_ in getattr(self.loop._data_fetcher, "batches", ())]
 
     def certain_batches(self) -> int:
         """Returns how many more batches this epoch is sure to have, since a ``len()`` may be wrong."""
@@ -90,14 +79,6 @@ class _EpochPosition:
     @property
     def stateful(self) -> list[_Position]:
         return [part for part in self.parts if isinstance(part.loader, _Stateful)]
-
-    def unwrap(self, wrapper: Iterator[Any], iterator: Iterator[Any]) -> None:
-        """Makes the fetcher call ``iterator`` directly from now on."""
-        running = self._running("iterators")
-        running[:] = [iterator if found is wrapper else found for found in running]
-
-    def _running(self, name: str) -> list[Any]:
-        return getattr(getattr(self.loop._combined_loader, "_iterator", None), name, [])
 
     def before_setup_iter(self) -> None:
         """Wraps the loaders that ``setup_data`` has built.
@@ -145,15 +126,11 @@ class _EpochPosition:
         self.samplers = _SamplerStates()
 
     def _position_in(self, loader: Any) -> _Position:
-        if isinstance(loader, DataLoader) and not has_iterable_dataset(loader) and "batch_sampler" in vars(loader):
+        if _is_outdated_torchdata(loader):
+            rank_zero_warn("Reloads and resumes need torchdata 0.11 or later to keep the order of samples. Upgrade it.")
+        elif isinstance(loader, DataLoader) and not has_iterable_dataset(loader) and "batch_sampler" in vars(loader):
             return _IndexedPosition(loader, self)
         return (_StatefulPosition if isinstance(loader, _Stateful) else _CountedPosition)(loader, self)
-
-    @property
-    def fraction(self) -> float:
-        """How much of each loader an epoch uses."""
-        limit = self.loop.trainer.limit_train_batches
-        return limit if isinstance(limit, float) else 1.0
 
     def places(self) -> list[_Place]:
         assert self.loop._combined_loader is not None
@@ -193,10 +170,16 @@ class _EpochPosition:
         batches = min(remaining) if loader._mode == "min_size" else max(remaining)
         return max(min(batches, limit - self.consumed()), 0) if isinstance(limit, int) else batches
 
+    def set_epoch(self, epoch: int) -> None:
+        """Tells loaders that were built in mid-run their epoch, on which their length may depend."""
+        for part in self.parts:
+            _set_sampler_epoch(part.loader, epoch)
+        self.loop._read_epoch_length()
+
     def set_length(self, batches: _Count) -> None:
         """Gives this epoch another length than its loaders have."""
         self.full_length = self.full_length or self.loop.max_batches
-        _set_length(self.loop, batches)
+        self.loop._set_epoch_length(batches)
 
     def reset_for_new_epoch(self) -> None:
         """Goes back to whole passes."""
@@ -206,7 +189,7 @@ class _EpochPosition:
         for part in self.parts:
             part.end_epoch()
         if self.full_length is not None:
-            _set_length(self.loop, self.full_length)
+            self.loop._set_epoch_length(self.full_length)
             self.full_length = None
 
     def begin(self, fetcher: _DataFetcher) -> None:
@@ -215,7 +198,9 @@ class _EpochPosition:
         self.has_voted = False
         consumed = self.loop.batch_idx + 1
         for part in self.parts:
-            part.anchor = fetcher.fetched if isinstance(fetcher, _DataLoaderIterDataFetcher) else consumed + self.ahead
+            part.first_batch = (
+                fetcher.fetched if isinstance(fetcher, _DataLoaderIterDataFetcher) else consumed + self.ahead
+            )
             if consumed and isinstance(part, _IndexedPosition) and part.has_restarted:
                 part.limit_to(self.loop.max_batches)
         self.ahead = 0

@@ -13,8 +13,8 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from itertools import islice
-from typing import TYPE_CHECKING, Any, Optional
+from itertools import chain, islice
+from typing import Any, Optional
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader
@@ -24,8 +24,9 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.loops._data import order as orders
 from lightning.pytorch.loops._data.order import _MAX_LISTED_INDICES, _Order, _SamplerProxy
-from lightning.pytorch.loops._data.position import _Position, _WatchedIterator
+from lightning.pytorch.loops._data.position import _Epoch, _Position, _WatchedIterator
 from lightning.pytorch.loops._data.record import _Count, _IndexedPlace, _Origin, _PassStart, _Place
+from lightning.pytorch.utilities._batch_samplers import _batches_of_unseen
 from lightning.pytorch.utilities._compat import loaders as internals
 from lightning.pytorch.utilities._state.data import _keep_data
 from lightning.pytorch.utilities._state.rng import _RNGState
@@ -33,9 +34,6 @@ from lightning.pytorch.utilities._state.samplers import _SamplerState
 from lightning.pytorch.utilities._state.serialize import _decode, _encode, _fingerprint, _NotPlain
 from lightning.pytorch.utilities._state.snapshot import _Snapshot
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
-
-if TYPE_CHECKING:
-    from lightning.pytorch.loops._data.epoch import _EpochPosition
 
 _CHECKED_INDICES = 8  # by which a resumed run tells whether its sampler has given the same order
 
@@ -47,7 +45,7 @@ class _IndexedPosition(_Position):
 
     """
 
-    def __init__(self, loader: DataLoader, epoch: "_EpochPosition") -> None:
+    def __init__(self, loader: DataLoader, epoch: _Epoch) -> None:
         super().__init__(loader, epoch)
         batches = loader.batch_sampler
         self._is_batched = type(batches) is BatchSampler or internals._is_torchdata(batches, "BatchSampler")
@@ -76,11 +74,11 @@ class _IndexedPosition(_Position):
     @property
     def has_restarted(self) -> bool:
         """Whether the pass began at its first sample."""
-        return not self._pass.consumed
+        return not self._pass.samples_consumed
 
     @property
     def _consumed(self) -> int:
-        return self._pass.consumed + self._batches_in_pass * self._pass.batch_size
+        return self._pass.samples_consumed + self._batches_in_pass * self._pass.batch_size
 
     @override
     def surely_yields(self, batches: _Count) -> bool:
@@ -89,7 +87,7 @@ class _IndexedPosition(_Position):
         return (is_plain or is_stateful) and orders._has_true_length(self.sampler) and len(self.loader) >= batches
 
     def _new_pass(self, cycle: int = 0) -> _IndexedPlace:
-        return _IndexedPlace(consumed=0, end=math.inf, length=None, cut=self.batching, is_own_order=True, cycle=cycle)
+        return _IndexedPlace(0, math.inf, None, *self.batching, is_own_order=True, cycle=cycle)
 
     @override
     def _begin_pass(self) -> Iterator[Any]:
@@ -102,23 +100,20 @@ class _IndexedPosition(_Position):
         self._drawing = iter(())
         sampler = self.sampler
         if self.is_detached:
-            left = None if self._pass.end == math.inf else int(self._pass.end) - self._pass.consumed
+            left = None if self._pass.end == math.inf else int(self._pass.end) - self._pass.samples_consumed
             return self._start_loader(_SamplerProxy(sampler, lambda: self._read_rest(sampler), left))
         if orders._is_unshuffled(sampler):
             origin = orders._current_origin(sampler)
             self._pass.order = _Order(orders._replay(origin, sampler), origin=origin)
             return self._start_loader(sampler)
-        is_recorded = self._epoch.records_order or (self._is_batched and self._can_replay(sampler))
+        is_recorded = self._epoch.records_order or orders._is_replayable(sampler)
         if is_recorded and not internals._holds_loaded_order(self.loader):
             return self._start_loader(_SamplerProxy(sampler, lambda: self._record(sampler)))
         return self._start_loader(sampler)
 
-    def _can_replay(self, sampler: Any) -> bool:
-        return orders._is_replayable(sampler) and not internals._shuffles_after_seeding(self.loader, sampler)
-
     def _record(self, sampler: Any) -> Iterator[Any]:
         """Starts the sampler's pass, and notes what it takes to know its order later."""
-        origin = orders._current_origin(sampler) if self._can_replay(sampler) else None
+        origin = orders._current_origin(sampler) if orders._is_replayable(sampler) else None
         if orders._is_drawn_at_once(sampler):  # it cannot be replayed once its weights have been changed
             indices = list(sampler)
             self._pass.order = _Order(indices, origin=origin)
@@ -136,11 +131,15 @@ class _IndexedPosition(_Position):
     def _read_rest(self, sampler: Any) -> Iterator[Any]:
         place = self._pass
         if place.is_own_order and place.order.origin is not None:
-            rest = orders._draw_from(place.order.origin, sampler, place.consumed)
+            rest = orders._draw_from(place.order.origin, sampler, place.samples_consumed)
             self._drawing = rest
         else:
-            rest = place.order.read(place.consumed)
-        return rest if place.end in (place.length, math.inf) else islice(rest, max(int(place.end) - place.consumed, 0))
+            rest = place.order.read(place.samples_consumed)
+        return (
+            rest
+            if place.end in (place.length, math.inf)
+            else islice(rest, max(int(place.end) - place.samples_consumed, 0))
+        )
 
     def _start_loader(self, sampler: Any) -> Iterator[Any]:
         """Returns an iterator of the loader that takes its indices from ``sampler``."""
@@ -150,10 +149,10 @@ class _IndexedPosition(_Position):
         source = loader.batch_sampler if self._is_batched else sampler
         generator = loader.generator
         if self.is_detached:
-            source = type(source)(sampler, *place.cut) if self._is_batched else sampler
+            source = type(source)(sampler, *place.batching) if self._is_batched else sampler
             # going on draws nothing from the run's generators, so later epochs keep their order
             generator = torch.Generator().set_state((generator or torch.default_generator).get_state())
-            generator.manual_seed((internals._draw_worker_seed(generator) + place.consumed) % 2**63)
+            generator.manual_seed((internals._draw_worker_seed(generator) + place.samples_consumed) % 2**63)
         seeded = self._epoch.exact and self._epoch.exact.seed_samples(self, source, place, self._is_batched)
         if seeded is not None:
             generator = torch.Generator()  # or persistent workers, which draw no new seed, would get other orders
@@ -177,12 +176,11 @@ class _IndexedPosition(_Position):
             if seeded is None:
                 self._epoch.unwrap(watched, watched.iterator)
             if place.order is None:
-                place.cut = self.batching
+                place.batch_size, place.drop_last = self.batching
             with redirected():
                 return fetch(watched)
 
         with redirected():
-            internals._restart_batch_sampler(batches)
             iterator = iter(loader)
         with suppress(TypeError):  # an iterator of a subclass's own may allow no weak reference
             self._iterator = weakref.ref(iterator)
@@ -204,7 +202,7 @@ class _IndexedPosition(_Position):
         order = _Order(undrawn, start=self._consumed + ahead * self._pass.batch_size)
         self._pass.order = order
         rest = order.read(order.start)
-        internals._set_undrawn(iterator, BatchSampler(rest, *self._pass.cut) if self._is_batched else rest)
+        internals._set_undrawn(iterator, BatchSampler(rest, *self._pass.batching) if self._is_batched else rest)
         self.is_detached = True
 
     @override
@@ -216,7 +214,10 @@ class _IndexedPosition(_Position):
     def _last_requested(self) -> _Count:
         """Returns the position up to which the loader asks its sampler for indices in this epoch."""
         prefetched = self.loader.num_workers * (self.loader.prefetch_factor or 0)
-        return self._pass.consumed + (self._epoch.loop.max_batches - self.anchor + prefetched) * self._pass.batch_size
+        return (
+            self._pass.samples_consumed
+            + (self._epoch.loop.max_batches - self.first_batch + prefetched) * self._pass.batch_size
+        )
 
     def finish_drawing(self) -> None:
         """Runs the sampler to the end of its pass, if the epoch would have done so.
@@ -234,39 +235,52 @@ class _IndexedPosition(_Position):
         if self._next is not None:
             return replace(self._next)
         length = sized_len(self.sampler)
-        end = min(self._pass.end, math.inf if length is None else length)
+        is_listed = self.is_detached and not self._pass.is_own_order and self._pass.end != math.inf
+        end = self._pass.end if is_listed else min(self._pass.end, math.inf if length is None else length)
         return _IndexedPlace(
-            consumed=int(min(self._consumed, end)),
-            end=end,
-            length=length,
-            cut=self._pass.cut,
+            int(min(self._consumed, end)),
+            end,
+            length,
+            *self._pass.batching,
             is_own_order=self._pass.is_own_order,
             is_drawn=self._pass.order is not None or self._consumed > 0 or not self._has_begun,
-            samples=sized_len(self.loader.dataset),
+            dataset_length=sized_len(self.loader.dataset),
             cycle=self._pass.cycle,
             order=None if self._unsupported_reason(for_another_loader=False) else self._pass.order,
+            holds_batches=self._has_custom_batches,
             obstacle=self._unsupported_reason(for_another_loader=True),
         )
+
+    @property
+    def _has_custom_batches(self) -> bool:
+        return not self._is_batched and self.loader.batch_sampler is not None
+
+    @property
+    def has_origin(self) -> bool:
+        """Whether a few numbers say where the pass stands, as they do for a sampler of torch's."""
+        order = (self._next or self._pass).order
+        return order is not None and order.origin is not None and not self._unsupported_reason(False)
 
     @override
     def place_to_save(self, place: _IndexedPlace) -> _Place:
         place = replace(place, sampler=orders._sampler_kind(self.sampler))
-        if place.order is None and place.consumed and not self._unsupported_reason(for_another_loader=False):
+        if place.order is None and place.samples_consumed and not self._unsupported_reason(for_another_loader=False):
             self._take_live_order()
             place.order = self._pass.order
         order = place.order
         if order is not None and order.origin is not None and self._replay_matches(order):
-            head = islice(orders._replay(order.origin, self.sampler), _CHECKED_INDICES)
             with suppress(TypeError, ValueError):
-                place = replace(place, head=list(map(int, head)), origin=order.origin)
-        if order is not None and place.origin is None and order.start <= place.consumed:
-            if place.end - place.consumed <= _MAX_LISTED_INDICES:
+                first = islice(orders._replay(order.origin, self.sampler), _CHECKED_INDICES)
+                order.first_indices = order.first_indices or list(map(int, first))
+                place = replace(place, first_indices=order.first_indices, origin=order.origin)
+        if order is not None and place.origin is None and order.start <= place.samples_consumed:
+            if place.end - place.samples_consumed <= _MAX_LISTED_INDICES:
                 with suppress(_NotPlain):
-                    _encode(order.take(place.consumed - 1, place.consumed))  # before any more are drawn in vain
+                    _encode(order.take(place.samples_consumed - 1, place.samples_consumed))  # before more are drawn
                     place.indices = _encode(self._draw_rest(place))
             if place.indices is None and order.pass_start is not None:
                 place.pass_start = order.pass_start
-                place.tail = _tail(order, place.consumed)
+                place.last_indices = _last_indices(order, place.samples_consumed)
         place.checksum = place.compute_checksum()
         return place
 
@@ -297,7 +311,7 @@ class _IndexedPosition(_Position):
             _keep_data(untouched, self.sampler, are_iterated=True, with_datasets=False)
             order.take(reach, reach := int(place.end))
             untouched.restore()
-        return order.take(place.consumed, int(min(reach, place.end)))
+        return order.take(place.samples_consumed, int(min(reach, place.end)))
 
     def sampler_states(self, place: Any) -> list[_SamplerState]:
         """Returns what the samplers need to give the passes after ``place``."""
@@ -314,31 +328,44 @@ class _IndexedPosition(_Position):
         if reason := place.obstacle or self._unsupported_reason(for_another_loader=not is_saved):
             return reason
         if not place.is_drawn:  # its first batch is going to draw the order
-            self._next = replace(place, cut=self.batching, order=None)
+            self._next = replace(place, batch_size=self.batching[0], drop_last=self.batching[1], order=None)
             return None
-        samples = sized_len(self.loader.dataset)
-        if place.length != sized_len(self.sampler) or place.samples not in (None, samples):
+        # a custom batch sampler's length follows its budget
+        has_same_length = place.length == sized_len(self.sampler) or self._has_custom_batches or place.holds_batches
+        if not has_same_length or place.dataset_length not in (None, sized_len(self.loader.dataset)):
             return "its length has changed"
         order = self._saved_order(place) if is_saved else place.order
-        if order is None or order.start > place.consumed:
+        if order is None or order.start > place.samples_consumed:
             return "its order could not be replayed"
-        is_own_order = place.is_own_order and is_saved
-        cut = place.cut if is_saved and self._epoch.keeps_saved_size else self.batching
+        if not is_saved and (self._has_custom_batches or place.holds_batches):
+            return self._regroup(place)
+        size, drop_last = place.batching if is_saved and self._epoch.keeps_saved_size else self.batching
         self._next = replace(
             self._new_pass(place.cycle),
-            **{name: getattr(place, name) for name in ("consumed", "end", "length", "samples")},
-            cut=cut,
-            is_own_order=is_own_order,
+            **{name: getattr(place, name) for name in ("samples_consumed", "end", "length", "dataset_length")},
+            batch_size=size,
+            drop_last=drop_last,
+            is_own_order=place.is_own_order and is_saved,
             order=order,
         )
         return None
 
+    def _regroup(self, place: _IndexedPlace) -> Optional[str]:
+        """Makes the next pass yield the samples that the old loader had left, in the batches of this one."""
+        if place.end == math.inf or sized_len(self.sampler) is None:
+            return "its batch sampler has no `len()`"
+        rest = place.order.take(place.samples_consumed, int(place.end))
+        unseen = list(chain.from_iterable(rest)) if place.holds_batches else rest
+        rest = _batches_of_unseen(self.sampler, unseen) if self._has_custom_batches else unseen
+        self._next = replace(self._new_pass(place.cycle + 1), end=len(rest), is_own_order=False, order=_Order(rest))
+        return None
+
     def _saved_order(self, place: _IndexedPlace) -> Optional[_Order]:
         if (listed := _listed_indices(place)) is not None:
-            return _Order(_warn_past_end(listed, place), place.consumed)
+            return _Order(_warn_past_end(listed, place), place.samples_consumed)
         if place.origin is not None and orders._fits(place.origin, self.sampler):
-            order = _Order(orders._replay(place.origin, self.sampler), origin=place.origin)
-            return order if order.take(0, len(place.head or ())) == (place.head or []) else None
+            order = orders._replayed_order(place, self.sampler)
+            return order if order.take(0, len(place.first_indices or ())) == (place.first_indices or []) else None
         if place.pass_start is None:
             return None
         # an endless sampler cannot be listed, so this process runs it from the start of its pass
@@ -347,9 +374,9 @@ class _IndexedPosition(_Position):
         _RNGState().load_state_dict(place.pass_start.random)
         order = _Order(self.sampler)
         order.pass_start = place.pass_start
-        next(order.read(max(place.consumed - 1, 0)), None)
+        next(order.read(max(place.samples_consumed - 1, 0)), None)
         present.restore()
-        return order if _tail(order, place.consumed) == place.tail else None
+        return order if _last_indices(order, place.samples_consumed) == place.last_indices else None
 
     def note_loaded_state(self, state: Any) -> Optional[int]:
         """Follows a torchdata loader that goes on by itself.
@@ -363,7 +390,7 @@ class _IndexedPosition(_Position):
         batches, samples, shuffle = progress
         size, drop_last = self.batching
         length = sized_len(self.sampler)
-        self._loaded = replace(self._new_pass(), consumed=samples)
+        self._loaded = replace(self._new_pass(), samples_consumed=samples)
         if shuffle is not None and orders._fits(origin := _Origin(True, shuffle), self.sampler):
             self._loaded.order = _Order(orders._replay(origin, self.sampler), origin=origin)
         if length is None or samples == min(batches * size, length):
@@ -375,7 +402,7 @@ class _IndexedPosition(_Position):
     @override
     def batches_left(self) -> _Count:
         assert self._next is not None
-        return _batches_in(self._next.end - self._next.consumed, *self._next.cut)
+        return _batches_in(self._next.end - self._next.samples_consumed, *self._next.batching)
 
     def take_over_generator(self, old: Optional[_Position]) -> None:
         """Copies the old sampler's generator state, so that a reload does not change later epochs' orders."""
@@ -386,7 +413,9 @@ class _IndexedPosition(_Position):
 
     def limit_to(self, batches: _Count) -> None:
         """Notes that the epoch ends after ``batches``, so that a new batch size gets the same samples."""
-        self._pass.end = min(self._pass.end, self._pass.consumed + (batches - self.anchor) * self._pass.batch_size)
+        self._pass.end = min(
+            self._pass.end, self._pass.samples_consumed + (batches - self.first_batch) * self._pass.batch_size
+        )
 
     @override
     def end_epoch(self) -> None:
@@ -395,8 +424,8 @@ class _IndexedPosition(_Position):
 
     def _unsupported_reason(self, for_another_loader: bool) -> Optional[str]:
         loader = self.loader
-        if for_another_loader and not self._is_batched:
-            return "it does no batching" if loader.batch_sampler is None else "it has a custom batch sampler"
+        if for_another_loader and loader.batch_sampler is None:
+            return "it does no batching"
         if loader.num_workers and not getattr(loader, "in_order", True):
             return "it has `in_order=False`"
         if isinstance(loader, _Stateful) and loader.num_workers and getattr(loader, "snapshot_every_n_steps", 1) != 1:
@@ -414,14 +443,14 @@ def _listed_indices(place: _IndexedPlace) -> Optional[list[Any]]:
 
 def _warn_past_end(listed: list[Any], place: _IndexedPlace) -> Iterator[Any]:
     yield from listed
-    if place.consumed + len(listed) < place.end:
+    if place.samples_consumed + len(listed) < place.end:
         rank_zero_warn(
             "The resumed run is not exact: this epoch ends early, because the checkpoint lists only the samples that"
             " `limit_train_batches` allowed at the earlier batch size."
         )
 
 
-def _tail(order: _Order, consumed: int) -> int:
+def _last_indices(order: _Order, consumed: int) -> int:
     return _fingerprint(order.take(consumed - _CHECKED_INDICES, consumed))
 
 

@@ -21,20 +21,9 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 if TYPE_CHECKING:
     import lightning.pytorch as pl
     from lightning.pytorch.loops.fetchers import _DataFetcher
-    from lightning.pytorch.loops.fit_loop import _FitLoop
     from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
 _UNEVEN_REMEDY = "To use them, give every rank the same number of batches."
-
-
-def _set_length(loop: "_FitLoop", batches: Union[int, float]) -> None:
-    """Sets the number of batches, and with it the validation intervals that depend on it."""
-    trainer = loop.trainer
-    loop.max_batches = batches
-    if trainer.val_check_batch is None or batches == math.inf or _counts_across_epochs(trainer):
-        return
-    interval = trainer.val_check_interval
-    trainer.val_check_batch = max(int(min(interval, batches) if isinstance(interval, int) else interval * batches), 1)
 
 
 def _data_ran_out(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> bool:

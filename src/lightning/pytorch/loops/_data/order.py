@@ -17,6 +17,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from copy import copy
 from itertools import chain, cycle, islice, zip_longest
+from numbers import Integral
 from typing import Any, Callable, Optional
 
 import torch
@@ -34,7 +35,7 @@ from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.loops._data.record import _IndexedPlace, _Origin, _PassStart, _SamplerKind, _Shards
 from lightning.pytorch.utilities._compat.loaders import _inner_sampler, _is_torchdata
-from lightning.pytorch.utilities._state.snapshot import _Snapshot
+from lightning.pytorch.utilities._state.snapshot import _override_attributes, _Snapshot
 
 _UNSHUFFLED = (SequentialSampler, DistributedSampler, range)  # by any random state, that is
 _DRAWN_AT_ONCE = (SubsetRandomSampler, WeightedRandomSampler)
@@ -48,6 +49,7 @@ class _Order:
     def __init__(self, indices: Iterable[Any], start: int = 0, origin: Optional[_Origin] = None) -> None:
         self.start = start
         self.origin = origin
+        self.first_indices: Optional[list[int]] = None  # once a checkpoint has asked for them
         self.pass_start: Optional[_PassStart] = None
         self._drawn: list[Any] = list(indices) if isinstance(indices, list) else []
         self._undrawn = iter(()) if isinstance(indices, list) else iter(indices)
@@ -78,7 +80,7 @@ class _Order:
 
 def _copy_of(index: Any) -> Any:
     """Copies an index, because a batch sampler may refill the list or array that it has yielded."""
-    if type(index) is int or isinstance(index, Iterator):
+    if isinstance(index, (int, Integral, Iterator)):
         return index
     return index.clone() if isinstance(index, Tensor) else copy(index)
 
@@ -175,6 +177,17 @@ def _replay(origin: _Origin, sampler: Any) -> Iterator[Any]:
     yield from indices
 
 
+def _replayed_order(place: _IndexedPlace, sampler: Any) -> _Order:
+    """Returns the saved pass's order, also if the distributed sampler then had another seed, or shuffled."""
+    assert place.origin is not None
+    saved = place.sampler and place.sampler.shards
+    present = _sampler_kind(sampler).shards
+    if not saved or present is None or (saved.shuffle, saved.seed) == (present.shuffle, present.seed):
+        return _Order(_replay(place.origin, sampler), origin=place.origin)
+    with _override_attributes(sampler, shuffle=saved.shuffle, seed=saved.seed):
+        return _Order(list(_replay(place.origin, sampler)))
+
+
 def _sampler_kind(sampler: Any) -> _SamplerKind:
     name = type(_inner_sampler(sampler)).__name__
     if type(sampler) not in (DistributedSampler, DistributedSamplerWrapper):
@@ -192,7 +205,7 @@ def _unsharded_order(place: _IndexedPlace, sampler: Any) -> Optional[list[int]]:
     if place.sampler.kind in ("DistributedSampler", "SequentialSampler", "range"):
         return list(range(length))
     if type(inner).__name__ != place.sampler.kind:  # the Trainer has put a distributed sampler in its place
-        if place.sampler.kind != "RandomSampler" or length != place.samples:
+        if place.sampler.kind != "RandomSampler" or length != place.dataset_length:
             return None
         inner = RandomSampler(range(length), generator=torch.Generator() if place.origin.own_generator else None)
     return list(_replay(place.origin, inner)) if _fits(place.origin, inner) else None
@@ -213,10 +226,10 @@ def _unseen_indices(
         return None
     shards = first.sampler.shards
     if shards is None or shards.count != world_size:
-        return order[first.consumed : int(first.end)] if world_size == 1 else None
+        return order[first.samples_consumed : int(first.end)] if world_size == 1 else None
     shuffler: Any = DistributedSampler(order, 1, 0, shards.shuffle, shards.seed)  # type: ignore[arg-type]
     shuffler.set_epoch(shards.epoch)
-    return [order[position] for position in shuffler][first.consumed * world_size : int(first.end) * world_size]
+    return [order[position] for position in shuffler][first.samples_consumed * world_size : int(first.end) * world_size]
 
 
 def _shard_for_rank(unseen: list[int], rank: int, ranks: int) -> list[int]:

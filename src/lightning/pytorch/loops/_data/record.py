@@ -18,6 +18,7 @@ from lightning.fabric.utilities.distributed import _distributed_is_initialized
 from lightning.pytorch.loops.accumulation import _WindowState
 from lightning.pytorch.utilities._collectives import _host_group
 from lightning.pytorch.utilities._records import _NOT_SAVED, _damaged, _load_record, _require_counts
+from lightning.pytorch.utilities._state.rng import _GeneratorStates
 from lightning.pytorch.utilities._state.samplers import _SamplerState
 from lightning.pytorch.utilities._state.serialize import _fingerprint
 
@@ -67,37 +68,37 @@ class _PassStart:
 class _IndexedPlace:
     """A place in a sampler's order, which is saved as one of ``origin``, ``indices`` and ``pass_start``."""
 
-    consumed: int  # samples
+    samples_consumed: int
     end: _Count  # the sample at which the epoch ends
     length: Optional[int]  # of the sampler
-    cut: tuple[int, bool]  # `batch_size` and `drop_last`, under the name that the checkpoint format has
+    batch_size: int
+    drop_last: bool
     is_own_order: bool  # false if the order came from the sampler before a reload
     is_drawn: bool = True  # false until the sampler has been asked for an index
-    samples: Optional[int] = None  # the dataset's length
+    dataset_length: Optional[int] = None
     sampler: Optional[_SamplerKind] = None
     origin: Optional[_Origin] = None
-    head: Optional[list[int]] = None  # the first indices that `origin` has to give
-    indices: Union[Tensor, list, dict, None] = None  # those from `consumed` on
+    first_indices: Optional[list[int]] = None  # which `origin` has to give
+    indices: Union[Tensor, list, dict, None] = None  # those that were not consumed
     pass_start: Optional[_PassStart] = None
-    tail: Optional[int] = None  # the fingerprint of the last consumed indices, which `pass_start` has to give
+    last_indices: Optional[int] = None  # the fingerprint of the last consumed ones, which `pass_start` has to give
     checksum: Optional[int] = None
     cycle: int = 0  # the passes that this epoch has had before this one
     is_cycled: bool = False  # `max_size_cycle` is only repeating this loader
-    anchor: Optional[int] = None  # in 2.6.6+tuner.1, the earlier batch that this place describes
     order: Any = field(default=None, metadata=_NOT_SAVED)  # the live order, for a reload
+    holds_batches: bool = field(default=False, metadata=_NOT_SAVED)  # that order is a custom batch sampler's
     obstacle: Optional[str] = field(default=None, metadata=_NOT_SAVED)  # why no other loader can go on from here
 
     def __post_init__(self) -> None:
-        _require_counts(self, "consumed", "end", "length")
-        if self.batch_size < 1:
-            raise ValueError(f"`cut` = {self.cut}")
+        _require_counts(self, "samples_consumed", "end", "length")
+        _require_counts(self, "batch_size", minimum=1)
 
     @property
-    def batch_size(self) -> int:
-        return self.cut[0]
+    def batching(self) -> tuple[int, bool]:
+        return self.batch_size, self.drop_last
 
     def compute_checksum(self) -> int:
-        return _fingerprint([self.consumed, self.end, self.cut, self.origin, self.indices])
+        return _fingerprint([self.samples_consumed, self.end, self.batching, self.origin, self.indices])
 
 
 @dataclass
@@ -112,7 +113,7 @@ class _StatefulPlace:
     share_per_batch: Optional[float] = None
     size: Optional[int] = None  # the batch size
     is_cycled: bool = False
-    anchor: Optional[int] = None
+    later_batches: int = 0  # that were consumed after that share
     state: Any = field(default=None, metadata=_NOT_SAVED)  # for a reload
 
     def __post_init__(self) -> None:
@@ -128,6 +129,7 @@ class _CountedPlace:
     size: Optional[int]
     last_random: Optional[dict[str, Any]] = None  # before the last consumed batch was read
     last_batch: Optional[int] = None  # its fingerprint
+    last_objects: Optional[int] = None  # and that of the objects in it
     is_cycled: bool = False
 
     def __post_init__(self) -> None:
@@ -159,18 +161,18 @@ class _LoggedState:
     """Holds the logged values and the states of the model's metrics."""
 
     results: dict[str, _LoggedResult]
-    metrics: list[dict[str, Any]]
+    metrics: list[Any]
     latest: dict[str, dict[str, Any]]
     validation_steps: dict[int, int]
     readers: dict[str, list[str]] = field(default_factory=dict)  # who has acted on each of the latest values
 
 
 @dataclass
-class _Run:
+class _ExactState:
     """Holds what ``ExactResume`` adds to a rank's position."""
 
     random: dict[str, Any]
-    generators: list[Any]  # those that the model and the datamodule hold
+    generators: _GeneratorStates  # those that the model and the datamodule hold
     logged: _LoggedState
     seed: Optional[str]
     gradients: dict[str, Tensor]
@@ -186,6 +188,9 @@ class _Run:
     step_before_batch: Optional[int] = None
     csv_rows: Optional[list[int]] = None
     in_validation: bool = False  # an exception cut a validation run short
+    objects: dict[str, Any] = field(default_factory=dict)  # the `state_dict()` of each attribute that has one
+    fingerprints: dict[str, int] = field(default_factory=dict)  # of what the resumed run has to find
+    changed_attributes: dict[str, int] = field(default_factory=dict)  # the fingerprints of those that are not saved
     inexact: list[str] = field(default_factory=list)  # the reasons that were known when it was saved
 
 
@@ -195,13 +200,13 @@ class _RankPosition:
 
     batches: Optional[_Count] = None  # the epoch's length
     places: Optional[list[_Place]] = None
-    generators: Optional[list[list[Any]]] = None  # those that each loader holds
+    generators: Optional[list[_GeneratorStates]] = None  # those that each loader holds
     samplers: Optional[list[list[_SamplerState]]] = None
     window: Optional[_WindowState] = None
     places_for_other_ranks: Optional[list[_Place]] = None  # where `states` says all for the same number of ranks
     states: Optional[list[Any]] = None  # of the stateful loaders
     read_ahead: Optional[list[Any]] = None  # batches that were fetched and not trained on
-    run: Optional[_Run] = None
+    run: Optional[_ExactState] = None
 
     def __post_init__(self) -> None:
         if (self.places is None) != (self.batches is None) or (self.run is not None and self.places is None):
@@ -211,6 +216,8 @@ class _RankPosition:
 @dataclass
 class _PositionRecord:
     """Describes the checkpoint key ``position``."""
+
+    VERSION = 2
 
     world_size: int
     ranks: dict[int, _RankPosition]
@@ -228,11 +235,6 @@ def _fit_loop_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
 
 
-def _ranks_stopped_together(trainer: "pl.Trainer") -> bool:
-    """Returns whether all ranks have agreed to stop or to save for a signal, just after they fetched a batch."""
-    return getattr(trainer._signal_connector, "ranks_are_together", False)
-
-
 def _gather_ranks(trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
     """Sends each rank's position to the rank that writes the file.
 
@@ -242,7 +244,7 @@ def _gather_ranks(trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
     record = _fit_loop_state(checkpoint).get(_KEY)
     if record is None or trainer.world_size == 1 or not _distributed_is_initialized():
         return
-    if trainer.interrupted and not _ranks_stopped_together(trainer):
+    if trainer.interrupted and not trainer._signal_connector.ranks_are_together:
         return
     # unpickling another rank's CUDA tensor would open a context on that rank's GPU
     own = apply_to_collection(record["ranks"], Tensor, lambda tensor: tensor.cpu())
@@ -252,8 +254,6 @@ def _gather_ranks(trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
 
 
 def _read_record(loop_state: dict[str, Any]) -> Optional[_PositionRecord]:
-    if "reload" in loop_state:
-        return _load_record(_PositionRecord, _migrate_reload_key(loop_state["reload"]), "reload")
     if _KEY not in loop_state:
         return None
     record = _load_record(_PositionRecord, loop_state[_KEY], _KEY)
@@ -262,25 +262,3 @@ def _read_record(loop_state: dict[str, Any]) -> Optional[_PositionRecord]:
             if isinstance(place, _IndexedPlace) and place.checksum not in (None, place.compute_checksum()):
                 raise _damaged(f"{_KEY}.ranks.{rank}.places.{index}", "does not match its checksum")
     return record
-
-
-@dataclass
-class _ReloadRecord:
-    """The key ``reload`` of 2.6.6+tuner.1, which describes the batch of the reload and not that of the checkpoint."""
-
-    batch: int
-    world_size: int
-    pending: bool
-    ranks: list[dict[str, Any]]
-
-
-def _migrate_reload_key(plain: dict[str, Any]) -> dict[str, Any]:
-    old = _load_record(_ReloadRecord, plain, "reload")
-
-    def place(part: dict[str, Any]) -> dict[str, Any]:
-        if (order := part.get("order")) is None:
-            return {"share": part.get("share"), "anchor": part.get("anchor")}
-        return {**order, "cut": (order.get("size"), order.get("drop_last")), "is_own_order": False, "anchor": old.batch}
-
-    ranks = [{"batches": own.get("batches"), "places": list(map(place, own.get("parts", ())))} for own in old.ranks]
-    return {**plain, "ranks": dict(enumerate(ranks)), "reloaded": True, "reload_is_pending": old.pending}

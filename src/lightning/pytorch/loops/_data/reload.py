@@ -11,12 +11,12 @@ import math
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Optional, Union
 
-from lightning.fabric.utilities.data import _set_sampler_epoch
+from lightning.fabric.utilities.data import _length_may_change
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch.loops._data.indexed import _IndexedPosition
 from lightning.pytorch.loops._data.length import _end_early, _fewest_batches
-from lightning.pytorch.loops._data.position import _StatefulPosition
 from lightning.pytorch.loops._data.record import _CountedPlace, _StatefulPlace, _UnknownPlace
+from lightning.pytorch.loops._data.streams import _StatefulPosition
 from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities._batch_size import _BatchSizeSetting, _given_loaders
@@ -242,8 +242,8 @@ class _Reloader:
             _stop_workers(*(getattr(found, "iterator", found) for found in iterators), *map(_cached_iterator, parts))
             for part in parts:
                 _reset_loader(part)
+            self._position.set_epoch(trainer.current_epoch)
             for position, before in zip_longest(self._position.parts, old_positions[: len(self._position.parts)]):
-                _set_sampler_epoch(position.loader, trainer.current_epoch)
                 if isinstance(position, _IndexedPosition) and not as_at_setup:
                     position.take_over_generator(before)
             if as_at_setup and loop._data_fetcher is not None:
@@ -273,6 +273,21 @@ class _StepPlan:
         if (hook := self._loop.trainer.lightning_module._current_fx_name) in ("setup", "configure_optimizers"):
             self.steps = steps
             self._can_plan_again = hook == "configure_optimizers"
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether epochs that were longer than the first have taken the run past the end of its schedule."""
+        loop = self._loop
+        if self.steps is None or loop.epoch_loop._batches_that_stepped < self.steps:
+            return False
+        if not any(_length_may_change(part.loader) for part in loop._position.parts):
+            return False
+        loop.epoch_loop._warning_cache.warn(
+            f"The epochs differ in length, and the run has passed the {self.steps} steps that"
+            " `trainer.estimated_stepping_batches` gave. Schedulers that step with the optimizer keep their last rate."
+            " For a run of a known length, pass `Trainer(max_steps=..., max_epochs=-1)`."
+        )
+        return True
 
     def _plan_again(self) -> None:
         """Calls ``configure_optimizers`` once more, unless a callback has added to the optimizers since."""

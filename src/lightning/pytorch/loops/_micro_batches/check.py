@@ -21,7 +21,7 @@ from torch.nn import Parameter
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.loops._micro_batches.attempt import _build_parts, _Job, _run_parts
 from lightning.pytorch.loops._micro_batches.findings import _CheckResult, _Observations, _Trial
-from lightning.pytorch.loops._micro_batches.guards import _accumulators, _list_names, _watch_iterators, _WriteGuard
+from lightning.pytorch.loops._micro_batches.guards import _accumulators, _watch_iterators, _WriteGuard
 from lightning.pytorch.loops._micro_batches.metrics import _reset_states
 from lightning.pytorch.loops._micro_batches.outputs import _gap, _Joiner
 from lightning.pytorch.loops._micro_batches.split import _Samples, _Selection
@@ -31,10 +31,11 @@ from lightning.pytorch.plugins.precision import MixedPrecision
 from lightning.pytorch.utilities._collectives import _before_each_collective
 from lightning.pytorch.utilities._compat.dispatch import _Observer
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory
-from lightning.pytorch.utilities._state.model import _training_batch_norms
+from lightning.pytorch.utilities._state.model import _step_tracker, _training_batch_norms
 from lightning.pytorch.utilities._state.rng import _RNGState
 from lightning.pytorch.utilities._state.serialize import _fingerprint
 from lightning.pytorch.utilities._state.snapshot import _override_attributes
+from lightning.pytorch.utilities._state.walk import _list_names
 
 _NOISY_REPEATS = 20  # noise gives this many gaps one sign in two checks of a million
 _NOISY_DRAWS = 2
@@ -100,7 +101,7 @@ class _StepCheck:
     def _isolated(self) -> Iterator[None]:
         trainer = self._trainer
         stage = self._stage
-        tracker = stage.new_tracker(trainer.optimizers)
+        tracker = _step_tracker(trainer, trainer.optimizers)
         nodes = tracker.nodes()
         modules = list(trainer.lightning_module.modules())
         with ExitStack() as stack:

@@ -10,8 +10,8 @@
 from lightning.pytorch.loops._micro_batches.attempt import _Attempt, _Job
 from lightning.pytorch.loops._micro_batches.check import _StepCheck
 from lightning.pytorch.loops._micro_batches.findings import _LOSS, _CheckResult
-from lightning.pytorch.loops._micro_batches.guards import _list_names
 from lightning.pytorch.loops._micro_batches.stage import _Stage
+from lightning.pytorch.utilities._state.walk import _list_names
 from lightning.pytorch.utilities.warnings import KeptValueWarning
 
 _SAMPLES = (4, 8, 16)  # a step may refuse the smaller ones

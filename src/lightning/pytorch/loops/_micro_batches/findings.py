@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, Optional
 from torch import Tensor
 
 from lightning.pytorch.loops._micro_batches.attempt import _Attempt
-from lightning.pytorch.loops._micro_batches.guards import _list_names
 from lightning.pytorch.loops._micro_batches.outputs import _NUMBER_RULES, _Evidence, _gap, _Joiner
 from lightning.pytorch.loops._micro_batches.stage import _Stage
 from lightning.pytorch.loops._micro_batches.state_changes import _Changes, _StateComparison
+from lightning.pytorch.utilities._state.walk import _list_names
 
 _LOSS = "outputs['loss']"
 _LOSS_RULES = ("weighted mean", "mean by targets", "sum")

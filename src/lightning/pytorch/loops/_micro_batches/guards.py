@@ -29,10 +29,6 @@ _IDEMPOTENT = ("clamp", "clip", "embedding_renorm", "set_")  # doing these for e
 _MAX_COMPARED = 2**16  # items of a tensor
 
 
-def _list_names(names: set[str]) -> str:
-    return f"`{min(names)}`" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-
-
 def _tensor_nodes(nodes: Iterable[_Node]) -> list[_Node]:
     """Returns the nodes of tensors that have values of their own."""
     tensors = (node for node in nodes if isinstance(node.value, Tensor) and not is_lazy(node.value))

@@ -14,6 +14,7 @@ from torch.nn import SyncBatchNorm
 
 import lightning.pytorch as pl
 from lightning.pytorch.utilities._free_names import _overrides
+from lightning.pytorch.utilities._state.model import _is_sharded
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
@@ -33,10 +34,6 @@ def _parse_size(value: Any) -> Union[int, str]:
             f"`micro_batch_size` must be a positive int, 'auto', 'whole' or `None`, got {value!r}."
         )
     return int(cast(float, value))
-
-
-def _is_sharded(trainer: "pl.Trainer") -> bool:
-    return isinstance(trainer.strategy, (pl.strategies.ModelParallelStrategy, pl.strategies.FSDPStrategy))
 
 
 def _unsupported_reason(trainer: "pl.Trainer", is_auto: bool) -> Optional[str]:

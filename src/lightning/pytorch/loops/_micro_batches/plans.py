@@ -59,13 +59,13 @@ class _Ladder:
         return level if level < len(_LEVELS) else None
 
     def passed(self, level: int, amount: float) -> None:
-        self.failed_from[level:] = [max(failed, amount + 1) for failed in self.failed_from[level:]]
+        self.failed_from = [max(old, amount + 1) if at >= level else old for at, old in enumerate(self.failed_from)]
 
     def failed(self, level: int, amount: float) -> None:
         if self.waited > self.wait:
             self.wait = min(2 * self.wait, _LONGEST_WAIT)
         self.waited = 0
-        self.failed_from[: level + 1] = [min(failed, amount) for failed in self.failed_from[: level + 1]]
+        self.failed_from = [min(old, amount) if at <= level else old for at, old in enumerate(self.failed_from)]
 
 
 @lru_cache(maxsize=256)

@@ -30,7 +30,7 @@ from lightning.pytorch.loops._micro_batches.attempt import (
 )
 from lightning.pytorch.loops._micro_batches.check import _COMMUNICATES
 from lightning.pytorch.loops._micro_batches.checker import _Checker
-from lightning.pytorch.loops._micro_batches.guards import _list_names, _tensor_nodes, _watch_iterators
+from lightning.pytorch.loops._micro_batches.guards import _tensor_nodes, _watch_iterators
 from lightning.pytorch.loops._micro_batches.offload import _ModifiedInPlace
 from lightning.pytorch.loops._micro_batches.planner import _Planner
 from lightning.pytorch.loops._micro_batches.plans import _Plan
@@ -45,6 +45,7 @@ from lightning.pytorch.utilities._memory.heap import _limit_heap_growth
 from lightning.pytorch.utilities._memory.onednn import _onednn_is_stuck, _turn_onednn_off
 from lightning.pytorch.utilities._memory.usage import _bytes_in, _describe_memory, _measure_activations
 from lightning.pytorch.utilities._state.serialize import _fingerprint
+from lightning.pytorch.utilities._state.walk import _list_names
 
 log = logging.getLogger(__name__)
 

@@ -9,29 +9,23 @@
 
 import math
 import warnings
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Optional, Union
 
-from torch.nn import Module, Parameter
-from torch.optim import Optimizer
 from torchmetrics import Metric
 
 import lightning.pytorch as pl
-from lightning.pytorch.loops._micro_batches.options import _is_sharded
 from lightning.pytorch.loops._micro_batches.outputs import _Joiner
 from lightning.pytorch.loops._micro_batches.plans import _Ladder, _PartSizes
 from lightning.pytorch.trainer import call
-from lightning.pytorch.utilities._compat.torch import _MODULE_ATTRIBUTES, _buffer_dict, _count_hooks, _next_hook_id
+from lightning.pytorch.utilities._compat.torch import _count_hooks, _next_hook_id
 from lightning.pytorch.utilities._free_names import _overrides
-from lightning.pytorch.utilities._state.model import _training_batch_norms
-from lightning.pytorch.utilities._state.tracker import _State, _Tracker
-from lightning.pytorch.utilities._state.walk import _is_state, _Node, _package
+from lightning.pytorch.utilities._state.model import _is_sharded, _step_tracker, _training_batch_norms
+from lightning.pytorch.utilities._state.tracker import _State
+from lightning.pytorch.utilities._state.walk import _LIGHTNING
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.warnings import MicroBatchWarning
-
-_LIGHTNING = __name__.partition(".")[0]
 
 
 @dataclass
@@ -75,7 +69,7 @@ class _Stage:
         self.hook_id = _next_hook_id()  # as the batch began
         self.has_undone_hooks = False
         self._warned: set[str] = set()
-        self.tracker = self.new_tracker()
+        self.tracker = _step_tracker(trainer)
 
     def begin_pass(self) -> None:
         """Looks at the model again, since hooks may have changed it."""
@@ -92,33 +86,9 @@ class _Stage:
             for name in ("on_before_batch_transfer", "on_after_batch_transfer")
         )
         vars(self).pop("metrics", None)
-        tracker = self.new_tracker()
+        tracker = _step_tracker(trainer)
         if list(map(id, tracker.roots.values())) != list(map(id, self.tracker.roots.values())):
             self.tracker = tracker
-
-    def new_tracker(self, optimizers: Optional[Iterable[Optimizer]] = None) -> _Tracker:
-        """Returns a tracker of all that a step may change, with the rates and options of ``optimizers``.
-
-        By default those are torch's own. Another optimizer may note in its groups that it has changed the parameters,
-        as schedule-free ones do.
-
-        """
-        trainer = self.trainer
-        model = trainer.lightning_module
-        if optimizers is None:
-            optimizers = [each for each in trainer.optimizers if type(each).__module__.startswith("torch.optim.")]
-        roots: dict[str, Any] = {"": model, "datamodule": trainer.datamodule}
-        for index, callback in enumerate(trainer.callbacks):
-            name = type(callback).__name__
-            if _package(type(callback)) != _LIGHTNING and callback is not trainer.progress_bar_callback:
-                roots[f"callbacks[{index}]" if name in roots else name] = callback
-        roots.update({f"lr_schedulers[{i}]": each.scheduler for i, each in enumerate(trainer.lr_scheduler_configs)})
-        roots.update({f"optimizers[{i}].param_groups": each.param_groups for i, each in enumerate(optimizers)})
-        if not self.is_sharded:
-            return _Tracker(roots, trainer.strategy.root_device)
-        for name, module in model.named_modules(prefix="self"):
-            roots[name] = module if isinstance(module, Metric) else _buffer_dict(module)
-        return _Tracker(roots, trainer.strategy.root_device, _is_beside_the_shards)
 
     @cached_property
     def metrics(self) -> list[Metric]:
@@ -164,12 +134,6 @@ class _Stage:
         if new := [finding for key, finding in findings.items() if self.is_new(key)]:
             step = f"{self.trainer.state.stage.value} step"  # type: ignore[union-attr]
             self.warn_once(f"In micro-batches, the {step} may not give the whole batch's result: {'; '.join(new)}.")
-
-
-def _is_beside_the_shards(node: _Node) -> bool:
-    """Leaves out the attributes of a sharded model's submodules, which hold FSDP's bookkeeping and freed weights."""
-    is_submodule = node.owner is not None and isinstance(node.value, (Module, Parameter))
-    return _is_state(node) and not is_submodule and node.key not in _MODULE_ATTRIBUTES
 
 
 def _has_hook(trainer: "pl.Trainer", *names: str) -> bool:

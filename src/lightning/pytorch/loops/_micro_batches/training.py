@@ -17,11 +17,12 @@ from torch.optim import Optimizer
 
 from lightning.pytorch.loops._micro_batches.attempt import _Attempt, _Job, _OutOfMemory
 from lightning.pytorch.loops._micro_batches.findings import _LOSS
-from lightning.pytorch.loops._micro_batches.guards import _accumulators, _list_names, _OnGradientUse, _WriteGuard
+from lightning.pytorch.loops._micro_batches.guards import _accumulators, _OnGradientUse, _WriteGuard
 from lightning.pytorch.loops._micro_batches.outputs import _WEIGHTS
 from lightning.pytorch.loops._micro_batches.runner import _Runner
 from lightning.pytorch.loops._micro_batches.split import _Part
 from lightning.pytorch.loops._micro_batches.vote import _mean_over_ranks, _vote_after_batch
+from lightning.pytorch.loops._resume.model_state import _load_gradients, _pending_gradients
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._compat.ddp import _broadcast_buffers, _bypass_ddp, _reduce_gradients
@@ -29,8 +30,8 @@ from lightning.pytorch.utilities._compat.dispatch import _Observer
 from lightning.pytorch.utilities._compat.torch import _REGISTRIES, _uses_cuda_graphs
 from lightning.pytorch.utilities._memory import gauge
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory, _may_be_out_of_memory
-from lightning.pytorch.utilities._state.module_state import _load_gradients, _pending_gradients
 from lightning.pytorch.utilities._state.snapshot import _override_attributes
+from lightning.pytorch.utilities._state.walk import _list_names
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl

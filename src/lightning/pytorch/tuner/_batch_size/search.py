@@ -150,7 +150,16 @@ def _without_last_batch_of_one(size: int, evidence: _Evidence) -> int:
 def _report_entry(size: int, result: _Result) -> BatchSizeTrial:
     memory = result.memory if result.outcome == PASSED else None
     peak, budget = (None, None) if memory is None else (memory.peak, memory.budget)
-    return BatchSizeTrial(size, result.outcome, peak, budget, result.samples_per_second, result.batches, result.seconds)
+    return BatchSizeTrial(
+        size,
+        result.outcome,
+        peak,
+        budget,
+        result.samples_per_second,
+        result.batches,
+        result.seconds,
+        result.samples_per_batch,
+    )
 
 
 def _log_answer(evidence: _Evidence, size: int, options: _SearchOptions) -> None:

@@ -10,6 +10,7 @@
 import gc
 from dataclasses import dataclass, field, replace
 from functools import partial
+from statistics import fmean
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
@@ -62,6 +63,11 @@ class _Result:
     keeps_last_batch: bool = False  # a short one, of a model whose BatchNorm layers train
     shapes: set[_Shapes] = field(default_factory=set)  # of each batch's fields
     batch_bytes: int = 0
+    counted: list[int] = field(default_factory=list)  # the samples in each batch, of a loader that declares no size
+
+    @property
+    def samples_per_batch(self) -> Optional[float]:
+        return fmean(self.counted) if self.counted else max(filter(None, self.loader_sizes), default=None)
 
 
 def _worst_result(votes: list[_Result]) -> _Result:
@@ -190,7 +196,8 @@ class _SizeTrials:
             # each of several loaders may have a step of its own
             repeats = _RepeatFilter(meter, sure_steps) if may_skip and len(validation.flattened) == 1 else None
             validation.serve(_BatchRequest(evaluation_batches, should_skip=repeats))
-        result.loader_sizes = tuple(map(_declared_size, loader.flattened))
+        declared = tuple(map(_declared_size, loader.flattened))
+        result.loader_sizes = declared
         if size in result.loader_sizes or _names_a_batch_size(options.batch_arg_name):  # else it counts no samples
             result.samples = loader.samples
         keeps_short = any(getattr(part, "drop_last", True) is False for part in loader.flattened)
@@ -203,8 +210,9 @@ class _SizeTrials:
             result.batches += 1
             result.shapes.add(_shapes(batch))
             result.batch_bytes = _bytes_in(batch) if size == 1 else 0
-            if not any(result.loader_sizes):
-                result.loader_sizes = (_leading_size(batch),)
+            if not any(declared) and (samples := _leading_size(batch)):
+                result.counted.append(samples)
+                result.loader_sizes = (result.counted[0],)
 
         def after_steps() -> None:
             watch.lap()
@@ -227,7 +235,7 @@ class _SizeTrials:
         with self._ranks.without_collectives():
             trial.run(None if is_timed else steps, after_steps)
         if (speed := watch.batches_per_second) is not None and not wanted.is_probe:
-            result.samples_per_second = speed * (max(filter(None, result.loader_sizes), default=0) or size)
+            result.samples_per_second = speed * (result.samples_per_batch or size)
             result.is_timing_steady = watch.is_steady
 
     def _stopwatch(self, trial: _Trial, loader: _TrialLoader, is_timed: bool) -> _Stopwatch:

@@ -13,6 +13,7 @@ Each function does nothing, or returns ``None``, for a loader that lacks them.
 
 import inspect
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -20,7 +21,7 @@ from itertools import chain
 from typing import Any, Optional
 
 import torch
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import DataLoader
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from torch.utils.data._utils.pin_memory import pin_memory
 
@@ -56,36 +57,10 @@ def _reset_loader(loader: Any) -> None:
         vars(loader).update({name: value for name, value in fresh.items() if name in vars(loader)})
 
 
-def _apply_loaded_state(loader: Any) -> None:
-    """Starts the pass that a loaded state is in, and loads no batch."""
-    iterator = iter(loader)
-    if getattr(getattr(loader, "batch_sampler", None), "next_yielded", None) is not None:
-        next(iterator._sampler_iter, None)  # before torchdata 0.11, the state waits for the first indices
-
-
-def _restart_batch_sampler(batches: Any) -> None:
-    """Restarts an old torchdata batch sampler.
-
-    Before torchdata 0.11, a batch sampler takes its first order when it is built, and misses ``set_epoch``.
-
-    """
-    if _is_torchdata(batches, "BatchSampler") and getattr(batches, "samples_yielded", None) == 0:
-        batches.sampler_iter = iter(batches.sampler)
-
-
-def _starts_sampler_on_load(loader: DataLoader) -> bool:
-    """Returns whether loading a state starts a pass of the sampler, as it does before torchdata 0.11."""
-    return _is_torchdata(loader.batch_sampler, "BatchSampler") and hasattr(loader.batch_sampler, "sampler_iter")
-
-
-def _shuffles_after_seeding(loader: DataLoader, sampler: Any) -> bool:
-    """Returns whether the loader draws from the sampler's generator between the sampler's start and its shuffle.
-
-    That happens before torchdata 0.11, whose ``RandomSampler`` is a subclass of torch's.
-
-    """
-    is_old = _is_torchdata(sampler, "RandomSampler") and isinstance(sampler, RandomSampler)
-    return is_old and sampler.generator is loader.generator
+def _is_outdated_torchdata(loader: Any) -> bool:
+    """Before 0.11, torchdata's batch sampler holds its own iterator, and takes its first order when it is built."""
+    batches = getattr(loader, "batch_sampler", None)
+    return _is_torchdata(batches, "BatchSampler") and hasattr(batches, "sampler_iter")
 
 
 def _draw_worker_seed(generator: Optional[torch.Generator]) -> int:
@@ -105,7 +80,8 @@ def _inner_sampler(sampler: Any) -> Any:
 
 def _indices_being_collated() -> Any:
     """Returns the indices of the samples, if a loader's fetcher has called the ``collate_fn`` that asks."""
-    caller = sys._getframe(2).f_locals
+    callers = (frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe(2)) if frame.f_code.co_name == "fetch")
+    caller = next(callers, {})
     return caller.get("possibly_batched_index") if "Map" in type(caller.get("self")).__name__ else None
 
 
@@ -134,8 +110,6 @@ def _undrawn_indices(iterator: Any, is_batched: bool) -> Optional[Iterator[Any]]
         return source
     # the batch sampler's own iterator also has the indices that `drop_last` would leave out
     held = inspect.getgeneratorlocals(source) if inspect.isgenerator(source) else getattr(source, "__dict__", {})
-    if "batch" in held and _is_torchdata(held.get("self"), "BatchSampler"):  # before torchdata 0.11
-        held = vars(held["self"])
     return held["sampler_iter"] if "sampler_iter" in held else chain.from_iterable(source)
 
 
@@ -216,10 +190,7 @@ def _without_order(state: Any) -> Any:
         state["_snapshot"] = copy(state["_snapshot"])
         main = copy(state["_snapshot"]["_main_snapshot"])
         state["_snapshot"]["_main_snapshot"] = main
-    is_old = "samples_yielded" in (main.get("_index_sampler_state") or {})  # before 0.11, the batch sampler needs one
     main.update(dict.fromkeys(_SAMPLER_STATES), _sampler_iter_yielded=0)
-    if is_old:
-        main["_index_sampler_state"] = {"samples_yielded": 0}
     state["_iterator_finished"] = False
     return state
 

@@ -65,10 +65,9 @@ def _keep_data(snapshot: _Snapshot, *roots: Any, are_iterated: bool = False, wit
             (snapshot.keep if isinstance(value, Tensor) else snapshot.keep_items)(value)
 
 
-def _generators_of(*roots: Any) -> list[Any]:
-    """Returns the random generators that ``roots`` hold, in the same order for objects that are built alike."""
-    nodes = _walk_data({str(index): root for index, root in enumerate(roots)})
-    return [node.value for node in nodes if _is_generator(node.value)]
+def _generators_of(roots: dict[str, Any]) -> dict[str, Any]:
+    """Returns the random generators that ``roots`` hold, by path."""
+    return {node.path: node.value for node in _walk_data(roots) if _is_generator(node.value)}
 
 
 def _is_iterated(node: Optional[_Node], roots_are: bool) -> bool:

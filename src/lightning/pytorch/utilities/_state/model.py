@@ -8,17 +8,19 @@
 """Finds what a step changes in a model and its optimizers."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from copy import deepcopy
 from functools import partial
-from typing import Any
+from typing import Any, Optional
 
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 from torchmetrics import Metric, MetricCollection
 
+import lightning.pytorch as pl
 from lightning.pytorch.utilities._compat.metrics import _default_states
 from lightning.pytorch.utilities._compat.torch import (
     _MODULE_ATTRIBUTES,
@@ -31,9 +33,63 @@ from lightning.pytorch.utilities._compat.torch import (
 )
 from lightning.pytorch.utilities._state.rng import _is_generator
 from lightning.pytorch.utilities._state.snapshot import _Snapshot
-from lightning.pytorch.utilities._state.walk import _ATTRIBUTES, _children, _Node, _roots, _walk
+from lightning.pytorch.utilities._state.tracker import _Tracker
+from lightning.pytorch.utilities._state.walk import (
+    _ATTRIBUTES,
+    _LIGHTNING,
+    _children,
+    _is_state,
+    _Node,
+    _package,
+    _roots,
+    _walk,
+)
 
 _MAX_SEARCHED_ITEMS = 2**12  # a longer list on the model is taken for data
+
+
+def _is_sharded(trainer: "pl.Trainer") -> bool:
+    return isinstance(trainer.strategy, (pl.strategies.ModelParallelStrategy, pl.strategies.FSDPStrategy))
+
+
+def _step_tracker(
+    trainer: "pl.Trainer",
+    optimizers: Optional[Iterable[Optimizer]] = None,
+    more: Optional[dict[str, Any]] = None,
+    left_out: Container[int] = (),
+) -> _Tracker:
+    """Returns a tracker of all that a step may change.
+
+    Args:
+        trainer: Its model, datamodule, schedulers and the user's callbacks are covered.
+        optimizers: Those whose rates and options are covered. By default they are torch's own, since another optimizer
+            may note in its groups that it has changed the parameters, as schedule-free ones do.
+        more: Further roots.
+        left_out: The ids of objects that are not covered.
+
+    """
+    model = trainer.lightning_module
+    is_sharded = _is_sharded(trainer)
+    if optimizers is None:
+        optimizers = [each for each in trainer.optimizers if type(each).__module__.startswith("torch.optim.")]
+    roots: dict[str, Any] = {"": model, "datamodule": trainer.datamodule, **(more or {})}
+    for index, callback in enumerate(trainer.callbacks):
+        name = type(callback).__name__
+        if _package(type(callback)) != _LIGHTNING and callback is not trainer.progress_bar_callback:
+            roots[f"callbacks[{index}]" if name in roots else name] = callback
+    roots.update({f"lr_schedulers[{i}]": each.scheduler for i, each in enumerate(trainer.lr_scheduler_configs)})
+    roots.update({f"optimizers[{i}].param_groups": each.param_groups for i, each in enumerate(optimizers)})
+    for name, module in model.named_modules(prefix="self") if is_sharded else ():
+        roots[name] = module if isinstance(module, Metric) else _buffer_dict(module)
+
+    def includes(node: _Node) -> bool:
+        if is_sharded and node.owner is not None:  # its submodules hold FSDP's bookkeeping, and freed weights
+            is_submodule = isinstance(node.value, (Module, Parameter)) and not isinstance(node.value, Metric)
+            if is_submodule or node.key in _MODULE_ATTRIBUTES:
+                return False
+        return _is_state(node) and id(node.value) not in left_out
+
+    return _Tracker(roots, trainer.strategy.root_device, includes)
 
 
 def _held_by(module: Module) -> Iterator[_Node]:
@@ -66,12 +122,7 @@ def _keep_forward_state(snapshot: _Snapshot, model: Module, with_buffers: bool =
     """Keeps what a forward pass changes: metrics, buffers, extra state and the modules' own generators."""
     for module in _modules_and_metrics(model):
         if isinstance(module, (Metric, MetricCollection)):
-            for value in vars(module).values():
-                if isinstance(value, list):  # of every sample seen. Its items are added to, and never changed
-                    snapshot.keep_items(value)
-                elif value is not _parameter_dict(module) and value is not _default_states(module):
-                    snapshot.keep(value)
-            snapshot.keep_items(vars(module))
+            _keep_metric(snapshot, module)
             continue
         if _buffer_dict(module) and (with_buffers or _non_persistent_names(module)):
             _keep_registry(snapshot, module, _buffer_dict(module))
@@ -79,6 +130,15 @@ def _keep_forward_state(snapshot: _Snapshot, model: Module, with_buffers: bool =
             snapshot.keep(generator)
         if type(module).set_extra_state is not Module.set_extra_state:
             _keep_extra_state(snapshot, module)
+
+
+def _keep_metric(snapshot: _Snapshot, metric: Module) -> None:
+    for value in vars(metric).values():
+        if isinstance(value, list):  # of every sample seen. Its items are added to, and never changed
+            snapshot.keep_items(value)
+        elif value is not _parameter_dict(metric) and value is not _default_states(metric):
+            snapshot.keep(value)
+    snapshot.keep_items(vars(metric))
 
 
 def _keep_registry(snapshot: _Snapshot, module: Module, registry: dict[str, Any]) -> None:

@@ -9,9 +9,11 @@
 
 import random
 import sys
-from typing import Any, Optional
+from typing import Any, Optional, Union
 
 import torch
+
+_GeneratorStates = Union[dict[str, Any], list[Any]]  # by path, or before 2.6.6+tuner.4 in the order of the walk
 
 
 def _is_generator(value: Any) -> bool:
@@ -49,15 +51,17 @@ def _set_generator_state(generator: Any, state: Any) -> Any:
     return generator
 
 
-def _generator_states(generators: list[Any]) -> list[Any]:
-    return [_plain_state(_generator_state(generator)) for generator in generators]
+def _generator_states(generators: dict[str, Any]) -> _GeneratorStates:
+    return {path: _plain_state(_generator_state(generator)) for path, generator in generators.items()}
 
 
-def _set_generator_states(generators: list[Any], states: list[Any]) -> None:
-    """Does nothing if their number has changed, since it is then unknown which state is whose."""
-    if len(states) == len(generators):
-        for generator, state in zip(generators, states):
-            _set_generator_state(generator, state)
+def _set_generator_states(generators: dict[str, Any], states: _GeneratorStates) -> set[str]:
+    """Returns the paths of the states that have found no generator."""
+    if isinstance(states, list):
+        states = dict(zip(generators, states)) if len(states) == len(generators) else {}
+    for path in states.keys() & generators.keys():
+        _set_generator_state(generators[path], states[path])
+    return states.keys() - generators.keys()
 
 
 def _global_generators() -> dict[str, Any]:

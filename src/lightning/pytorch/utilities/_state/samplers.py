@@ -9,19 +9,19 @@
 
 import inspect
 from collections import deque
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
 from torch import Tensor
 from torch.nn import Module
-from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 import lightning.pytorch as pl
 from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.fabric.utilities.types import _Stateful
+from lightning.pytorch.utilities._batch_samplers import _DealtBatches
 from lightning.pytorch.utilities._compat.loaders import _inner_sampler, _is_torchdata
 from lightning.pytorch.utilities._state.copies import _replace_items
 from lightning.pytorch.utilities._state.rng import (
@@ -31,9 +31,25 @@ from lightning.pytorch.utilities._state.rng import (
     _set_generator_state,
 )
 from lightning.pytorch.utilities._state.serialize import _decode, _encode, _fingerprint, _is_numpy, _NotPlain
+from lightning.pytorch.utilities._state.walk import (
+    _ATTRIBUTES,
+    _children,
+    _container_type,
+    _is_state,
+    _Node,
+    _roots,
+    _walk,
+)
 
-_STATELESS = (BatchSampler, SequentialSampler, RandomSampler, DistributedSampler, DistributedSamplerWrapper)
-_MAX_NESTED = 3  # objects, from the batch sampler on
+_STATELESS = (
+    BatchSampler,
+    SequentialSampler,
+    RandomSampler,
+    DistributedSampler,
+    DistributedSamplerWrapper,
+    _DealtBatches,
+)
+_MAX_HELPERS = 64  # a longer list is not searched for more objects
 _MAX_CONSTANT_ITEMS = 100_000  # a longer attribute that has not changed is compared, and not saved
 
 
@@ -50,25 +66,34 @@ class _SamplerState:
     state_dict: Any = None
 
 
-def _owners(value: Any, depth: int = _MAX_NESTED) -> Iterator[Any]:
-    """Yields the objects in which a sampler may keep state."""
-    if type(value) in _STATELESS or _is_torchdata(value, "BatchSampler") or _is_torchdata(value, "RandomSampler"):
-        inner = _inner_sampler(value)
-        yield from _owners(getattr(value, "sampler", None) if inner is value else inner, depth)
-        return
-    is_foreign = isinstance(value, (Dataset, DataLoader, Module, pl.Trainer, pl.LightningDataModule, pl.Callback))
-    is_code = callable(value) or inspect.ismodule(value) or _is_generator(value)
-    is_data = depth < _MAX_NESTED and hasattr(type(value), "__getitem__")
-    if not depth or is_foreign or is_code or is_data or not hasattr(value, "__dict__"):
-        return
-    yield value
-    for _, attribute in sorted(_attributes(value).items()):
-        for item in attribute[:16] if type(attribute) in (list, tuple) else (attribute,):
-            yield from _owners(item, depth - 1)
+def _owners(sampler: Any) -> list[Any]:
+    """Returns the objects in which a sampler may keep state, in the order of their paths."""
+
+    def includes(node: _Node) -> bool:
+        kind = type(node.value)
+        is_data = node.owner is not None and hasattr(kind, "__getitem__") and not _container_type(kind)
+        is_foreign = issubclass(kind, (Module, pl.LightningDataModule, pl.Callback)) or _is_generator(node.value)
+        return not (is_data or is_foreign) and (node.owner is None or _is_state(node))
+
+    nodes = _walk(_roots({"": _unwrapped(sampler)}), includes, max_items=_MAX_HELPERS)
+    objects = (node for node in nodes if not _container_type(type(node.value)) and type(node.value) not in _STATELESS)
+    return [node.value for node in sorted(objects, key=lambda node: node.path) if _children(node.value)]
+
+
+def _unwrapped(sampler: Any) -> Any:
+    """Returns the user's own sampler inside those of torch and of the Trainer, or ``None``."""
+    while (
+        type(sampler) in _STATELESS or _is_torchdata(sampler, "BatchSampler") or _is_torchdata(sampler, "RandomSampler")
+    ):
+        inner = sampler.source if type(sampler) is _DealtBatches else _inner_sampler(sampler)
+        sampler = getattr(sampler, "sampler", None) if inner is sampler else inner
+    return sampler
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
-    return {name: value for name, value in vars(owner).items() if not name.startswith("__pl_")}
+    fields = dict(_children(owner))
+    fields.update(fields.pop(_ATTRIBUTES, {}))
+    return {name: value for name, value in fields.items() if not name.startswith("__pl_")}
 
 
 def _is_setting(owner: Any, name: str, value: Any) -> bool:
@@ -121,11 +146,15 @@ class _SamplerStates:
 
     def load(self, sampler: Any, states: list[_SamplerState]) -> Optional[str]:
         """Returns the reason, if later epochs may get other orders than in the run that was saved."""
-        owners = list(_owners(sampler))
-        if [type(owner).__name__ for owner in owners] != [state.name for state in states]:
+        owners = _owners(sampler)
+        if [type(owner).__name__ for owner in owners[:1]] != [state.name for state in states[:1]]:
             return "the training dataloader has another sampler"
         reason = None
-        for owner, state in zip(owners, states):
+        for state in states:
+            owner = next((owner for owner in owners if type(owner).__name__ == state.name), None)
+            if owner is None:
+                return f"the sampler no longer has a `{state.name}`"
+            owners = [other for other in owners if other is not owner]
             present = _fingerprints(owner)
             differing = [name for name, saved in state.settings.items() if present.get(name) != saved]
             _load(owner, state, with_constants=not differing)
@@ -152,19 +181,27 @@ def _load(owner: Any, state: _SamplerState, with_constants: bool) -> None:
         owner.load_state_dict(_decode(state.state_dict))
     # these come second, because `load_state_dict` may prepare a pass to go on, and the loop does that itself
     for name, plain in {**(state.constant if with_constants else {}), **state.changed}.items():
-        _assign(owner, name, _decode(plain))
+        object.__setattr__(owner, name, _merged(_attributes(owner).get(name), _decode(plain)))
     for name, generator_state in state.generators.items():
         if _is_generator(generator := getattr(owner, name, None)):
             _set_generator_state(generator, generator_state)
 
 
-def _assign(owner: Any, name: str, value: Any) -> None:
-    """Writes into the present object where it can, since a model or a dataset may share that with the sampler."""
-    present = vars(owner).get(name)
+def _merged(present: Any, saved: Any) -> Any:
+    """Returns the saved value, and writes it into the present object where it can.
+
+    That keeps a container's class, and a model or a dataset may share it with the sampler.
+
+    """
     is_array = isinstance(present, Tensor) or (_is_numpy(present) and present.ndim and present.flags.writeable)
-    if isinstance(present, (list, dict, set, deque)) and isinstance(present, type(value)):
-        _replace_items(present, value.items() if isinstance(value, dict) else value)
-    elif is_array and (present.shape, present.dtype) == (getattr(value, "shape", None), getattr(value, "dtype", None)):
-        (present.data if isinstance(present, Tensor) else present)[...] = value
-    else:
-        vars(owner)[name] = value
+    if is_array and (present.shape, present.dtype) == (getattr(saved, "shape", None), getattr(saved, "dtype", None)):
+        (present.data if isinstance(present, Tensor) else present)[...] = saved
+        return present
+    if isinstance(present, dict) and isinstance(saved, dict):
+        get = present.__getitem__ if getattr(present, "default_factory", None) else present.get
+        return _replace_items(present, [(key, _merged(get(key), item)) for key, item in saved.items()])
+    return (
+        _replace_items(present, saved)
+        if isinstance(present, (list, set, deque)) and isinstance(present, type(saved))
+        else saved
+    )

@@ -12,15 +12,23 @@ import ctypes
 import dataclasses
 import sys
 import zlib
-from collections import deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any, Optional
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from lightning.pytorch.utilities._state.rng import _generator_state, _is_generator, _plain_state
+from lightning.pytorch.utilities._state.tensor_store import _is_plain
+from lightning.pytorch.utilities._state.walk import _children, _container_type, _roots, _walk
 
 _SCALARS = (type(None), str, int, float, bool)
-_CONTAINERS = {"list": list, "tuple": tuple, "set": set, "deque": deque}
+_CONTAINERS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
+_MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+_SHORT_LIST = 64
 
 
 class _NotPlain(TypeError):
@@ -52,24 +60,30 @@ def _encode(value: Any) -> Any:
     if type(value) in _SCALARS:
         return value
     if isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True)
+        copy = value.detach().to("cpu", copy=True)
+        return copy if value.is_cpu else {"kind": "device", "items": copy}
     if _is_numpy(value) and value.dtype.kind in "biufU":
         data = value.tolist() if value.ndim == 0 or value.dtype.kind == "U" else _bytes_as_tensor(value.tobytes())
         return {"kind": "numpy", "dtype": value.dtype.str, "shape": list(value.shape), "items": data}
     if isinstance(value, dict):
-        return {"kind": "dict", "items": [(_encode(key), _encode(item)) for key, item in value.items()]}
+        items = [(_encode(key), _encode(item)) for key, item in value.items()]
+        return {"kind": type(value).__name__ if type(value) in _MAPPINGS.values() else "dict", "items": items}
     if type(value) not in _CONTAINERS.values():
         raise _NotPlain(type(value).__name__)
-    if len(value) > 64 and all(type(item) is int and abs(item) < 2**63 for item in value):
-        return {"kind": type(value).__name__, "items": torch.tensor(list(value))}  # lists are slow to load
-    return {"kind": type(value).__name__, "items": [_encode(item) for item in value]}
+    plain = {"kind": type(value).__name__, **({"maxlen": value.maxlen} if type(value) is deque else {})}
+    if not all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, value))):
+        return {**plain, "items": [_encode(item) for item in value]}
+    numbers = list(map(int, value))  # a sampler's indices, which may be NumPy's. A long list is slow to load
+    is_long = len(numbers) > _SHORT_LIST and max(map(abs, numbers)) < 2**63
+    return {**plain, "items": torch.tensor(numbers) if is_long else numbers}
 
 
 def _bytes_as_tensor(data: bytes) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
 
 
-def _decode(plain: Any) -> Any:
+def _decode(plain: Any, device: Optional[torch.device] = None) -> Any:
+    """``device`` gets the tensors that were on an accelerator."""
     if isinstance(plain, Tensor):
         return plain.to("cpu", copy=True)
     if not isinstance(plain, dict):
@@ -82,23 +96,26 @@ def _decode(plain: Any) -> Any:
         if isinstance(items, Tensor):
             return items.cpu().numpy().view(plain["dtype"]).reshape(plain["shape"]).copy()
         return numpy.array(items, dtype=plain["dtype"])[()]
-    if kind == "dict":
-        return {_decode(key): _decode(item) for key, item in items}
-    return _CONTAINERS[kind](items.tolist() if isinstance(items, Tensor) else map(_decode, items))
+    if kind == "device":
+        return items.to(device or "cpu", copy=True)
+    if kind in _MAPPINGS:
+        return _MAPPINGS[kind]({_decode(key): _decode(item, device) for key, item in items})
+    items = items.tolist() if isinstance(items, Tensor) else [_decode(item, device) for item in items]
+    return deque(items, plain.get("maxlen")) if kind == "deque" else _CONTAINERS[kind](items)
 
 
 def _fingerprint(value: Any, max_items: Optional[int] = None, checksum: int = 0) -> int:
     """Returns a checksum that is the same in every process.
 
     Args:
-        value: Numbers, strings, arrays and tensors, also inside containers and other objects.
+        value: Numbers, strings, arrays and tensors, also in containers. Of most other objects only the class counts.
         max_items: If given, about this many evenly spaced items are read of each array and sequence.
         checksum: That of the values before this one.
 
     """
     if _is_numpy(value) and value.dtype.kind in "biuf":
         return zlib.crc32(value.flat[:: _stride(value.size, max_items)].tobytes(), checksum)
-    if isinstance(value, Tensor) and value.layout == torch.strided and not (value.is_nested or value.is_meta):
+    if isinstance(value, Tensor) and not is_lazy(value) and _is_plain(value) and not value.is_meta:
         flat = value.detach().reshape(-1)
         flat = flat[:: _stride(len(flat), max_items)].cpu().contiguous()
         return zlib.crc32(ctypes.string_at(flat.data_ptr(), flat.numel() * flat.element_size()), checksum)
@@ -110,6 +127,20 @@ def _fingerprint(value: Any, max_items: Optional[int] = None, checksum: int = 0)
         return zlib.crc32(array.array("q", items), checksum)
     for item in items:
         checksum = _fingerprint(item, max_items, checksum)
+    return checksum
+
+
+def _deep_fingerprint(value: Any, max_items: int) -> int:
+    """Returns a checksum of all that a walk finds, also inside objects. It reads about ``max_items`` of each array."""
+    checksum = _fingerprint(value if type(value) in _SCALARS else None)
+    for found in (node.value for node in _walk(_roots({"": value}), max_items=max_items)):
+        if _is_generator(found):
+            found = _plain_state(_generator_state(found))
+        elif not (isinstance(found, Tensor) or _is_numpy(found)):
+            items = _items(found) if _container_type(type(found)) else [field for _, field in _children(found)]
+            sampled = items[:: _stride(len(items), max_items)]
+            found = [len(items), *(item for item in sampled if type(item) in _SCALARS)]
+        checksum = _fingerprint(found, max_items, checksum)
     return checksum
 
 

@@ -28,10 +28,11 @@ _MISSING = object()  # the value of a field that is not set
 _SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _CONTAINERS = (OrderedDict, dict, list, deque, set, tuple)
 _MAX_ITEMS = 2**16  # a longer container is taken for data, and its items are not looked into
+_LIGHTNING = __name__.partition(".")[0]
 _CODE = (type, ModuleType, FunctionType, MethodType, partial)
 _THREADING = {"_thread", "threading", "_queue", "queue", "concurrent", "multiprocessing"}
 # the objects of these packages are no state of a step: the Trainer, loggers, datasets, optimizers, files and so on
-_MACHINERY = {__name__.partition(".")[0], "torch", "_io", "logging", "pathlib", "enum", "_weakrefset", "weakref"}
+_MACHINERY = {_LIGHTNING, "torch", "_io", "logging", "pathlib", "enum", "_weakrefset", "weakref"}
 
 
 @dataclass(eq=False, slots=True)
@@ -74,6 +75,11 @@ class _Node:
     def holder(self) -> Optional["_Node"]:
         """The nearest object that holds it, through any containers."""
         return next((owner for owner in self.owners() if _container_type(type(owner.value)) is None), None)
+
+
+def _list_names(paths: Collection[str], shown: int = 1) -> str:
+    names = ", ".join(f"`{path}`" for path in sorted(paths)[:shown])
+    return names + (f" and {len(paths) - shown} more" if len(paths) > shown else "")
 
 
 def _roots(values: dict[str, Any]) -> list[_Node]:

@@ -16,9 +16,9 @@ from torchmetrics import Metric
 
 from lightning.pytorch.loops._data.record import _LoggedResult, _LoggedState
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
-from lightning.pytorch.utilities._compat.metrics import _set_metric_states
+from lightning.pytorch.utilities._compat.metrics import _metric_states, _set_metric_states
 from lightning.pytorch.utilities._state.model import _modules_and_metrics
-from lightning.pytorch.utilities._state.module_state import _clone_tensors, _copy_metric_states
+from lightning.pytorch.utilities._state.serialize import _decode, _encode
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -41,6 +41,10 @@ def _metrics(trainer: "pl.Trainer") -> list[Metric]:
     return [module for module in _modules_and_metrics(trainer.lightning_module) if isinstance(module, Metric)]
 
 
+def _clone_tensors(value: Any) -> Any:
+    return apply_to_collection(value, Tensor, lambda tensor: tensor.detach().clone())
+
+
 def _logged_state(trainer: "pl.Trainer") -> _LoggedState:
     loop = trainer.fit_loop.epoch_loop
     metrics = _metrics(trainer)
@@ -51,11 +55,11 @@ def _logged_state(trainer: "pl.Trainer") -> _LoggedState:
         metric = None if result.is_tensor else indices.get(id(getattr(result, "value", None)))
         if result.is_tensor or metric is not None:
             options = {**{name: getattr(meta, name) for name in _OPTIONS}, "reduce_fx": meta.reduce_fx.__name__}
-            state = {**_copy_metric_states(result), "has_reset": result.has_reset}
+            state = {**_clone_tensors(_metric_states(result, with_bookkeeping=True)), "has_reset": result.has_reset}
             results[key] = _LoggedResult(options, (meta.sync.should, meta.sync.rank_zero_only), metric, state)
     return _LoggedState(
         results=results,
-        metrics=list(map(_copy_metric_states, metrics)),
+        metrics=[_encode(_metric_states(metric, with_bookkeeping=True)) for metric in metrics],
         latest={name: _clone_tensors(dict(getattr(trainer._logger_connector, name))) for name in _LATEST_VALUES},
         validation_steps=dict(loop.val_loop._seen_batches_per_dataloader),
         readers=deepcopy(trainer._logger_connector._readers),
@@ -72,7 +76,7 @@ def _load_logged_state(trainer: "pl.Trainer", state: _LoggedState) -> None:
     if not has_same_metrics:
         trainer.fit_loop._position.inexact.append("the model has other torchmetrics, so they start anew")
     for metric, values in zip(metrics, state.metrics) if has_same_metrics else ():
-        _set_metric_states(metric, on_device(values))
+        _set_metric_states(metric, _decode(values, trainer.strategy.root_device))
     for key, saved in state.results.items():
         if saved.metric is not None and not has_same_metrics:
             continue

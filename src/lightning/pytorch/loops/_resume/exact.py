@@ -9,45 +9,58 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from copy import deepcopy
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Optional
+from dataclasses import dataclass
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Callable, Optional
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import lightning.pytorch as pl
+from lightning.fabric.utilities.apply_func import move_data_to_device
 from lightning.pytorch.callbacks.early_stopping import EarlyStopping
 from lightning.pytorch.callbacks.model_checkpoint import ModelCheckpoint
 from lightning.pytorch.loops._data.checkpoint import _current_positions, _LoaderPositions, _SavedPosition
 from lightning.pytorch.loops._data.epoch import _saves_on_exception
 from lightning.pytorch.loops._data.indexed import _IndexedPosition
-from lightning.pytorch.loops._data.record import _fit_loop_state, _IndexedPlace, _read_record, _Run
-from lightning.pytorch.loops.logged_state import _load_logged_state, _logged_state
-from lightning.pytorch.loops.resume import _as_of_epoch
+from lightning.pytorch.loops._data.record import _ExactState, _fit_loop_state, _IndexedPlace, _read_record
+from lightning.pytorch.loops._resume import compare, model_state
+from lightning.pytorch.loops._resume.logs import _load_logged_state, _logged_state
+from lightning.pytorch.loops._resume.restart import _as_of_epoch, _is_users
+from lightning.pytorch.loops._resume.seeds import _SeededSource, _Workers
 from lightning.pytorch.utilities._compat.ddp import _mark_gradients_as_used
 from lightning.pytorch.utilities._compat.torch import _accepts_step_hooks
 from lightning.pytorch.utilities._csv_rows import _csv_writers, _cut_rows
-from lightning.pytorch.utilities._sample_seeds import _SeededSource
-from lightning.pytorch.utilities._state import module_state
-from lightning.pytorch.utilities._state.data import _generators_of, _keep_data
-from lightning.pytorch.utilities._state.model import _keep_forward_state, _keep_training_modes, _keep_weights
+from lightning.pytorch.utilities._state.data import _generators_of, _keep_data, _walk_data
+from lightning.pytorch.utilities._state.model import (
+    _keep_forward_state,
+    _keep_training_modes,
+    _keep_weights,
+    _step_tracker,
+)
 from lightning.pytorch.utilities._state.rng import _generator_states, _RNGState, _set_generator_states
-from lightning.pytorch.utilities._state.serialize import _is_plain_data
+from lightning.pytorch.utilities._state.serialize import _fingerprint, _is_plain_data
 from lightning.pytorch.utilities._state.snapshot import _override_attributes, _Snapshot
 from lightning.pytorch.utilities._state.tensor_store import _OffloadingStore
+from lightning.pytorch.utilities._state.tracker import _State
+from lightning.pytorch.utilities._state.walk import _list_names
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.fit_loop import _FitLoop
 
 _END_HOOKS = ("on_train_batch_end", "on_validation_end")  # in which `ModelCheckpoint` saves before the model's turn
 _START_HOOKS = ("on_sanity_check_start", "on_sanity_check_end", "on_train_start", "on_train_epoch_start")
+_SAMPLED_ITEMS = 1024
+_NAMES_SHOWN = 10
 
 
 @dataclass
@@ -59,15 +72,23 @@ class _BatchStart:
     """
 
     moment: _LoaderPositions
-    run: _Run
+    state: _State
+    part_sizes: dict[str, Any]
+    in_validation: bool
     gradient_versions: list[tuple[int, int]]
     has_reached_optimizer: bool = False
+    lost: Collection[str] = ()  # what the batch has changed and could not be put back
 
 
 def _saver_state(saver: ModelCheckpoint, global_step: int) -> tuple[int, bool]:
     """Returns the last step that ``saver`` has saved, and whether it has deferred a save, as of after this save."""
     step = max(saver._last_global_step_saved, saver._step_being_saved)
     return step, saver._defer_save_until_validation and step != global_step
+
+
+def _copy_state(state: Any) -> Any:
+    """``deepcopy`` refuses a tensor that has a graph."""
+    return deepcopy(apply_to_collection(state, torch.Tensor, torch.Tensor.detach))
 
 
 def _count_csv_rows(trainer: "pl.Trainer") -> list[int]:
@@ -85,28 +106,49 @@ class _ExactRun:
         self._loop = loop
         self._trainer = loop.trainer
         self._saves_batch_starts = _saves_on_exception(loop.trainer)
-        self._initial: Optional[module_state._InitialModel] = None
+        self._initial: Optional[model_state._InitialModel] = None
         self._start: Optional[_BatchStart] = None
-        self._saved: Optional[_Run] = None  # until the resumed run has got it back
-        self._last: Optional[_Run] = None  # as `fit` left it
+        self._saved: Optional[_ExactState] = None  # until the resumed run has got it back
+        self._last: Optional[_ExactState] = None  # as `fit` left it
         self._was_pending = False
-        self._generators: list[Any] = []
-        self._generators_epoch: Optional[int] = None
+        self._attributes: Optional[compare._Attributes] = None
+        self._first_ranks_objects: dict[str, Any] = {}
+        self._tracked: Any = None  # the epoch and the loaders for which the batch starts are being noted
+        self._seed_before: list[Optional[str]] = []  # if the checkpoint's has taken its place
+        self.workers = _Workers(seeds_samples)
         self._step_hooks: list[Any] = []
         self.checkpoint: dict[str, Any] = {}  # the loaded one, for `protecting_saved_state`
         self.sample_seed = int(os.environ.get("PL_GLOBAL_SEED") or torch.initial_seed()) if seeds_samples else None
         self.model_hooks = {name for name in _END_HOOKS if is_overridden(name, loop.trainer.lightning_module)}
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Copies the keys that hooks have added, since the model may take them over and then change them."""
+        record = _read_record(_fit_loop_state(checkpoint))
+        if record is None or (run := record.ranks[min(record.ranks)].run) is None:
+            return
+        self._seed_before = [os.environ.get("PL_GLOBAL_SEED")]
+        os.environ["PL_GLOBAL_SEED"] = run.seed or "0"  # the Trainer seeds its distributed samplers from this
+        self._first_ranks_objects = run.objects
+        self.checkpoint = dict(checkpoint)
+        for key in checkpoint.keys() - {"state_dict", "optimizer_states", "loops", "hyper_parameters"}:
+            with suppress(Exception):
+                self.checkpoint[key] = _copy_state(checkpoint[key])
+
     def on_fit_start(self) -> None:
-        self._initial = module_state._InitialModel(self._trainer.lightning_module)
+        self._initial = model_state._InitialModel(self._trainer.lightning_module)
         if not self._trainer.lightning_module.automatic_optimization:
             for optimizer in filter(_accepts_step_hooks, self._trainer.optimizers):
                 self._step_hooks.append(optimizer.register_step_pre_hook(self.note_optimizer_step))
-                self._step_hooks.append(optimizer.register_step_post_hook(module_state._mark_gradients_as_applied))
+                self._step_hooks.append(optimizer.register_step_post_hook(model_state._mark_gradients_as_applied))
 
     def teardown(self) -> None:
         if self._loop._data_fetcher is not None:
-            self._last = self.state()
+            with self.at_batch_start():
+                self._last = self.state()
+        while self._seed_before:
+            seed = self._seed_before.pop()
+            os.environ.pop("PL_GLOBAL_SEED", None)
+            os.environ.update({} if seed is None else {"PL_GLOBAL_SEED": seed})
         self.checkpoint = {}
         while self._step_hooks:
             self._step_hooks.pop().remove()
@@ -117,21 +159,52 @@ class _ExactRun:
             return None
         loader = self._loop._position.parts.index(part)
         key = (self.sample_seed, self._trainer.current_epoch, self._trainer.global_rank, loader, place.cycle)
-        return _SeededSource(source, part.loader, key, place.consumed, is_batched)
+        return _SeededSource(source, part.loader, key, place.samples_consumed, is_batched)
 
     def note_start(self) -> None:
         """Saves the state from which an interrupted batch or validation run would be repeated."""
+        self._attributes = self._attributes or compare._Attributes(self._trainer)
         if not self._saves_batch_starts:
             return
+        trainer = self._trainer
+        position = self._loop._position
+        if self._tracked != (tracked := (trainer.current_epoch, *map(id, position.parts))):
+            self._tracked = tracked
+            self._track()
+        held = position.read_ahead()
+        self._start = _BatchStart(
+            _current_positions(self._loop, held if _is_plain_data(held) else [], self._loaders_generators),
+            self._tracker.capture(verifies=trainer.validating),
+            self._part_sizes(),
+            trainer.validating,
+            model_state._gradient_versions(self._parameters if self._loop.epoch_loop._window.is_open else ()),
+        )
+
+    def _track(self) -> None:
+        """The loaders are left out, since their position is saved by itself."""
+        trainer = self._trainer
+        loop = self._loop.epoch_loop
+        loaders = {str(index): part.loader for index, part in enumerate(self._loop._position.parts)}
+        logged = {"logged": loop._results, "latest": vars(trainer._logger_connector), "validation": vars(loop.val_loop)}
+        self._tracker = _step_tracker(trainer, None, logged, {id(node.value) for node in _walk_data(loaders)})
+        self._loaders_generators = [part.generators() for part in self._loop._position.parts]
+        self._parameters = [p for each in trainer.optimizers for group in each.param_groups for p in group["params"]]
+
+    @contextmanager
+    def at_batch_start(self) -> Iterator[None]:
+        """Takes back for the length of the context what the running batch or validation run has done."""
+        if self._start is None:
+            yield
+            return
         model = self._trainer.lightning_module
-        held = self._loop._position.read_ahead()
-        if self._generators_epoch != self._trainer.current_epoch:  # looking through a large model takes milliseconds
-            self._find_generators()
-        run = self._current_state(modes={})
-        run.buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-        run.in_validation = self._trainer.validating
-        moment = _current_positions(self._loop, held if _is_plain_data(held) else [])
-        self._start = _BatchStart(moment, run, module_state._gradient_versions(model))
+        hook = model._current_fx_name
+        present = self._tracker.capture()
+        self._start.lost = self._start.state.restore()
+        model._current_fx_name = hook
+        try:
+            yield
+        finally:
+            present.restore()
 
     def note_optimizer_step(self, *_: Any) -> None:
         """Notes that the weights and the optimizer may change from here on."""
@@ -139,68 +212,74 @@ class _ExactRun:
             self._start.has_reached_optimizer = True
 
     def note_end(self) -> None:
+        if self._start is not None and not self._start.in_validation:
+            self._tracker.learn(self._start.state)
         self._start = None
 
     def positions_at_start(self) -> Optional[_LoaderPositions]:
         return None if self._start is None else self._start.moment
 
-    def _find_generators(self) -> list[Any]:
+    def _generators(self) -> dict[str, Any]:
         """Returns those of the model and the datamodule."""
-        held = (
-            *vars(self._trainer.lightning_module).values(),
-            *getattr(self._trainer.datamodule, "__dict__", {}).values(),
-        )
-        self._generators = _generators_of(
-            *(item for item in held if not isinstance(item, (DataLoader, CombinedLoader)))
-        )
-        self._generators_epoch = self._trainer.current_epoch
-        return self._generators
+        held = {f"datamodule.{name}": own for name, own in getattr(self._trainer.datamodule, "__dict__", {}).items()}
+        held = {**vars(self._trainer.lightning_module), **held}
+        return _generators_of({
+            k: item for k, item in held.items() if not isinstance(item, (DataLoader, CombinedLoader))
+        })
+
+    def _part_sizes(self) -> dict[str, Any]:
+        micro_batches = self._trainer._micro_batches
+        return {} if micro_batches is None else micro_batches.policy_states()
 
     def _checkpoint_callbacks(self) -> list[Any]:
         return [callback for callback in self._trainer.callbacks if isinstance(callback, ModelCheckpoint)]
 
-    def _current_state(self, modes: dict[str, bool]) -> _Run:
-        """Returns the part of the state that a batch changes."""
-        trainer = self._trainer
-        initial = self._initial or module_state._InitialModel(trainer.lightning_module)
-        return _Run(
-            random=_RNGState(trainer.strategy.root_device).state_dict(),
-            generators=_generator_states(self._generators),
-            logged=_logged_state(trainer),
-            seed=os.environ.get("PL_GLOBAL_SEED"),
-            gradients={},
-            should_stop=False,
-            hook=None,
-            savers=[],
-            training=initial.changed_training(modes),
-            requires_grad=initial.changed_requires_grad(),
-            dataset_lengths=self._loop._position.dataset_lengths,
-            sample_seed=self.sample_seed,
-            part_sizes={} if trainer._micro_batches is None else trainer._micro_batches.policy_states(),
-        )
-
-    def state(self) -> _Run:
+    def state(self) -> _ExactState:
         trainer = self._trainer
         loop = self._loop.epoch_loop
         model = trainer.lightning_module
         if self._loop._data_fetcher is None and self._last is not None:
             return self._last
-        self._find_generators()
-        modes = loop.val_loop._module_mode.mode if trainer.validating or trainer.sanity_checking else {}
-        run = self._start.run if self._start else self._current_state(modes)
-        initial = self._initial or module_state._InitialModel(model)
-        stoppers = (callback for callback in trainer.callbacks if isinstance(callback, EarlyStopping))
-        return replace(
-            run,
-            gradients=module_state._pending_gradients(model) if loop._window.is_open else {},
-            buffers=initial.buffers_to_save(run.buffers if self._start else None),
-            should_stop=trainer.should_stop and any(stopper.stopping_reason.value for stopper in stoppers),
+        self.workers.warn()
+        start = self._start
+        is_validating = start is None and (trainer.validating or trainer.sanity_checking)
+        initial = self._initial or model_state._InitialModel(model)
+        attributes = self._attributes or compare._Attributes(trainer)
+        # during validation, a callback may have put averaged weights in the place of those that are saved
+        fingerprints = compare._fingerprints(trainer, with_weights=not (start and start.in_validation))
+        return _ExactState(
+            random=_RNGState(trainer.strategy.root_device).state_dict(),
+            generators=_generator_states(self._generators()),
+            logged=_logged_state(trainer),
+            seed=os.environ.get("PL_GLOBAL_SEED"),
+            gradients=model_state._pending_gradients(model) if loop._window.is_open else {},
+            should_stop=trainer.should_stop and self._is_stopped_early(),
             hook=None if trainer.interrupted else model._current_fx_name,
             savers=[_saver_state(saver, trainer.global_step) for saver in self._checkpoint_callbacks()],
-            step_before_batch=None if self._start else loop._step_before_batch,
+            buffers=initial.buffers_to_save(),
+            training=initial.changed_training(loop.val_loop._module_mode.mode if is_validating else {}),
+            requires_grad=initial.changed_requires_grad(),
+            dataset_lengths=self._loop._position.dataset_lengths,
+            sample_seed=self.sample_seed,
+            part_sizes=self._part_sizes() if start is None else start.part_sizes,
+            step_before_batch=None if start else loop._step_before_batch,
             csv_rows=_count_csv_rows(trainer),
+            in_validation=start is not None and start.in_validation,
+            objects=attributes.states(),
+            fingerprints=fingerprints,
+            changed_attributes=attributes.changed(),
             inexact=[reason] if (reason := self._why_inexact()) else [],
         )
+
+    def _is_stopped_early(self) -> bool:
+        return any(isinstance(each, EarlyStopping) and each.stopping_reason.value for each in self._trainer.callbacks)
+
+    def stays_stopped(self, saved: Optional[_ExactState]) -> bool:
+        """Returns whether ``EarlyStopping`` has ended the saved run, and still would."""
+        if saved is None or not saved.should_stop:
+            return False
+        saved.should_stop = self._is_stopped_early()
+        return saved.should_stop
 
     def _why_inexact(self) -> Optional[str]:
         """Returns the reason, if a checkpoint from this moment cannot resume exactly."""
@@ -220,8 +299,10 @@ class _ExactRun:
                 return "it was saved just before an epoch's first batch (save at the end of the epoch before)"
         elif self._start.has_reached_optimizer:
             return "the batch that was cut short had already begun its optimizer step (an earlier checkpoint is exact)"
-        elif loop._window.is_open and self._start.gradient_versions != module_state._gradient_versions(model):
+        elif loop._window.is_open and self._start.gradient_versions != model_state._gradient_versions(self._parameters):
             return "its gradients hold a part of the batch that was cut short (an earlier checkpoint is exact)"
+        elif self._start.lost:
+            return f"the batch that was cut short may have changed {_list_names(self._start.lost)}"
         return None
 
     def is_better_passed_over(self, checkpoint: dict[str, Any]) -> bool:
@@ -268,7 +349,7 @@ class _ExactRun:
         self._loop._position.reload_is_pending |= self._was_pending and not have_drawn
         if have_drawn:
             self._saved.random = _RNGState(self._trainer.strategy.root_device).state_dict()
-            self._saved.generators = _generator_states(self._find_generators())
+            self._saved.generators = _generator_states(self._generators())
             self._saved.dataset_lengths = None
         self._restore_rng_state(with_generators=False)
 
@@ -276,7 +357,7 @@ class _ExactRun:
         assert self._saved is not None
         _RNGState(self._trainer.strategy.root_device).load_state_dict(self._saved.random)
         if with_generators:
-            _set_generator_states(self._find_generators(), self._saved.generators)
+            _set_generator_states(self._generators(), self._saved.generators)
 
     @property
     def repeats_epoch_start(self) -> bool:
@@ -299,28 +380,30 @@ class _ExactRun:
             for name in ("_optimizers", "_lightning_optimizers", "lr_scheduler_configs"):
                 snapshot.keep_attribute(strategy, name)
             snapshot.keep_attribute(trainer, "should_stop")
-            snapshot.keep(_generators_of(*(part.loader for part in self._loop._position.parts)))
+            snapshot.keep([part.generators() for part in self._loop._position.parts])
             samplers = [part.sampler for part in self._loop._position.indexed]
             _keep_data(snapshot, *samplers, are_iterated=True, with_datasets=False)
-            owners = [owner for owner in (*callbacks, trainer.datamodule) if owner is not None]
-            states = [deepcopy(owner.state_dict()) for owner in owners]
+            were_swapped = self._weights_differ()
+            datamodule_state = trainer.datamodule and _copy_state(trainer.datamodule.state_dict())
             yield
-            for owner, state in zip(owners, states):
-                if state:
-                    owner.load_state_dict(state)
+            if datamodule_state:
+                trainer.datamodule.load_state_dict(datamodule_state)
             if self.checkpoint:
                 model.on_load_checkpoint(self.checkpoint)
                 for callback in callbacks:
                     callback.on_load_checkpoint(trainer, model, self.checkpoint)
+            weights = _Snapshot(store)
+            if were_swapped and not self._weights_differ():  # the hook has swapped them back
+                weights.keep(list(model.parameters()))
             snapshot.restore()
+            weights.restore()
         self._restore_rng_state()
 
-    def keep_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Copies the keys that hooks have added, since the model may take them over and then change them."""
-        self.checkpoint = dict(checkpoint)
-        for key in checkpoint.keys() - {"state_dict", "optimizer_states", "loops", "hyper_parameters"}:
-            with suppress(Exception):
-                self.checkpoint[key] = deepcopy(checkpoint[key])
+    def _weights_differ(self) -> bool:
+        assert self._saved is not None
+        parameters = dict(self._trainer.lightning_module.named_parameters())
+        found = zip(parameters, compare._checksums(parameters.values()))
+        return any(self._saved.fingerprints.get(name, checksum) != checksum for name, checksum in found)
 
     def check(self, was_cut_short: bool) -> None:
         """Notes each way in which the resumed run is known to differ from the one that was saved."""
@@ -339,6 +422,9 @@ class _ExactRun:
             position.inexact.append("the clock of `val_check_interval` starts again")
         elif trainer.reload_dataloaders_every_n_epochs > 1 and trainer._val_check_step_interval is not None:
             position.inexact.append("validation dataloaders may be reloaded in other epochs")
+        recurrent = (module for module in trainer.lightning_module.modules() if isinstance(module, torch.nn.RNNBase))
+        if trainer.strategy.root_device.type == "cuda" and any(rnn.dropout and rnn.num_layers > 1 for rnn in recurrent):
+            position.inexact.append("cuDNN keeps the state of an RNN's dropout where it cannot be saved")
         ddp = trainer.model
         if isinstance(ddp, DistributedDataParallel) and trainer.world_size > 2 and not ddp.find_unused_parameters:
             position.inexact.append(
@@ -349,17 +435,23 @@ class _ExactRun:
         """Returns the hook that saved the checkpoint."""
         trainer = self._trainer
         model = trainer.lightning_module
+        callback_states = self.checkpoint.get("callbacks") or {}
         self.checkpoint = {}
+        self._attributes = compare._Attributes(trainer)
         if (saved := self._saved) is None:
             return None
+        self._reload_callbacks(callback_states)
+        compare._load_attribute_states(trainer, {**self._first_ranks_objects, **saved.objects})
+        self._first_ranks_objects = {}
         self._restore_rng_state(with_generators=False)
         self._saved = None
-        _load_logged_state(trainer, saved.logged)
-        module_state._load_flags(model, saved.training or {}, saved.requires_grad)
-        module_state._load_gradients(model, saved.gradients)
+        if "data" not in self._loop._position.ignored:
+            _load_logged_state(trainer, saved.logged)
+        model_state._load_flags(model, saved.training or {}, saved.requires_grad)
+        model_state._load_gradients(model, saved.gradients)
         if model.automatic_optimization:
             _mark_gradients_as_used(trainer.model)
-        module_state._load_buffers(model, saved.buffers, trainer.strategy.root_device)
+        model_state._load_buffers(model, saved.buffers, trainer.strategy.root_device)
         if trainer._micro_batches is not None:
             trainer._micro_batches.load_policy_states(saved.part_sizes)
         if len(self._checkpoint_callbacks()) == len(saved.savers):
@@ -369,7 +461,44 @@ class _ExactRun:
         trainer.should_stop |= saved.should_stop
         if saved.step_before_batch is not None:
             self._loop.epoch_loop._step_before_batch = saved.step_before_batch
+        self._compare(saved)
         return saved.hook
+
+    def _reload_callbacks(self, states: dict[str, Any]) -> None:
+        """Undoes what the hooks that start a fit have done to the states of the user's callbacks."""
+        for callback in filter(_is_users, self._trainer.callbacks):
+            state = states.get(callback.state_key)
+            if state and _fingerprint(state, _SAMPLED_ITEMS) != _fingerprint(callback.state_dict(), _SAMPLED_ITEMS):
+                callback.load_state_dict(move_data_to_device(state, self._trainer.strategy.root_device))
+
+    def _compare(self, saved: _ExactState) -> None:
+        """Names what is not as it was when the checkpoint was saved."""
+        trainer = self._trainer
+        position = self._loop._position
+        # the loaders may have drawn from theirs since
+        in_loaders = {id(generator) for part in position.parts for generator in part.generators().values()}
+        generators = self._generators()
+        kept = _Snapshot()
+        kept.keep([generator for generator in generators.values() if id(generator) in in_loaders])
+        differing = _set_generator_states(generators, saved.generators)
+        kept.restore()
+        found = compare._fingerprints(trainer)
+        ignored = {"schedule": (".param_groups", "lr_schedulers["), "optimizer": ("optimizers[", "lr_schedulers[")}
+        skipped = [text for name in position.ignored for text in ignored.get(name, ())]
+        differing |= {
+            path
+            for path, fingerprint in saved.fingerprints.items()
+            if found.get(path, fingerprint) != fingerprint and not any(text in path for text in skipped)
+        }
+        if differing:
+            names = _list_names(differing, _NAMES_SHOWN)
+            position.inexact.append(f"the checkpoint had other values for {names} (does a start hook set them?)")
+        present = compare._attribute_fingerprints(trainer) if saved.changed_attributes else {}
+        if lost := sorted(path for path, old in saved.changed_attributes.items() if present.get(path) != old):
+            rank_zero_warn(
+                f"Training had changed {_list_names(lost, _NAMES_SHOWN)}, which the checkpoint does not hold. If the"
+                " run depends on that, save it in `on_save_checkpoint`, and load it in `on_load_checkpoint`."
+            )
 
     def _call_remaining_checkpoints(self, hook: str, *args: Any) -> None:
         """Lets the callbacks save that were listed after the one that did.
@@ -411,3 +540,15 @@ class _ExactRun:
             loop._batches_that_stepped -= 1  # an epoch's values are logged at its last step
             self._trainer._logger_connector.update_train_epoch_metrics()
             loop._batches_that_stepped += 1
+
+
+def _from_batch_start(save_checkpoint: Callable) -> Callable:
+    """Has a checkpoint that is saved inside a batch or a validation run hold the state from before it."""
+
+    @wraps(save_checkpoint)
+    def save(trainer: "pl.Trainer", *args: Any, **kwargs: Any) -> None:
+        exact = trainer.fit_loop._position.exact
+        with nullcontext() if exact is None else exact.at_batch_start():
+            save_checkpoint(trainer, *args, **kwargs)
+
+    return save

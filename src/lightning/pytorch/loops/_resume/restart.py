@@ -17,6 +17,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
 from lightning.pytorch.callbacks.callback import Callback
@@ -46,6 +47,40 @@ _MISSING_DATA_WORDS = re.compile(
 )
 
 
+class _SavedAt(Enum):
+    """Says where in the run a checkpoint was saved."""
+
+    AFTER_BATCH = auto()  # in the hook that ends a batch. The run goes on with the validation that was due
+    INSIDE_BATCH = auto()  # or before an epoch's first. It goes on with that batch
+    VALIDATION = auto()  # inside a validation run, which is repeated, or after one
+    EPOCH_END = auto()  # it goes on with the next epoch
+    CUT_SHORT = auto()  # `max_steps` or `should_stop` ended the epoch early. A longer run goes on with its rest
+
+
+def _step_is_uncounted(loop: "_FitLoop", stepped: int) -> bool:
+    """Returns whether the checkpoint precedes the end of ``on_advance_end``, which counts the step for the loggers."""
+    automatic = loop.trainer.lightning_module.automatic_optimization
+    return stepped + 1 == (loop.epoch_loop.global_step if automatic else loop.epoch_loop.batch_progress.total.processed)
+
+
+def _saved_at(loop: "_FitLoop", stays_stopped: bool) -> _SavedAt:
+    epochs: Any = loop.epoch_progress.current
+    batches: Any = loop.epoch_loop.batch_progress.current
+    if epochs.ready > epochs.started:  # in `on_train_epoch_start`
+        return _SavedAt.EPOCH_END
+    is_in_batch = batches.ready > batches.processed or batches.ready == 0
+    is_after_batch = batches.started == batches.processed > batches.completed
+    # `started` lags in a run that older releases resumed on an epoch's last batch, so the batch is asked as well
+    is_open = epochs.started > epochs.processed or is_after_batch
+    if (
+        is_open or _step_is_uncounted(loop, loop.epoch_loop._batches_that_stepped)
+    ) and epochs.processed == epochs.completed:
+        return _SavedAt.INSIDE_BATCH if is_in_batch else _SavedAt.AFTER_BATCH if is_after_batch else _SavedAt.VALIDATION
+    # after an epoch, a batch is in flight if `training_step(dataloader_iter)` found the data at its end
+    has_ended = loop.epoch_loop.batch_progress.is_last_batch or is_in_batch or stays_stopped or not epochs.processed
+    return _SavedAt.EPOCH_END if has_ended else _SavedAt.CUT_SHORT
+
+
 class _Resume:
     """Brings a resumed ``fit`` to the point at which the checkpoint was saved.
 
@@ -57,38 +92,36 @@ class _Resume:
         self._loop = loop
         self._epoch_loop = loop.epoch_loop
         self._exact = loop._position.exact
-        self._epochs: Any = loop.epoch_progress.current
         self._batches: Any = loop.epoch_loop.batch_progress
         self._stepped = loop.epoch_loop._batches_that_stepped
-        epochs = self._epochs
-        batches = self._batches.current
-
-        self._batch_in_flight = batches.ready > batches.processed
-        self._at_batch_end = batches.started == batches.processed > batches.completed
-        at_epoch_start = epochs.ready > epochs.started
-        # `started` lags in a run that older releases resumed on an epoch's last batch, so the batch is asked as well
-        epoch_is_open = epochs.started > epochs.processed or self._at_batch_end or self._step_is_uncounted
-        self._in_epoch = epoch_is_open and not at_epoch_start and epochs.processed == epochs.completed
+        self._batches_before = self._batches.total.processed
+        self._was_last_batch = (
+            self._batches.is_last_batch and self._batches.current.ready == self._batches.current.processed
+        )
         self.position = _SavedPosition(loop, loop._saved_position, loop._combined_loader_states_to_load)
         self._run = self.position.own.run if self._exact is not None else None
-        # after an epoch, a batch is in flight if `training_step(dataloader_iter)` found the data at its end
-        has_ended = self._batches.is_last_batch or self._batch_in_flight or (self._run and self._run.should_stop)
-        # `max_steps` or `should_stop` ended the epoch early. A longer run would have gone on with it
-        self._cut_short = not (self._in_epoch or at_epoch_start or has_ended) and batches.ready > 0
-        self._batch_is_open = self._in_epoch and not self._batch_in_flight and batches.ready > 0
-        self.mid_epoch = self._in_epoch or (self._cut_short and epochs.processed > 0)
+        self._saved_at = _saved_at(loop, self._exact is not None and self._exact.stays_stopped(self._run))
+        self._epoch = loop.epoch_progress.current.processed - (self._saved_at is _SavedAt.CUT_SHORT)
+        self.skips_epoch_end = False  # the rest of the checkpoint's epoch is left out
+        if "data" in loop._position.ignored:
+            has_begun = self.mid_epoch and self._batches.current.processed > 0
+            self.skips_epoch_end = has_begun and not self._was_last_batch
+            self._epoch += has_begun
+            self._saved_at = _SavedAt.EPOCH_END
+            self.position.forget_data()
+        self._batch_is_open = self._saved_at in (_SavedAt.AFTER_BATCH, _SavedAt.VALIDATION)
         # the end of a cut epoch has been announced, and programs count on a start after it
-        was_announced = epochs.processed == epochs.completed or loop.max_steps == -1
-        self._calls_epoch_start = self.mid_epoch and self._cut_short and was_announced
-        self._batches_before = self._batches.total.processed
-        self._was_last_batch = self._batches.is_last_batch and not self._batch_in_flight
+        self._was_announced = (
+            loop.epoch_progress.current.processed == loop.trainer.current_epoch or loop.max_steps == -1
+        )
 
     @property
-    def _step_is_uncounted(self) -> bool:
-        """Whether the checkpoint precedes the end of ``on_advance_end``, which counts the step for the loggers."""
-        loop = self._epoch_loop
-        automatic = loop.trainer.lightning_module.automatic_optimization
-        return self._stepped + 1 == (loop.global_step if automatic else self._batches.total.processed)
+    def mid_epoch(self) -> bool:
+        return self._saved_at is not _SavedAt.EPOCH_END
+
+    @property
+    def _calls_epoch_start(self) -> bool:
+        return self._saved_at is _SavedAt.CUT_SHORT and self._was_announced
 
     @property
     def validation_is_pending(self) -> bool:
@@ -98,7 +131,7 @@ class _Resume:
         progress = loop.val_loop.batch_progress
         if self._run is not None and self._run.in_validation:
             return True
-        if not self._at_batch_end and progress.current.ready > 0:
+        if self._saved_at is _SavedAt.VALIDATION and progress.current.ready > 0:
             return not (progress.is_last_batch and progress.current.ready == progress.current.completed)
         return loop._should_check_val_fx(self._loop._data_fetcher)
 
@@ -112,17 +145,18 @@ class _Resume:
             return
         loop._combined_loader_states_to_load = []
         loop._saved_position = None
-        epoch = self._epochs.processed - (self.mid_epoch and self._cut_short)
+        epoch = self._epoch
         every = loop.trainer.reload_dataloaders_every_n_epochs
         reloads_now = bool(every) and epoch > 0 and epoch % every == 0 and not self.mid_epoch
         loop._position.records_order |= self.position.own.samplers is not None
         if self._exact is not None:
             self._exact.before_loaders(self.position)
         self._build_loaders(epoch)
+        if self.mid_epoch and loop._data_fetcher is not None:
+            loop._position.set_epoch(epoch)
         self._seek(epoch)
-        if self.mid_epoch and self._cut_short and batches.current.ready >= loop.max_batches:
-            self.mid_epoch = False
-            self._calls_epoch_start = False
+        if self._saved_at is _SavedAt.CUT_SHORT and batches.current.ready >= loop.max_batches:
+            self._saved_at = _SavedAt.EPOCH_END
             epoch += 1
             loop._position.reset_for_new_epoch()
         self._set_epoch(epoch)
@@ -169,7 +203,11 @@ class _Resume:
         trainer = self._loop.trainer
         position = self._loop._position
         is_protected = self.mid_epoch and self._exact is not None and self._exact.repeats_epoch_start
-        callbacks = [callback for callback in trainer.callbacks if _sets_up_epochs(callback)]
+        callbacks = [
+            callback
+            for callback in trainer.callbacks
+            if _is_users(callback) and is_overridden("on_train_epoch_start", callback, Callback)
+        ]
         if not is_protected or not (callbacks or is_overridden("on_train_epoch_start", trainer.lightning_module)):
             if self._calls_epoch_start:
                 self._call_epoch_start(trainer.callbacks)
@@ -203,7 +241,7 @@ class _Resume:
         if self.mid_epoch and window is not None and not self._epoch_loop._window.realign(window):
             inexact.append("the open accumulation window does not divide into batches of the new size")
         if self._exact is not None and self.mid_epoch:
-            self._exact.check(self._cut_short)
+            self._exact.check(self._saved_at is _SavedAt.CUT_SHORT)
         if not self._batches.is_last_batch:
             self.position.start(fetcher)
         if self.mid_epoch and (bar := self._loop.trainer.progress_bar_callback) is not None:
@@ -247,8 +285,9 @@ class _Resume:
         """
         loop = self._epoch_loop
         validate = self.validation_is_pending
-        unfinished = validate or (self._batch_is_open and (self._at_batch_end or self._step_is_uncounted))
-        if validate and not self._at_batch_end:
+        is_uncounted = self._saved_at is _SavedAt.AFTER_BATCH or _step_is_uncounted(self._loop, self._stepped)
+        unfinished = validate or (self._batch_is_open and is_uncounted)
+        if validate and self._saved_at is _SavedAt.VALIDATION:
             progress = loop.val_loop.batch_progress
             progress.total.increment_by(-progress.current.completed)
         self._batch_is_open = False
@@ -315,15 +354,10 @@ class _Resume:
             self._build_loaders(loop.trainer.current_epoch)
 
 
-def _sets_up_epochs(callback: Any) -> bool:
-    """Returns whether it is a user's callback with ``on_train_epoch_start``.
-
-    Lightning's own callbacks, and those built on them, resume by themselves.
-
-    """
+def _is_users(callback: Any) -> bool:
+    """Lightning's own callbacks, and those built on them, resume by themselves."""
     bases = (kind for kind in type(callback).__mro__ if kind not in (Callback, LambdaCallback))
-    is_built_in = any(kind.__module__.startswith(Callback.__module__.rpartition(".")[0]) for kind in bases)
-    return not is_built_in and is_overridden("on_train_epoch_start", callback, Callback)
+    return not any(kind.__module__.startswith(Callback.__module__.rpartition(".")[0]) for kind in bases)
 
 
 def _may_be_missing_data(error: BaseException) -> bool:

@@ -7,17 +7,14 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """What training changes in a model that its ``state_dict()`` does not hold."""
 
-from typing import Any, Optional
+from collections.abc import Iterable
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
-from torchmetrics import Metric
 
-from lightning.pytorch.utilities._compat.metrics import _metric_states
 from lightning.pytorch.utilities._compat.torch import _buffer_dict, _non_persistent_names, _tensor_version
 from lightning.pytorch.utilities._state.serialize import _fingerprint
 
@@ -64,19 +61,13 @@ class _InitialModel:
         present = {name: parameter.requires_grad for name, parameter in self._model.named_parameters()}
         return {name: flag for name, flag in present.items() if flag != self._requires_grad.get(name)}
 
-    def buffers_to_save(self, earlier: Optional[dict[str, Tensor]]) -> dict[str, Tensor]:
-        """Returns the buffers that ``state_dict()`` lacks, or in which it differs from the ``earlier`` values."""
-        present = dict(self._model.named_buffers())
-        non_persistent = _non_persistent_buffers(self._model)
-        saved = {}
-        for name, value in (non_persistent if earlier is None else earlier).items():
-            if name in non_persistent:
-                is_needed = _is_small(value) or _fingerprint(_local(value)) != self._fingerprints.get(name)
-            else:
-                is_needed = name in present and _fingerprint(_local(value)) != _fingerprint(_local(present[name]))
-            if is_needed:
-                saved[name] = _local(value).detach().to("cpu", copy=True)
-        return saved
+    def buffers_to_save(self) -> dict[str, Tensor]:
+        """Returns the buffers that ``state_dict()`` lacks."""
+        return {
+            name: _local(buffer).detach().to("cpu", copy=True)
+            for name, buffer in _non_persistent_buffers(self._model).items()
+            if _is_small(buffer) or _fingerprint(_local(buffer)) != self._fingerprints.get(name)
+        }
 
 
 def _load_flags(model: Module, training: dict[str, bool], requires_grad: dict[str, bool]) -> None:
@@ -103,16 +94,6 @@ def _load_buffers(model: Module, buffers: dict[str, Tensor], device: torch.devic
             module.register_buffer(name, value.to(getattr(present, "device", device)), persistent=is_persistent)
 
 
-def _clone_tensors(value: Any) -> Any:
-    return apply_to_collection(value, Tensor, lambda tensor: tensor.detach().clone())
-
-
-def _copy_metric_states(metric: Metric) -> dict[str, Any]:
-    """Copies a metric's states, but not the items of its lists, which can be many and are never changed."""
-    states = _metric_states(metric, with_bookkeeping=True)
-    return {name: list(value) if isinstance(value, list) else _clone_tensors(value) for name, value in states.items()}
-
-
 def _mark_gradients_as_applied(optimizer: Optimizer, *_: object) -> None:
     """Marks the gradients that an optimizer has just stepped on, as its post-step hook.
 
@@ -129,8 +110,8 @@ def _is_applied(gradient: Tensor) -> bool:
     return getattr(gradient, "_applied_version", None) == _tensor_version(gradient)
 
 
-def _gradient_versions(model: Module) -> list[tuple[int, int]]:
-    gradients = (parameter.grad for parameter in model.parameters())
+def _gradient_versions(parameters: Iterable[Tensor]) -> list[tuple[int, int]]:
+    gradients = (parameter.grad for parameter in parameters)
     return [(id(gradient), _tensor_version(gradient)) for gradient in gradients if gradient is not None]
 
 

@@ -5,24 +5,99 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Seeds the global generators for each sample, in whichever process loads it.
+"""Random numbers in dataloader workers: notices whether any are drawn, and can seed the generators for each sample.
 
 The seed travels with the indices, so persistent workers get it too.
 
 """
 
 import hashlib
+import inspect
 import random
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Optional
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
-from lightning.pytorch.utilities._state.rng import _RNGState
+from lightning.fabric.utilities.data import has_iterable_dataset
+from lightning.pytorch.utilities._state.data import _generators_of
+from lightning.pytorch.utilities._state.rng import _generator_states, _RNGState
+from lightning.pytorch.utilities._state.serialize import _fingerprint
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 _SEEDS_PER_BATCH = 2**20  # for a custom batch sampler, whose batches have no fixed size
+
+
+class _WorkerWatch:
+    """Stands in for a loader's ``worker_init_fn`` and ``collate_fn``, and raises a flag once a worker has drawn."""
+
+    def __init__(self, loader: DataLoader, with_globals: bool) -> None:
+        self._initialize = loader.worker_init_fn
+        self._collate = loader.collate_fn
+        self._with_globals = with_globals
+        self.has_drawn = torch.zeros((), dtype=torch.bool).share_memory_()
+
+    def initialize(self, worker_id: int) -> None:
+        if self._initialize is not None:
+            self._initialize(worker_id)
+        self._generators = _generators_of({"dataset": get_worker_info().dataset, "collate_fn": self._collate})  # type: ignore[union-attr]
+        self._first = self._read()
+
+    def _read(self) -> int:
+        return _fingerprint([_generator_states(self._generators), self._with_globals and _RNGState().states])
+
+    def __call__(self, samples: Any) -> Any:
+        batch = self._collate(samples)
+        if get_worker_info() is not None and not self.has_drawn and self._read() != self._first:
+            self.has_drawn.fill_(True)
+        return batch
+
+
+class _Workers:
+    """Warns once if random numbers are drawn in workers, since a checkpoint cannot hold their generators."""
+
+    def __init__(self, seeds_samples: bool) -> None:
+        self._seeds_samples = seeds_samples
+        self._flags: dict[bool, torch.Tensor] = {}  # whether workers have drawn, by whether they read a stream
+        self._has_warned = False
+
+    @contextmanager
+    def watching(self, loader: Any) -> Iterator[None]:
+        """Watches the workers that start in this context. Those of a loader that starts them later may draw."""
+        if self._has_warned or not getattr(loader, "num_workers", 0):
+            yield
+            return
+        is_stream = not isinstance(loader, DataLoader) or has_iterable_dataset(loader)
+        is_seeded = self._seeds_samples and not is_stream
+        if not isinstance(loader, DataLoader) or inspect.isgeneratorfunction(type(loader).__iter__):
+            self._flags[is_stream] = torch.tensor(not is_seeded).share_memory_()
+            yield
+            return
+        watch = _WorkerWatch(loader, with_globals=not is_seeded)
+        watch.has_drawn = self._flags.setdefault(is_stream, watch.has_drawn)
+        with ExitStack() as stack:
+            for name, stand_in in (("worker_init_fn", watch.initialize), ("collate_fn", watch)):
+                stack.callback(vars(loader).__setitem__, name, getattr(loader, name))
+                vars(loader)[name] = stand_in
+            yield
+
+    def warn(self) -> None:
+        are_streams = [is_stream for is_stream, has_drawn in self._flags.items() if has_drawn]
+        if self._has_warned or not are_streams:
+            return
+        self._has_warned = True
+        remedy = "pass `ExactResume(seed_samples=True)`, or seed a generator in `__getitem__`"
+        if any(are_streams):
+            remedy = "seed a generator in the stream from its own position, or use `num_workers=0`"
+        elif self._seeds_samples:
+            remedy = "draw from the global generators, and not from one that the dataset holds"
+        rank_zero_warn(
+            "`ExactResume` gives the same samples, but random numbers that are drawn inside dataloader workers, as for"
+            f" augmentation, will differ after a restart. To keep them, {remedy}."
+        )
 
 
 def _seed_generators(seed: int) -> None:

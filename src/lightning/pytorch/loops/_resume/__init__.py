@@ -1,0 +1,8 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Resuming ``fit``: the point from which it goes on, what ``ExactResume`` adds, and what the user may change."""

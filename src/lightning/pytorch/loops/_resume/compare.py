@@ -1,0 +1,149 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Compares a resumed run with the one that was saved, and saves the attributes that have a ``state_dict()``."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torchmetrics import Metric
+
+import lightning.pytorch as pl
+from lightning.pytorch.loops._resume.model_state import _local
+from lightning.pytorch.utilities._compat.torch import _MODULE_ATTRIBUTES
+from lightning.pytorch.utilities._memory.usage import _bytes_in
+from lightning.pytorch.utilities._state.model import _is_sharded
+from lightning.pytorch.utilities._state.serialize import _decode, _deep_fingerprint, _encode, _fingerprint, _NotPlain
+from lightning.pytorch.utilities._state.tensor_store import _is_plain
+from lightning.pytorch.utilities._state.walk import _is_state, _Node, _roots, _walk
+
+_SAMPLED_ITEMS = 256  # of each array and container in an attribute
+_BYTES_PER_RANK = 2**20  # of a larger state, only the first rank's is saved
+
+
+def _checksums(tensors: Iterable[Tensor]) -> list[int]:
+    """Returns a checksum of all bits of each tensor. It is a sum, which a device computes as fast as it can read."""
+    sums = []
+    for tensor in (torch.empty(0) if is_lazy(each) else _local(each.detach()) for each in tensors):
+        flat = tensor.contiguous().as_strided((tensor.numel(),), (1,)) if _is_plain(tensor) else torch.empty(0)
+        data = (flat.clone() if flat.storage_offset() else flat).view(torch.uint8)
+        whole = len(data) // 8 * 8
+        total = data[:whole].view(torch.int64).sum()
+        sums.append(total if whole == len(data) else total + data[whole:].sum())
+    return [int(total) for total in sums]
+
+
+def _fingerprints(trainer: "pl.Trainer", with_weights: bool = True) -> dict[str, int]:
+    """Returns those of the weights, the buffers, the optimizers and the schedulers, by path."""
+    model = trainer.lightning_module
+    tensors: dict[str, Tensor] = dict(model.named_parameters()) if with_weights else {}
+    if with_weights and trainer.is_global_zero and not _is_sharded(trainer):  # DDP gives the others these
+        tensors.update(model.named_buffers())
+    found = dict(zip(tensors, _checksums(tensors.values())))
+    for index, optimizer in enumerate(trainer.optimizers):
+        groups = optimizer.param_groups
+        states = getattr(optimizer, "state", {})
+        values = [v for group in groups for p in group["params"] if p in states for _, v in sorted(states[p].items())]
+        sums = _checksums(value for value in values if isinstance(value, Tensor))
+        others = [value for value in values if not isinstance(value, Tensor)]
+        found[f"optimizers[{index}].state"] = _fingerprint([sums, others])
+        options = [sorted(item for item in group.items() if item[0] != "params") for group in groups]
+        found[f"optimizers[{index}].param_groups"] = _fingerprint(options)
+    for index, config in enumerate(trainer.lr_scheduler_configs):
+        found[f"lr_schedulers[{index}]"] = _fingerprint(sorted(config.scheduler.state_dict().items()))
+    return found
+
+
+def _attribute_fingerprints(trainer: "pl.Trainer") -> dict[str, int]:
+    """Returns those of the plain attributes of the model, its submodules and the datamodule, by path."""
+    model = trainer.lightning_module
+    owners = {
+        "datamodule": trainer.datamodule,
+        **({"": model} if _is_sharded(trainer) else dict(model.named_modules())),
+    }
+    internal = vars(pl.LightningModule()).keys() - {"_hparams"}
+    by_id: dict[int, int] = {}  # all layers of a model may hold one configuration
+    found = {}
+    for prefix, owner in owners.items():
+        for name, value in () if isinstance(owner, Metric) else getattr(owner, "__dict__", {}).items():
+            if name not in internal and not (isinstance(value, Tensor) and value.requires_grad):
+                by_id[id(value)] = by_id.get(id(value)) or _deep_fingerprint(value, _SAMPLED_ITEMS)
+                found[f"{prefix}.{name}".lstrip(".")] = by_id[id(value)]
+    return found
+
+
+def _stateful_attributes(trainer: "pl.Trainer") -> dict[str, Any]:
+    """Returns the model's and the datamodule's objects with a ``state_dict()`` that the Trainer does not save."""
+    model = trainer.lightning_module
+    parts = trainer.fit_loop._position.parts
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    data = [owner for part in parts for owner in (part.loader, getattr(part, "sampler", None))]
+    optimizers = [*trainer.optimizers, *trainer.strategy._lightning_optimizers]
+    saved = set(map(id, (*optimizers, *schedulers, *trainer.callbacks, *data, trainer.scaler)))
+    holders = {id(trainer.datamodule), *map(id, model.modules())}
+    known = saved | holders
+
+    def is_stateful(node: _Node) -> bool:
+        kind = type(node.value)
+        return id(node.value) not in holders and hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+
+    def includes(node: _Node) -> bool:
+        is_inside = node.owner is not None and is_stateful(node.owner)
+        is_metric = isinstance(node.value, Metric)
+        return (_is_state(node) or isinstance(node.value, Optimizer)) and not (is_inside or is_metric)
+
+    attributes = {
+        f"{prefix}.{name}".lstrip("."): value
+        for prefix, owner in (*model.named_modules(), ("datamodule", trainer.datamodule))
+        for name, value in getattr(owner, "__dict__", {}).items()
+        if name not in _MODULE_ATTRIBUTES and id(value) not in known
+    }
+    nodes = _walk(_roots(attributes), includes, known, _SAMPLED_ITEMS)
+    return {node.path: node.value for node in nodes if is_stateful(node)}
+
+
+class _Attributes:
+    """Knows the attributes as training began, so that a checkpoint holds only what has changed since."""
+
+    def __init__(self, trainer: "pl.Trainer") -> None:
+        self._trainer = trainer
+        self._fingerprints = _attribute_fingerprints(trainer)
+        self._modules = {path: _module_checksums(owner) for path, owner in _stateful_attributes(trainer).items()}
+
+    def changed(self) -> dict[str, int]:
+        present = _attribute_fingerprints(self._trainer)
+        return {
+            path: fingerprint for path, fingerprint in present.items() if self._fingerprints.get(path) != fingerprint
+        }
+
+    def states(self) -> dict[str, Any]:
+        """A module may have been kept out of the checkpoint on purpose, so it is saved only if it has changed."""
+        states = {}
+        for path, owner in _stateful_attributes(self._trainer).items():
+            if isinstance(owner, Module) and _module_checksums(owner) == self._modules.get(path):
+                continue
+            state = owner.state_dict()
+            if self._trainer.is_global_zero or _bytes_in(state) <= _BYTES_PER_RANK:
+                with suppress(_NotPlain):  # it is then named with the other attributes
+                    states[path] = _encode(state)
+        return states
+
+
+def _module_checksums(owner: Any) -> list[int]:
+    return _checksums((*owner.parameters(), *owner.buffers())) if isinstance(owner, Module) else []
+
+
+def _load_attribute_states(trainer: "pl.Trainer", states: dict[str, Any]) -> None:
+    for path, owner in _stateful_attributes(trainer).items():
+        if path in states:
+            owner.load_state_dict(_decode(states[path], trainer.strategy.root_device))

@@ -1,0 +1,77 @@
+# Copyright The Lightning AI team.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+"""Brings the keys that earlier releases have added to a checkpoint into their present formats."""
+
+import math
+from typing import Any, Optional
+
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+from lightning.pytorch.utilities._records import _damaged
+from lightning.pytorch.utilities._state.serialize import _encode
+
+_RENAMED = {
+    "consumed": "samples_consumed",
+    "samples": "dataset_length",
+    "head": "first_indices",
+    "tail": "last_indices",
+}
+
+
+def _migrate(checkpoint: dict[str, Any]) -> None:
+    loop = checkpoint.get("loops", {}).get("fit_loop", {})
+    keys = loop.get("state_dict", {})
+    try:
+        if "reload" in keys:
+            keys["position"] = _from_reload(
+                keys.pop("reload"), loop["epoch_loop.batch_progress"]["current"]["processed"]
+            )
+        if keys.get("position", {}).get("version") == 1:
+            _position_to_version_2(keys["position"])
+        if "recompute_from" in keys.get("micro_batch_size", {}):
+            _add_ladder(keys["micro_batch_size"])
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise _damaged("position", f"of an earlier release could not be read ({error!r})") from error
+
+
+def _from_reload(old: dict[str, Any], batches: int) -> dict[str, Any]:
+    """The key ``reload`` of 2.6.6+tuner.1 describes the batch of the reload, and not that of the checkpoint."""
+
+    def place(part: dict[str, Any]) -> dict[str, Any]:
+        if (order := part.get("order")) is None:
+            return {"share": part["share"], "later_batches": batches - part["anchor"]}
+        samples = (batches - old["batch"]) * order["size"]
+        indices = None if order.get("indices") is None else order["indices"][samples:]
+        moved = {"consumed": order["consumed"] + samples, "indices": indices}
+        return {**order, **moved, "cut": (order["size"], order["drop_last"]), "is_own_order": False}
+
+    ranks = [{"batches": own["batches"], "places": list(map(place, own["parts"]))} for own in old["ranks"]]
+    return {**old, "ranks": dict(enumerate(ranks)), "reloaded": True, "reload_is_pending": old["pending"]}
+
+
+def _position_to_version_2(record: dict[str, Any]) -> None:
+    record["version"] = 2
+    for rank in record["ranks"].values():
+        for place in (*rank.get("places", ()), *rank.get("places_for_other_ranks", ())):
+            if "cut" in place:
+                place["batch_size"], place["drop_last"] = place.pop("cut")
+                place.update({new: place.pop(old) for old, new in _RENAMED.items() if old in place})
+        if (run := rank.get("run")) is not None:  # all its metrics went to the accelerator
+            encoded = list(map(_encode, run["logged"]["metrics"]))
+            run["logged"]["metrics"] = apply_to_collection(
+                encoded, Tensor, lambda own: {"kind": "device", "items": own}
+            )
+            for stage in run.get("part_sizes", {}).values():
+                _add_ladder(stage)
+
+
+def _add_ladder(record: dict[str, Any]) -> None:
+    """Recomputing was the only level of the ladder."""
+    first: Optional[float] = record.pop("recompute_from")
+    record["ladder"] = {"failed_from": [first or math.inf] + [math.inf] * 6}
