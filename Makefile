@@ -5,7 +5,8 @@ NEWEST_PYTHON ?= python3.13
 BIN := $(VENV)/bin
 PACKAGING_TESTS := tools/tests/test_installs.py tools/tests/test_maintenance.py
 LONG_NAMES := *_sweep search_modes search_on_shards search_under_ddp features_on_devices \
-	micro_batches_on_ranks ranks_end_together signals_on_ranks skipped_batches unpadded_evaluation
+	micro_batches_on_ranks ranks_end_together signals_on_ranks skipped_batches unpadded_evaluation \
+	batch_samplers padding offloading
 LONG_TESTS := tools/tests/test_differential.py tools/tests/test_checkpoint_exchange.py \
 	$(foreach name,$(LONG_NAMES),$(shell find tests -name 'test_$(name).py'))
 
@@ -49,11 +50,11 @@ lint: setup
 series: setup
 	$(BIN)/python tools/fork.py prove
 
-# torchdata 0.8 comes without its requirements, which ask for a newer torch
+# torchdata comes without its requirements, which could bring a newer torch
 build/oldest/installed: requirements-oldest.txt
 	$(OLDEST_PYTHON) -m venv build/oldest
 	build/oldest/bin/pip install -q -r requirements-oldest.txt PyYAML 'fsspec[http]' tqdm requests
-	build/oldest/bin/pip install -q --no-deps torchdata==0.8.0
+	build/oldest/bin/pip install -q --no-deps torchdata==0.11.0
 	touch $@
 
 build/newest/installed:

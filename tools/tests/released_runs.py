@@ -5,11 +5,14 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
+from torchmetrics import MeanMetric
 
 from lightning.pytorch import __version__, callbacks, seed_everything
 from lightning.pytorch.utilities import RebatchedLoader
+from tests_pytorch.helpers.blocks import Block, Device
 from tests_pytorch.helpers.resizing import Resizing, SizedStatefulStream, StatefulStream
 from tests_pytorch.helpers.traced import Stream, TracedModel, quiet_trainer
 
@@ -90,6 +93,71 @@ SECOND_RUNS = {
 }
 
 
+class Measuring(TracedModel):
+    """Has metrics and a generator, and runs out of memory above four samples."""
+
+    def __init__(self):
+        super().__init__(loader=lambda _: DataLoader(range(64), 8, sampler=Shuffling()))
+        self.mean = MeanMetric()
+        self.generator = torch.Generator().manual_seed(3)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.mean.update(batch)
+        noise = int(torch.randint(99, (), generator=self.generator))
+        self.events.append((
+            "train",
+            0,
+            batch_idx,
+            self.global_step,
+            [*batch.tolist(), noise, float(self.mean.compute())],
+        ))
+
+    def training_step(self, batch, batch_idx):
+        if len(batch) > 4:
+            raise RuntimeError("CUDA out of memory.")
+        return self.loss(batch)
+
+
+class Deep(TracedModel):
+    """Has BatchNorm, and room for its batch only if some blocks are recomputed."""
+
+    def __init__(self):
+        super().__init__(loader=lambda _: StatefulDataLoader(range(64), 8))
+        device = Device(room=200)
+        self.net = torch.nn.Sequential(*(Block(device, torch.nn.BatchNorm1d, dropout=0) for _ in range(8)))
+
+    def training_step(self, batch, batch_idx):
+        return self.net(batch[:, None] * torch.arange(4.0)).square().mean()
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.events.append(("train", 0, batch_idx, self.global_step, batch.tolist()))
+
+
+class Halving(TracedModel):
+    def on_train_batch_end(self, *_):
+        self.optimizers().param_groups[0]["lr"] /= 2
+
+
+def shuffled(kind=TracedModel):
+    return kind(loader=lambda _: DataLoader(range(64), 8, shuffle=True))
+
+
+THIRD_RUNS = {
+    "validated": lambda: (stateful(), [], {"val_at_start": True, "val_at_end": True}),
+    "position-parts": lambda: (Measuring(), [callbacks.ExactResume()], {"micro_batch_size": "auto"}),
+    "position-seeded": lambda: (shuffled(), [callbacks.ExactResume(seed_samples=True)], {}),
+    "position-counted": exact(lambda: DataLoader(Stream(64), 8)),
+    "micro_batch_size-recomputed": lambda: (Deep(), [], {"micro_batch_size": "auto"}),
+}
+FOURTH_RUNS = {
+    "settings": lambda: (shuffled(Halving), [], {}),
+    "position-default": lambda: (shuffled(), [], {}),
+    "position-compared": THIRD_RUNS["position-parts"],
+    "micro_batch_size-ladder": lambda: (Deep(), [], {"micro_batch_size": "whole"}),
+}
+LATER_RUNS = {**SECOND_RUNS, **THIRD_RUNS, **FOURTH_RUNS}
+
+
 class Saver(callbacks.ModelCheckpoint):
     def state_dict(self):
         return {}  # it would hold the paths of the machine that wrote the file
@@ -101,7 +169,7 @@ class Saver(callbacks.ModelCheckpoint):
 
 def fit(name, ckpt_path=None, savers=()):
     seed_everything(int(ckpt_path is not None), verbose=False)
-    model, listed, flags = (RUNS[name](ckpt_path is not None), [], {}) if name in RUNS else SECOND_RUNS[name]()
+    model, listed, flags = (RUNS[name](ckpt_path is not None), [], {}) if name in RUNS else LATER_RUNS[name]()
     trainer = quiet_trainer(
         max_epochs=1,
         val_check_interval={"steps": 3},
@@ -113,7 +181,12 @@ def fit(name, ckpt_path=None, savers=()):
     return model
 
 
-RELEASES = {"2.6.6+tuner.1": RUNS, "2.6.6+tuner.2": SECOND_RUNS}
+RELEASES = {
+    "2.6.6+tuner.1": RUNS,
+    "2.6.6+tuner.2": SECOND_RUNS,
+    "2.6.6+tuner.3": THIRD_RUNS,
+    "2.6.6+tuner.4": FOURTH_RUNS,
+}
 
 if __name__ == "__main__":
     for name in RELEASES[__version__]:

@@ -94,7 +94,7 @@ def test_stock_opens_the_forks_checkpoints(tmp_path, python, stock):
         )
         quiet_trainer(max_steps=4, **flags).fit(model)
     loops = {name: torch.load(tmp_path / f"{name}.ckpt", weights_only=True)["loops"]["fit_loop"] for name in models}
-    assert loops["reloaded"]["state_dict"]["position"]["version"] == 1
+    assert loops["reloaded"]["state_dict"]["position"]["version"] == 2
     assert loops["manual"]["epoch_loop.state_dict"]["validation_schedule"]["version"] == 1
     assert on_stock(python, stock, OPEN) == {name: [3] for name in models}
 
@@ -107,7 +107,7 @@ def test_fork_resumes_the_checkpoints_of_its_releases(release, name):
     path = released_runs.FOLDER / f"{name}.ckpt"
     checkpoint = torch.load(path, weights_only=True)
     assert checkpoint["pytorch-lightning_version"] == release
-    assert f"'{name.split('-')[0]}': {{'version': 1" in str(checkpoint)
+    assert f"'{name.split('-')[0]}': {{'version': " in str(checkpoint)
     whole, resumed = released_runs.fit(name), released_runs.fit(name, path)
     step = released_runs.STEP
     rest = [event for event in whole.events if event[3 if event[0] == "train" else 2] >= step]

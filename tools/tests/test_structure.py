@@ -16,8 +16,11 @@ STOCK_CALLBACKS = {
     for name in (
         "callback",
         "checkpoint",
+        "early_stopping",
+        "finetuning",
         "gradient_accumulation_scheduler",
         "lambda_function",
+        "model_checkpoint",
         "on_exception_checkpoint",
         "progress.tqdm_progress",
     )
@@ -69,7 +72,7 @@ def test_no_layer_reaches_up_through_the_package():
 def test_one_function_swaps_callbacks():
     def swaps(module):
         stores = (node.attr for node in attributes(module) if isinstance(node.ctx, ast.Store))
-        return "callbacks" in stores or re.search(r'callbacks=\[\]|, "callbacks"', SOURCES[module])
+        return "callbacks" in stores or re.search(r'callbacks=\[\]|trainer, "callbacks"', SOURCES[module])
 
     assert list(filter(swaps, SOURCES)) == ["utilities._state.snapshot"]
 

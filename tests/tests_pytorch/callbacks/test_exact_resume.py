@@ -7,6 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 import multiprocessing
 import os
+import random
 import signal
 import warnings
 
@@ -149,9 +150,18 @@ def test_stream_is_read_forward_with_progress_shown(tmp_path, capsys):
     assert "Reading up to the checkpoint" in capsys.readouterr().err
 
 
-def test_workers_get_a_warning_with_the_remedy(tmp_path):
-    with pytest.warns(UserWarning, match="inside dataloader workers.*seed a generator in `__getitem__`"):
-        run(tmp_path, DataLoader(range(8), 8, num_workers=1), ExactResume())
+@pytest.mark.parametrize("draw", [None, random.random, lambda: torch.rand(())])
+def test_workers_get_a_warning_with_the_remedy_if_they_draw_random_numbers(tmp_path, draw):
+    def collate(samples):
+        draw and draw()
+        return torch.tensor(samples)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run(tmp_path, DataLoader(range(8), 8, num_workers=1, collate_fn=collate), ExactResume())
+    said = [str(warning.message) for warning in caught if "inside dataloader workers" in str(warning.message)]
+    assert len(said) == (draw is not None)
+    assert all("seed a generator in `__getitem__`" in message for message in said)
 
 
 def test_checkpoint_saved_without_it_resumes_as_before_with_one_warning(tmp_path):

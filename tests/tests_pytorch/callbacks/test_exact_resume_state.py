@@ -32,7 +32,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tests_pytorch.helpers.capped import on_linux
 from tests_pytorch.helpers.ranks import on_ranks
 from tests_pytorch.helpers.resumed import Learner, assert_resumes_exactly, fit, inexact_warnings
-from tests_pytorch.helpers.traced import HAS_OLD_TORCHDATA, quiet_trainer
+from tests_pytorch.helpers.traced import quiet_trainer
 
 
 def saved_position(name):
@@ -317,25 +317,11 @@ def test_each_known_limit_has_its_warning(callback, at, first, second, reason):
         fit(Logging(), ExactResume(), at=at, **second)
 
 
-def test_custom_sampler_warns_with_an_old_torchdata_only():
-    class Rotating:
-        passes = 0
-
-        def __len__(self):
-            return 12
-
-        def __iter__(self):
-            self.passes += 1
-            return iter((index + self.passes) % 12 for index in range(12))
-
-    def model():
-        return Learner(lambda: stateful.StatefulDataLoader(range(12), 3, sampler=Rotating()))
-
+def test_old_torchdata_is_named(monkeypatch):
     stateful = pytest.importorskip("torchdata.stateful_dataloader")
-    fit(model(), ExactResume())
-    with inexact_warnings() as caught:
-        fit(model(), ExactResume(), at=6)
-    assert ["upgrade torchdata" in message for message in caught] == [True] * bool(HAS_OLD_TORCHDATA)
+    monkeypatch.setattr(stateful.sampler.BatchSampler, "sampler_iter", None, raising=False)  # as it had before 0.11
+    with pytest.warns(UserWarning, match="need torchdata 0.11 or later"):
+        fit(Learner(lambda: stateful.StatefulDataLoader(range(12), 3)), ExactResume())
 
 
 def test_manual_step_that_had_stepped_before_its_exception():
@@ -392,7 +378,7 @@ def test_damaged_position_is_named():
         record = holder = saved_position(2)
         for parent in parents:
             holder = holder[parent]
-        holder[key] = {1} if key != "consumed" else holder[key] + 3
+        holder[key] = {1} if key != "samples_consumed" else holder[key] + 3
         with pytest.raises(MisconfigurationException, match="damaged: `position"):
             _read_record({"position": record})
 
@@ -402,10 +388,10 @@ def test_damaged_position_is_named():
     [
         (
             "position",
-            lambda record: record["ranks"][0]["places"][0].pop("consumed"),
-            r"places\.0\.consumed` is missing",
+            lambda record: record["ranks"][0]["places"][0].pop("samples_consumed"),
+            r"places\.0\.samples_consumed` is missing",
         ),
-        ("position", lambda record: record.update(version=2), "`position` has format 2"),
+        ("position", lambda record: record.update(version=3), "`position` has format 3"),
         (
             "position",
             lambda record: record["ranks"][0]["run"]["part_sizes"]["train"].pop("sizes"),

@@ -17,13 +17,10 @@ import zlib
 from pathlib import Path
 
 import torch
-from lightning_utilities.core.imports import RequirementCache
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
-
-HAS_OLD_TORCHDATA = RequirementCache("torchdata<0.11")
 
 
 def quiet_trainer(**kwargs):

@@ -23,7 +23,7 @@ QUIET = {"logger": False, "enable_checkpointing": False, "enable_model_summary":
 def packed(epoch):
     """Sample ``i`` has ``i % 7 + 1`` tokens, and a batch at most 12."""
     batches = [[]]
-    for index in random.Random(3 + epoch).sample(range(40), 40):
+    for index in random.Random(6 - epoch).sample(range(40), 40):
         if sum(other % 7 + 1 for other in (*batches[-1], index)) > 12:
             batches.append([])
         batches[-1].append(index)

@@ -13,7 +13,7 @@ from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import BatchSizeScheduler, ModelCheckpoint
 from lightning.pytorch.utilities import RebatchedLoader
 from tests_pytorch.helpers.resizing import Resizing, SizedStatefulStream, StatefulStream
-from tests_pytorch.helpers.traced import HAS_OLD_TORCHDATA, TracedModel, fit_on_ranks, quiet_trainer
+from tests_pytorch.helpers.traced import TracedModel, fit_on_ranks, quiet_trainer
 
 StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 
@@ -66,16 +66,15 @@ def test_two_ranks_with_a_worker_each_reload_again_and_again(tmp_path, persisten
     assert sorted(seen) == sorted([*range(48)] * 2)
 
 
-def test_rest_of_the_epoch_keeps_the_saved_size_and_later_checkpoints_have_no_key(tmp_path):
+def test_rest_of_the_epoch_keeps_the_saved_size(tmp_path):
     control = Resizing({2: 5}, loader=LOADERS["shuffled"])
     quiet_trainer(max_epochs=2, enable_checkpointing=True, callbacks=saver(tmp_path)).fit(control)
     model = TracedModel(loader=LOADERS["shuffled"])
     quiet_trainer(max_epochs=2).fit(model, ckpt_path=tmp_path / "step=3.ckpt")
     assert model.batches(0) == control.batches(0)[3:]
     assert model.sizes(1) == [8] * 5
-    states = [torch.load(tmp_path / f"step={step}.ckpt")["loops"]["fit_loop"]["state_dict"] for step in (1, 3, 8)]
-    assert [list(state) for state in states] == [[], ["position"], []]
-    assert "indices" not in states[1]["position"]["ranks"][0]["places"][0]
+    state = torch.load(tmp_path / "step=3.ckpt")["loops"]["fit_loop"]["state_dict"]
+    assert "indices" not in state["position"]["ranks"][0]["places"][0]
 
 
 def test_stateful_loader_goes_on_exactly_in_the_next_epoch(tmp_path):
@@ -100,14 +99,16 @@ def test_each_rank_replays_its_own_order_and_one_process_can_take_over(tmp_path)
     )
 
 
-def test_sampler_with_another_seed_is_reported(tmp_path):
+def test_sampler_with_another_seed_finishes_the_epoch_in_the_saved_order(tmp_path):
     def model(seed):
         sampler = DistributedSampler(range(40), 1, 0, seed=seed)
         return Remembering({2: 5}, loader=lambda m: DataLoader(range(40), m.batch_size, sampler=sampler))
 
-    quiet_trainer(max_epochs=1, enable_checkpointing=True, callbacks=saver(tmp_path)).fit(model(0))
-    with pytest.warns(UserWarning, match="could not be replayed"):
-        quiet_trainer(max_epochs=1).fit(model(1), ckpt_path=tmp_path / "step=3.ckpt")
+    control = model(0)
+    quiet_trainer(max_epochs=1, enable_checkpointing=True, callbacks=saver(tmp_path)).fit(control)
+    resumed = model(1)
+    quiet_trainer(max_epochs=1).fit(resumed, ckpt_path=tmp_path / "step=3.ckpt")
+    assert resumed.batches(0) == control.batches(0)[3:]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -131,9 +132,6 @@ def test_reload_carries_held_samples():
 
 @pytest.mark.parametrize("kind", ["stateful", "stream", "sized stream"])
 def test_resume_at_every_step_of_a_schedule_keeps_later_epochs_too(tmp_path, kind):
-    if kind == "stateful" and HAS_OLD_TORCHDATA:
-        pytest.skip("its sampler draws again when a resumed pass runs into its end")
-
     def run(seed, step=None):
         seed_everything(seed, verbose=False)
         model, callbacks = (

@@ -12,7 +12,7 @@ import warnings
 
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, Sampler, WeightedRandomSampler
 
 from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import LambdaCallback, RichProgressBar, TQDMProgressBar
@@ -231,16 +231,10 @@ class SizedStream(Stream):
         return self.samples
 
 
-class Reversed(BatchSampler):
-    def __iter__(self):
-        return (batch[::-1] for batch in super().__iter__())
-
-
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
         (lambda m: DataLoader(range(20 if m.batch_size == 5 else 64), m.batch_size), "length has changed"),
-        (lambda m: DataLoader(range(20), batch_sampler=Reversed(range(20), m.batch_size, False)), "custom batch"),
         (lambda m: DataLoader(Stream(20), m.batch_size), "stream without"),
         (lambda m: StatefulDataLoader(SizedStream(20), m.batch_size), "dataset has no `state_dict"),
     ],

@@ -25,7 +25,7 @@ from lightning.pytorch.callbacks import (
     TQDMProgressBar,
 )
 from lightning.pytorch.plugins import TorchCheckpointIO
-from tests_pytorch.helpers.traced import HAS_OLD_TORCHDATA, Stream, TracedModel, fit_on_ranks, quiet_trainer
+from tests_pytorch.helpers.traced import Stream, TracedModel, fit_on_ranks, quiet_trainer
 
 StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 RandomSampler = pytest.importorskip("torchdata.stateful_dataloader.sampler").RandomSampler
@@ -194,8 +194,6 @@ def sweep(kind, flags):
 
 @pytest.mark.parametrize(("kind", "flags"), list(cases()), ids=str)
 def test_every_checkpoint_resumes_exactly(kind, flags):
-    if kind == "shuffled" and HAS_OLD_TORCHDATA and "limit_train_batches" not in flags:
-        pytest.skip("its sampler draws again when a resumed pass runs into its end")
     assert sweep(kind, flags) > 10
 
 

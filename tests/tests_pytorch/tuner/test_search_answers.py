@@ -174,7 +174,7 @@ def test_tuner_from_a_hook():
 @pytest.mark.parametrize("mode", ["power", "binsearch", "estimate", "throughput"])
 def test_nothing_fits(mode):
     model = Limited(0, batch_size=7)
-    with pytest.warns(UserWarning, match="No batch size fits in memory.*Try"):
+    with pytest.warns(UserWarning, match="No batch size fits in memory.*weights 0.0 MiB.*try"):
         assert search(model, mode=mode) is None
     assert model.batch_size == 7
 

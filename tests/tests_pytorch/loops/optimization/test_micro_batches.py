@@ -143,9 +143,9 @@ def test_size_grows_back_is_shown_and_is_kept_in_checkpoints(tmp_path, caplog):
     assert (shown, model.trainer.micro_batch_size, model.sizes[-2:]) == (["2.", "4.", "8.", "16."], 16, [16, 8])
     resumed = fitted(Regression(), tmp_path / "step=5.ckpt", **flags)
     assert max(resumed.sizes[:3]) == 2
-    assert torch.load(tmp_path / "step=5.ckpt", weights_only=True)["loops"]["fit_loop"]["state_dict"] == {
-        "micro_batch_size": {"version": 1, "sizes": {"train": 2}}
-    }
+    assert torch.load(tmp_path / "step=5.ckpt", weights_only=True)["loops"]["fit_loop"]["state_dict"][
+        "micro_batch_size"
+    ] == {"version": 1, "sizes": {"train": 2}}
 
 
 def test_hooks_for_the_batch_and_for_its_parts():

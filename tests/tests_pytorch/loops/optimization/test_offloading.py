@@ -211,7 +211,10 @@ def test_whole_never_splits_a_training_batch_but_splits_evaluation():
     assert trainer.micro_batch_size == 8
 
 
-REPORT = r"weights 0\.\d MiB, gradients 0\.\d MiB, optimizer state \d\.\d MiB, batch 0\.1 MiB, activations [1-9].*MiB in `net`"
+REPORT = (
+    r"weights 0\.\d MiB, gradients 0\.\d MiB, optimizer state \d\.\d MiB, batch 0\.1 MiB,"
+    r" activations [1-9].*MiB in `net`"
+)
 
 
 def test_error_names_the_plans_and_what_took_the_memory():
@@ -299,6 +302,8 @@ def test_recomputed_rnn_has_its_dropout_seeded_before_both_calls():
 
     events = []
     model = Stepping(lambda model, batch: model.in_parts(encode, batch[0]).std())
-    with mock.patch("lightning.pytorch.utilities._state.rng._RNGState.restore", side_effect=lambda: events.append("seed")):
+    with mock.patch(
+        "lightning.pytorch.utilities._state.rng._RNGState.restore", side_effect=lambda: events.append("seed")
+    ):
         fit(model, labelled(16), 8)
     assert "".join(event[0] for event in events[-10:]) == "scsc" + "scs" * 2

@@ -210,7 +210,7 @@ class _SavedPosition:
 
     def _is_resized(self, part: _Position, place: _Place) -> bool:
         if isinstance(part, _IndexedPosition) and isinstance(place, _IndexedPlace):
-            return not self._position.keeps_saved_size and place.batching != part.batching
+            return part.has_new_budget or (not self._position.keeps_saved_size and place.batching != part.batching)
         is_stream = isinstance(part, _StatefulPosition) and isinstance(place, _StatefulPlace)
         return is_stream and place.size not in (None, part.size)  # type: ignore[union-attr]
 
@@ -298,7 +298,7 @@ class _SavedPosition:
             if in_mid_pass and place.pass_start is not None:
                 continue  # running the pass again brings the sampler there
             reason = self._position.samplers.load(part.sampler, states)
-            if reason and self.own.run is not None:
+            if reason and self.own.run is not None and not self.record.reload_is_pending:
                 self.reasons.append(reason)
 
     def load_in_mid_epoch(self) -> None:

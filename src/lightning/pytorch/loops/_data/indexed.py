@@ -256,6 +256,12 @@ class _IndexedPosition(_Position):
         return not self._is_batched and self.loader.batch_sampler is not None
 
     @property
+    def has_new_budget(self) -> bool:
+        """Whether the resumed program has given its batch sampler other settings than the checkpoint's."""
+        is_changed = id(self.sampler) in self._epoch.samplers.changed and not self._epoch.keeps_saved_size
+        return is_changed and self._has_custom_batches
+
+    @property
     def has_origin(self) -> bool:
         """Whether a few numbers say where the pass stands, as they do for a sampler of torch's."""
         order = (self._next or self._pass).order
@@ -339,13 +345,15 @@ class _IndexedPosition(_Position):
             return "its order could not be replayed"
         if not is_saved and (self._has_custom_batches or place.holds_batches):
             return self._regroup(place)
+        if self.has_new_budget:
+            return self._regroup(replace(place, order=order, holds_batches=True))
         size, drop_last = place.batching if is_saved and self._epoch.keeps_saved_size else self.batching
         self._next = replace(
             self._new_pass(place.cycle),
             **{name: getattr(place, name) for name in ("samples_consumed", "end", "length", "dataset_length")},
             batch_size=size,
             drop_last=drop_last,
-            is_own_order=place.is_own_order and is_saved,
+            is_own_order=place.is_own_order and is_saved and place.length == sized_len(self.sampler),
             order=order,
         )
         return None

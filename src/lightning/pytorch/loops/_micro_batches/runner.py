@@ -77,6 +77,7 @@ class _Runner:
         self._planner = _Planner(stage, self.checker)
         self._trainer = stage.trainer
         self._name = name
+        self._has_failed = False  # once a batch has, any may
         self._batches = 0
         self._most_data = 0  # that has fitted in this pass
         self._writes_batch = False
@@ -97,7 +98,7 @@ class _Runner:
         job.batch.begin(with_arrays=self._writes_batch or not self._batches)
         job.plan = self._planner.plan(job, may_probe)
         while True:
-            job.start = stage.tracker.capture(verifies=job.may_fail or stage.is_manual)
+            job.start = stage.tracker.capture(verifies=job.may_fail or stage.is_manual or self._has_failed)
             hook_id = _next_hook_id()
             try:
                 with torch.set_grad_enabled(torch.is_grad_enabled()):  # the step may fail while it has switched it
@@ -138,6 +139,7 @@ class _Runner:
             )
         job.start = None
         job.may_fail = True
+        self._has_failed = True
         gc.collect(1)  # the failed step's cycles are young, and a full collection can cost more than the step
         _limit_heap_growth(device)  # the rlimit may be new
         gauge._gauge_for(device, self._trainer.num_devices).release()

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any, Optional
 from torch import Tensor
 
 import lightning.pytorch as pl
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.pytorch.callbacks.early_stopping import EarlyStopping, EarlyStoppingReason
 from lightning.pytorch.callbacks.finetuning import BaseFinetuning
 from lightning.pytorch.loops._resume.restart import _as_of_epoch
@@ -83,6 +84,18 @@ def _last_name(path: str) -> str:
     return path.rpartition(".")[2]
 
 
+def _unmoved(trainer: "pl.Trainer", settings: dict[str, str]) -> dict[str, str]:
+    """Returns the settings that the optimizers and schedulers do not change by themselves."""
+    is_torchs = all(type(optimizer).__module__.startswith("torch.optim.") for optimizer in trainer.optimizers)
+    moved = {"lr"} if trainer.lr_scheduler_configs else set()
+    moved |= {"momentum", "betas"} if "max_momentum" in map(_last_name, settings) else set()
+    return {
+        path: text
+        for path, text in settings.items()
+        if _last_name(path) not in moved and (is_torchs or _last_name(path) in ("lr", *_FIXED) or "lr_sched" in path)
+    }
+
+
 class _Changes:
     """Takes from the present code what the user asks for, and names the changes that the checkpoint overrides."""
 
@@ -104,12 +117,7 @@ class _Changes:
         ignored = _parse_names(ckpt_ignore)
         connector = self._trainer._checkpoint_connector
         is_restarted = ckpt_path is None or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-        if (
-            ignored
-            and is_restarted
-            and pl.plugins.environments.SLURMEnvironment.detect()
-            and connector._hpc_resume_path
-        ):
+        if ignored and is_restarted and SLURMEnvironment.detect() and connector._hpc_resume_path:
             rank_zero_info("This job has been requeued, so it goes on from its own checkpoint, and keeps its state.")
             ignored &= {"schedule"}
             ckpt_path = "hpc"
@@ -138,7 +146,8 @@ class _Changes:
             return
         if "callbacks" in self._ignored:
             kept = {callback.state_key for callback in trainer.callbacks if isinstance(callback, BaseFinetuning)}
-            checkpoint["callbacks"] = {key: state for key, state in states.items() if key in kept}
+            for key in states.keys() - kept:
+                del states[key]
             return
         for stopper in (callback for callback in trainer.callbacks if isinstance(callback, EarlyStopping)):
             state = states.get(stopper.state_key, {})
@@ -183,13 +192,12 @@ class _Changes:
         self._check_optimizers(checkpoint.get("optimizer_states", ()))
         yield
         loaded = _settings(trainer)
+        saved = _unmoved(trainer, loaded) if saved is None else saved
         if self._saved_steps is None:
             self._note_overridden(saved, loaded)
-            self._configured = self._configured if saved is None else saved
+            self._configured = saved
         else:
-            self._use_configured_options({
-                path for path, text in (saved or {}).items() if loaded.get(path, text) != text
-            })
+            self._use_configured_options({path for path, text in saved.items() if loaded.get(path, text) != text})
         if self._overridden:
             listed = "; ".join(f"`{path}` is {own} in the code and {old} there" for path, own, old in self._overridden)
             rank_zero_warn(
@@ -208,12 +216,8 @@ class _Changes:
                     f" options {sorted(foreign)}. To start this one anew, pass `ckpt_ignore=['optimizer']` to `fit`."
                 )
 
-    def _note_overridden(self, saved: Optional[dict[str, str]], loaded: dict[str, str]) -> None:
-        """Of a checkpoint that does not say how it was configured, only what training does not move can be compared."""
-        if saved is None:
-            fixed = (*_FIXED, *(() if self._trainer.lr_scheduler_configs else ("lr",)))
-            saved = {path: text for path, text in loaded.items() if _last_name(path) in fixed or "lr_sched" in path}
-        by_name = {}  # one of many groups is enough
+    def _note_overridden(self, saved: dict[str, str], loaded: dict[str, str]) -> None:
+        by_name: dict[Any, tuple[str, str, str]] = {}  # one of many groups is enough
         for path, text in self._without_tuned(self._configured).items():
             if text not in (saved.get(path, text), loaded.get(path, text)):
                 by_name.setdefault((path.partition(".")[0], _last_name(path)), (path, text, saved[path]))
@@ -254,4 +258,8 @@ class _Changes:
                     call._call_lightning_module_hook(trainer, "lr_scheduler_step", config.scheduler, None)
 
     def state_dict(self) -> dict[str, Any]:
-        return {_KEY: _dump_record(_SettingsRecord(self._without_tuned(self._configured)))} if self._configured else {}
+        """Leaves the key out where the optimizers and schedulers in the checkpoint say as much."""
+        configured = self._without_tuned(self._configured)
+        if not configured or configured == _unmoved(self._trainer, _settings(self._trainer)):
+            return {}
+        return {_KEY: _dump_record(_SettingsRecord(configured))}

@@ -186,7 +186,7 @@ class _ParameterCopy(_Copy):
 
 
 class _GeneratorCopy(_Copy):
-    cost = 100
+    cost = 16
 
     def __init__(self, target: Any) -> None:
         self.target = target

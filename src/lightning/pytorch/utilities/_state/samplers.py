@@ -115,6 +115,7 @@ class _SamplerStates:
 
     def __init__(self) -> None:
         self._first: dict[int, tuple[Any, dict[str, int]]] = {}
+        self.changed: set[int] = set()  # the ids of the samplers that have other settings than their loaded state
 
     def track(self, samplers: list[Any]) -> None:
         """Notes the attributes of samplers that are new, and forgets those that are no longer in use."""
@@ -159,6 +160,7 @@ class _SamplerStates:
             differing = [name for name, saved in state.settings.items() if present.get(name) != saved]
             _load(owner, state, with_constants=not differing)
             if differing:
+                self.changed.add(id(sampler))
                 reason = f"`{state.name}.{differing[0]}` is not what it was"
             elif state.iterators and state.state_dict is None:
                 reason = (
