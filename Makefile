@@ -99,6 +99,7 @@ benchmark: setup
 	$(BIN)/python benchmarks/micro_batches.py
 	$(BIN)/python benchmarks/step_check.py
 	$(BIN)/python benchmarks/whole_batches.py
+	$(BIN)/python benchmarks/buckets.py
 	$(BIN)/python benchmarks/sharded.py
 	$(BIN)/python benchmarks/learning_rate.py
 	$(BIN)/python benchmarks/search.py

@@ -11,6 +11,7 @@ from ctypes import CDLL
 from functools import partial
 from pathlib import Path
 from statistics import quantiles
+from tempfile import gettempdir
 from time import perf_counter, process_time
 from typing import Any
 
@@ -22,6 +23,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import lightning as L
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
+from lightning.pytorch.callbacks import ExactResume, OnExceptionCheckpoint
 
 BATCH = 128
 STEPS = 10
@@ -70,6 +72,34 @@ class ManyModules(Encoder):
         return self.net(batch[:, 0, :8]).square().mean()
 
 
+class ShortStep(Encoder):
+    steps = 50 * STEPS
+
+    def __init__(self, *options: Any) -> None:
+        super().__init__(*options)
+        self.net = nn.Sequential(nn.Flatten(), nn.Linear(2048, 512), nn.ReLU(), nn.Linear(512, 512))
+
+    def training_step(self, batch: torch.Tensor) -> torch.Tensor:
+        loss = super().training_step(batch)
+        self.log("loss", loss)
+        return loss
+
+
+class FrozenModules(ShortStep):
+    def __init__(self, *options: Any) -> None:
+        super().__init__(*options)
+        self.frozen = nn.ModuleList(nn.Linear(4, 4) for _ in range(500)).requires_grad_(False)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.net.parameters())
+
+
+class ConstantData(ShortStep):
+    def __init__(self, *options: Any) -> None:
+        super().__init__(*options)
+        self.table = {key: list(range(10)) for key in range(1000)}
+
+
 class LoaderBound(Encoder):
     """Its step is next to nothing, and its own `collate_fn` pads lists of tokens."""
 
@@ -98,10 +128,13 @@ def fit(rank: int, port: int, size: int, cap: int, flags: dict[str, Any]) -> flo
     torch.set_num_threads(1)
     os.environ.update(LOCAL_RANK=str(rank), MASTER_PORT=str(port))
     model = flags.pop("model", Encoder)(cap, flags.pop("returns_memory", True))
-    loader = DataLoader(torch.randn(1, 32, 64).expand(4 * BATCH * STEPS, -1, -1), size)
+    added = flags.pop("callbacks", [])
+    loader = DataLoader(torch.randn(1, 32, 64).expand(4 * BATCH * model.steps, -1, -1), size)
     if isinstance(model, LoaderBound):
         loader = DataLoader(Texts(), size, collate_fn=Texts.collate, num_workers=flags.pop("workers", 0))
-    trainer = L.Trainer(accelerator="cpu", max_steps=model.steps, barebones=True, **flags)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = L.Trainer(accelerator="cpu", max_steps=model.steps, enable_checkpointing=False, **quiet, **flags)
+    trainer.callbacks += added
     try:
         trainer.fit(model, loader)
     except RuntimeError:
@@ -133,11 +166,20 @@ def run_pair(pair: tuple[dict[str, Any], ...]) -> list[float]:
         return list(pool.map(run_on_one_core, pair))
 
 
-def speed(ours: dict[str, Any], base: dict[str, Any]) -> str:
+def speed(ours: dict[str, Any], base: dict[str, Any], count: int = ROUNDS) -> str:
     """Each starts first in half of the rounds."""
-    rounds = [run_pair((ours, base)[::order])[::order] for order in (1, -1) * (ROUNDS // 2)]
+    rounds = [run_pair((ours, base)[::order])[::order] for order in (1, -1) * (count // 2)]
     low, middle, high = quantiles([theirs / own for own, theirs in rounds])
     return f"{middle:.0%}, with quartiles of {low:.0%} and {high:.0%}"
+
+
+def short_steps() -> None:
+    print(f"A short step takes {1000 * run(model=ShortStep) / ShortStep.steps:.0f} ms")
+    for model in (ShortStep, FrozenModules, ConstantData):
+        for more in ([], [OnExceptionCheckpoint(gettempdir())]):
+            ours = {"model": model, "micro_batch_size": "auto", "callbacks": [ExactResume(), *more]}
+            name = f"{model.__name__} with ExactResume{' and OnExceptionCheckpoint' * len(more)}:"
+            print(name, speed(ours, {"model": model}, ROUNDS // 3), flush=True)
 
 
 def best_by_hand(**flags: Any) -> dict[str, Any]:
@@ -146,6 +188,7 @@ def best_by_hand(**flags: Any) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    short_steps()
     auto = {"micro_batch_size": "auto"}
     ddp = {"devices": 2, "strategy": "ddp"}
     print("The noise, a plain run against itself:", speed({}, {}), flush=True)

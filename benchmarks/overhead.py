@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from stock import stock_path
+from torch.nn import TransformerEncoderLayer
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -149,6 +150,30 @@ def resume_seconds(samples: int = 10_000_000, size: int = 1000) -> float:
         return perf_counter() - start
 
 
+def share_of_a_save() -> float:
+    """Returns what ``ExactResume``, with its fingerprints, adds to saving a transformer and Adam's state."""
+
+    class Large(BoringModel):
+        def __init__(self) -> None:
+            super().__init__()
+            self.layer = torch.nn.Sequential(torch.nn.Linear(32, 512), *(TransformerEncoderLayer(512, 8) for _ in range(12)))
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.Adam(self.parameters())
+
+        def on_train_batch_end(self, *_: Any) -> None:
+            start = perf_counter()
+            self.trainer.fit_loop.on_save_checkpoint()
+            added = perf_counter() - start
+            self.trainer.save_checkpoint(f"{folder}/saved.ckpt")
+            shares.append(added / (perf_counter() - start - 2 * added))
+
+    shares: list[float] = []
+    with tempfile.TemporaryDirectory() as folder:
+        trainer(callbacks=[callbacks.ExactResume()], max_steps=7, enable_checkpointing=False).fit(Large())
+    return median(shares)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -157,5 +182,6 @@ if __name__ == "__main__":
         serve()
     else:
         compare()
+        print(f"ExactResume adds {share_of_a_save():.1%} to a save")
         print(f"seed_samples: {seeding_microseconds():.1f} microseconds a sample")
         print(f"Resuming two batches before the end of ten million shuffled samples: {resume_seconds():.1f} s")

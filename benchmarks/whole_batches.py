@@ -1,4 +1,4 @@
-"""Measures recomputed activations, `in_parts`, and parts of like length. Each run has a process of its own."""
+"""Measures recomputed and offloaded activations, `in_parts`, and parts of like length, each run in a process."""
 
 import logging
 import multiprocessing
@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from ctypes import CDLL
 from pathlib import Path
 from statistics import median
-from time import process_time
+from time import perf_counter
 from typing import Any, Callable, NamedTuple, Optional
 
 import torch
@@ -52,7 +52,7 @@ class Measured(L.LightningModule):
         return self.step(self, batch)
 
     def on_train_batch_end(self, *_: Any) -> None:
-        self.times.append(process_time())
+        self.times.append(perf_counter())  # offloading may wait for the disk
         if len(self.times) == 1:
             Path("/proc/self/clear_refs").write_text("5")
             self.idle = status("VmRSS")
@@ -96,14 +96,14 @@ def resnet50(size: int) -> Any:
     return net, lambda model, batch: model.net(batch[0], labels=batch[1]).loss, DataLoader(samples, size)
 
 
-def recomputing(cap: int = 800) -> None:
+def saving_memory(cap: int = 800) -> None:
     fits = 1
     fails = 64
     while fails - fits > 1:
         middle = (fits + fails) // 2
         fits, fails = (middle, fails) if run(resnet50, None, middle, cap=cap) else (fits, middle)
     print(f"resnet50 under {cap} MiB: a plain run takes {fits} samples")
-    for size in (2 * fits, 5 * fits // 2, 3 * fits):
+    for size in (2 * fits, 5 * fits, 6 * fits, 8 * fits):
         if (ours := run(resnet50, "auto", size, cap=cap)) is None:
             break
         rounds = [(run(resnet50, "auto", size, cap=cap), run(resnet50, None, fits, cap=cap)) for _ in range(ROUNDS)]
@@ -188,5 +188,5 @@ def like_lengths(spread: float = 0.75) -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("recomputing", "in_parts", "like_lengths"):
+    for name in sys.argv[1:] or ("saving_memory", "in_parts", "like_lengths"):
         globals()[name]()

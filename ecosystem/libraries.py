@@ -7,6 +7,7 @@ from typing import Any, Optional
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
 
 def chemprop(trainer: Any, ckpt_path: Optional[str]) -> None:
@@ -28,6 +29,47 @@ def darts(trainer: Any, ckpt_path: Optional[str]) -> None:
     model = NBEATSModel(6, 3, **options)
     model.load_ckpt_path = ckpt_path
     model.fit(series, trainer=trainer)
+
+
+def gluonts(trainer: Any, ckpt_path: Optional[str]) -> None:
+    import pandas
+    from gluonts.torch import DeepAREstimator
+
+    start = pandas.Period("2020-01-01", "D")
+    series = [{"start": start, "target": np.random.randn(48).cumsum().astype("float32")} for _ in range(4)]
+    options = {"hidden_size": 8, "dropout_rate": 0.0, "lags_seq": [1, 2], "batch_size": 8, "num_batches_per_epoch": 6}
+    estimator = DeepAREstimator("D", prediction_length=3, **options)
+    model = estimator.create_lightning_module()
+    data = estimator.create_transformation().apply(series)
+    trainer.fit(model, estimator.create_training_data_loader(data, model), ckpt_path=ckpt_path)
+
+
+def peft(trainer: Any, ckpt_path: Optional[str]) -> None:
+    from peft import LoraConfig, get_peft_model
+    from tokenizers import Tokenizer, models
+    from transformers import DataCollatorForLanguageModeling, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    import lightning as L
+
+    class Adapting(L.LightningModule):
+        """Fine-tunes a language model with LoRA, and returns the loss that Transformers computes."""
+
+        def __init__(self) -> None:
+            super().__init__()
+            sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+            net = LlamaForCausalLM(LlamaConfig(vocab_size=32, **sizes))
+            self.net = get_peft_model(net, LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False))
+
+        def training_step(self, batch: Any) -> torch.Tensor:
+            return self.net(**batch).loss
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.AdamW(parameter for parameter in self.parameters() if parameter.requires_grad)
+
+    words = Tokenizer(models.WordLevel({str(index): index for index in range(32)}, unk_token="1"))
+    collate = DataCollatorForLanguageModeling(PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0"), mlm=False)
+    texts = [{"input_ids": np.random.randint(2, 32, length).tolist()} for length in np.random.randint(3, 24, 48)]
+    trainer.fit(Adapting(), DataLoader(texts, 8, shuffle=True, collate_fn=collate), ckpt_path=ckpt_path)
 
 
 def pytorch_forecasting(trainer: Any, ckpt_path: Optional[str]) -> None:
@@ -85,11 +127,24 @@ def scvi_tools(trainer: Any, ckpt_path: Optional[str]) -> None:
     trainer.fit(scvi.train.TrainingPlan(model.module), datamodule=data, ckpt_path=ckpt_path)
 
 
+def torchgeo(trainer: Any, ckpt_path: Optional[str]) -> None:
+    from torchgeo.datasets import stack_samples
+    from torchgeo.trainers import SemanticSegmentationTask
+
+    patches = [{"image": torch.randn(3, 64, 64), "mask": torch.randint(3, (64, 64))} for _ in range(24)]
+    task = SemanticSegmentationTask("fcn", in_channels=3, num_classes=3, num_filters=8, ignore_index=0)
+    loaders = (DataLoader(patches, 8, shuffle=shuffle, collate_fn=stack_samples) for shuffle in (True, False))
+    trainer.fit(task, *loaders, ckpt_path=ckpt_path)
+
+
 # with the package from which each imports Lightning
 LIBRARIES = {
     "chemprop": (chemprop, "lightning.pytorch"),
     "darts": (darts, "pytorch_lightning"),
+    "gluonts": (gluonts, "lightning.pytorch"),
+    "peft": (peft, "lightning.pytorch"),
     "pytorch-forecasting": (pytorch_forecasting, "lightning.pytorch"),
     "torch-geometric": (torch_geometric, "lightning.pytorch"),
     "scvi-tools": (scvi_tools, "lightning.pytorch"),
+    "torchgeo": (torchgeo, "lightning.pytorch"),
 }
