@@ -156,7 +156,9 @@ def share_of_a_save() -> float:
     class Large(BoringModel):
         def __init__(self) -> None:
             super().__init__()
-            self.layer = torch.nn.Sequential(torch.nn.Linear(32, 512), *(TransformerEncoderLayer(512, 8) for _ in range(12)))
+            self.layer = torch.nn.Sequential(
+                torch.nn.Linear(32, 512), *(TransformerEncoderLayer(512, 8) for _ in range(12))
+            )
 
         def configure_optimizers(self) -> torch.optim.Optimizer:
             return torch.optim.Adam(self.parameters())

@@ -66,8 +66,10 @@ def peft(trainer: Any, ckpt_path: Optional[str]) -> None:
         def configure_optimizers(self) -> torch.optim.Optimizer:
             return torch.optim.AdamW(parameter for parameter in self.parameters() if parameter.requires_grad)
 
-    words = Tokenizer(models.WordLevel({str(index): index for index in range(32)}, unk_token="1"))
-    collate = DataCollatorForLanguageModeling(PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0"), mlm=False)
+    padding = "0"
+    words = Tokenizer(models.WordLevel({str(index): index for index in range(32)}))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token=padding)
+    collate = DataCollatorForLanguageModeling(tokenizer, mlm=False)
     texts = [{"input_ids": np.random.randint(2, 32, length).tolist()} for length in np.random.randint(3, 24, 48)]
     trainer.fit(Adapting(), DataLoader(texts, 8, shuffle=True, collate_fn=collate), ckpt_path=ckpt_path)
 

@@ -5,7 +5,11 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Stops a real ``torchrun`` job at random moments. ``STOPS=100`` makes more stops than the usual few."""
+"""Stops a real ``torchrun`` job at random moments.
+
+``STOPS=100`` makes more stops than the usual few.
+
+"""
 
 import os
 import random

@@ -29,7 +29,11 @@ def images(batches, rows=ROWS):
 
 
 class Tower(nn.Module):
-    """Runs out of memory above ``room`` activations of a whole batch. Each of its layers keeps three."""
+    """Runs out of memory above ``room`` activations of a whole batch.
+
+    Each of its layers keeps three.
+
+    """
 
     def __init__(self, room, has_blocks, layers, dropout):
         super().__init__()

@@ -5,7 +5,11 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""A job for ``torchrun`` with the recipe of docs/preemption.md. It writes to the working directory."""
+"""A job for ``torchrun`` with the recipe of docs/preemption.md.
+
+It writes to the working directory.
+
+"""
 
 import os
 import time

@@ -43,7 +43,11 @@ def quiet_trainer(**kwargs):
 
 
 def _progress_bar():
-    """Only rank 0 has a bar, so each test on several ranks takes one or none. ``BAR=rich`` chooses for all."""
+    """Only rank 0 has a bar, so each test on several ranks takes one or none.
+
+    ``BAR=rich`` chooses for all.
+
+    """
     bars = {"none": None, "tqdm": TQDMProgressBar, "rich": RichProgressBar}
     turn = zlib.crc32(os.environ.get("PYTEST_CURRENT_TEST", "").rpartition("::")[2].encode()) % len(bars)
     return bars[os.environ.get("BAR") or list(bars)[turn]]

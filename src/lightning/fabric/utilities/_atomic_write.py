@@ -57,7 +57,11 @@ def _atomic_write(path: str, mode: str = "wb", **kwargs: Any) -> Iterator[IO]:
 
 
 def _remove_abandoned_files(folder: Path) -> None:
-    """Removes what killed writes have left. A write that is under way holds a lock on its file."""
+    """Removes what killed writes have left.
+
+    A write that is under way holds a lock on its file.
+
+    """
     for path in folder.glob(f".*{_SUFFIX}"):
         with suppress(OSError):
             with open(path, "r+b") as file:

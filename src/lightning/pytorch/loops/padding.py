@@ -53,7 +53,7 @@ class _LastSampleApart(BatchSampler):
 
 def _padded_sampler(loader: Any) -> Any:
     """Returns the loader's distributed sampler, if that repeats samples."""
-    sampler = _sampler_of(loader) if isinstance(loader, DataLoader) else None
+    sampler: Any = _sampler_of(loader) if isinstance(loader, DataLoader) else None
     is_torchs = type(sampler) in (DistributedSampler, DistributedSamplerWrapper)
     return sampler if is_torchs and sampler.total_size > len(sampler.dataset) else None
 

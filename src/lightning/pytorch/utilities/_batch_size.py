@@ -123,7 +123,7 @@ class _SizedHook:
         trainer = source.instance.trainer if type(source.instance) is self.key[0] else None
         if trainer is None or not lightning_hasattr(trainer.lightning_module, self._name):
             return loaders
-        size = lightning_getattr(trainer.lightning_module, self._name)
+        size: Any = lightning_getattr(trainer.lightning_module, self._name)
         sizes = set(filter(None, map(_declared_size, _flatten(loaders))))
         if source.name == self.key[1] and sizes and size not in sizes:
             if self._is_ignored is None:
@@ -151,7 +151,7 @@ class _SizedHook:
             return [(_declared_size(loader), sized_len(loader)) for loader in _flatten(loaders)]
 
         model = source.instance.trainer.lightning_module
-        size = lightning_getattr(model, self._name)
+        size: Any = lightning_getattr(model, self._name)
         expected = shape(loaders)
         rng_state = _RNGState()
         try:

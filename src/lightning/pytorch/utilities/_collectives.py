@@ -30,7 +30,11 @@ def _from_all_ranks(value: Any, group: Any = None) -> list[Any]:
 
 @lru_cache(maxsize=1)
 def _host_group(world: Any) -> Any:
-    """Returns a group of all ranks whose messages stay in host memory. NCCL would stage each on the receiver's GPU."""
+    """Returns a group of all ranks whose messages stay in host memory.
+
+    NCCL would stage each on the receiver's GPU.
+
+    """
     return world if "gloo" in dist.get_backend(world) else dist.new_group(backend="gloo")
 
 

@@ -34,7 +34,11 @@ def _requeue_checkpoints(trainer: "pl.Trainer") -> set[str]:
 
 
 def _newest_first(paths: Iterable[Any]) -> list[str]:
-    """Sorts the paths that exist. A link that dangles comes first, since its age is unknown."""
+    """Sorts the paths that exist.
+
+    A link that dangles comes first, since its age is unknown.
+
+    """
     times = {str(path): float("inf") for path in paths if path and os.path.islink(path)}
     for path in filter(None, paths):
         if (fs := get_filesystem(path)).exists(path):

@@ -27,7 +27,11 @@ from torch.utils.data import DataLoader
 
 @contextmanager
 def _sigterm_mask(change: int) -> Iterator[None]:
-    """Blocks or unblocks SIGTERM in this thread. Threads and processes that it starts inherit that."""
+    """Blocks or unblocks SIGTERM in this thread.
+
+    Threads and processes that it starts inherit that.
+
+    """
     before = signal.pthread_sigmask(change, [signal.SIGTERM])
     try:
         yield

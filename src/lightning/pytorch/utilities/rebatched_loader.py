@@ -156,7 +156,7 @@ class RebatchedLoader(Iterable):
     def _learn_layout(self, batch: Any, collator: Optional[_Collator]) -> _Layout:
         if getattr(self.loader, "collate_fn", None) is default_collate:
             return _Layout.of_fields(batch)
-        origin = collator and collator.claim(batch)
+        origin = None if collator is None else collator.claim(batch)
         if origin is None or (samples := origin.samples()) is None:
             return _Layout.from_shapes(batch, getattr(self.loader, "batch_size", None), is_strict=False)
         before = _RNGState()

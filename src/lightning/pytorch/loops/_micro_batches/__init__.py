@@ -5,4 +5,8 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""``Trainer(micro_batch_size=...)``. The loops call `connector`, which puts the other modules together."""
+"""``Trainer(micro_batch_size=...)``.
+
+The loops call `connector`, which puts the other modules together.
+
+"""

@@ -116,7 +116,11 @@ class _Batch:
         return seen
 
     def begin(self, with_arrays: bool) -> None:
-        """Copies the batch as the step is going to find it. Without ``with_arrays``, large ones are only watched."""
+        """Copies the batch as the step is going to find it.
+
+        Without ``with_arrays``, large ones are only watched.
+
+        """
         seen = self.on_host if self._on_device is None else self._on_device
         self._is_edited = self._signature is not None and _signature(seen) != self._signature
         # on a CPU, the batch before its transfer may share its arrays with the one after it
@@ -137,7 +141,11 @@ class _Batch:
         return lost
 
     def put_together(self) -> None:
-        """Lets the hook that ends the batch see it whole. A step that has had it whole may leave something in it."""
+        """Lets the hook that ends the batch see it whole.
+
+        A step that has had it whole may leave something in it.
+
+        """
         if self._is_apart:
             self.restore()
 
@@ -205,8 +213,8 @@ class _Batch:
         trainer = self._trainer
         whole = self.before_transfer()
         if _overrides(trainer.lightning_module, "split_batch"):
-            count = sum(part.count for part in _SplitByHook(trainer, whole, sys.maxsize).split(sys.maxsize))
-            return _SplitByHook(trainer, whole, count)
+            total = sum(part.count for part in _SplitByHook(trainer, whole, sys.maxsize).split(sys.maxsize))
+            return _SplitByHook(trainer, whole, total)
         found = [None if origin is None or self._is_edited else origin.samples() for origin in self._origins]
         has_hook = self._stage.has_before_transfer or (self._is_edited and self._stage.has_after_transfer)
         if has_hook and not any(found):  # the hook has run on the whole batch, and may have given it any form

@@ -49,7 +49,11 @@ _COMMUNICATES = (
 
 
 class _Method(NamedTuple):
-    """Says how to check a step. A simpler method is tried if the user's step fails under a more precise one."""
+    """Says how to check a step.
+
+    A simpler method is tried if the user's step fails under a more precise one.
+
+    """
 
     is_precise: bool  # it runs without autocast, and compares gradients too
     fixes_noise: bool

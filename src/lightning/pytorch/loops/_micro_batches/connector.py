@@ -117,10 +117,14 @@ class _MicroBatches:
         trainer = self._trainer
         is_training = trainer.state.fn == "fit" and not (trainer.validating or trainer.sanity_checking)
         state = self._states.get("train" if is_training else self._latest)
-        return self._fixed or (state and state.in_use)
+        return self._fixed or (state.in_use if state else None)
 
     def check(self) -> None:
-        """Raises if the run does not support micro-batches. It is called once the model is complete."""
+        """Raises if the run does not support micro-batches.
+
+        It is called once the model is complete.
+
+        """
         _check_supported(self._trainer, is_auto=self._fixed is None)
         self._forget_run()
         self._states = {

@@ -89,7 +89,7 @@ class _Observations:
 
     def add_rotated(self, whole: _Trial, rotated: _Trial) -> None:
         """Notes whether the loss depends on which samples are neighbours."""
-        losses = [[output and output["loss"] for output in trial.attempt.outputs] for trial in (rotated, whole)]
+        losses: Any = [[output and output["loss"] for output in trial.attempt.outputs] for trial in (rotated, whole)]
         self._order_gap = max(self._order_gap, _gap(*losses))
 
     def conclude(self, tolerance: float, earlier: Optional[_Joiner]) -> _CheckResult:

@@ -68,7 +68,7 @@ class _ManualRunner:
             gradients = [
                 (p, p.grad is not None and (weakref.ref(p.grad), _tensor_version(p.grad))) for p in model.parameters()
             ]
-            restore = partial(self._drop_gradients, gradients, self._progress.total.ready)
+            restore: Any = partial(self._drop_gradients, gradients, self._progress.total.ready)
         else:
             job.restored_parameters = set(map(id, model.parameters()))
             restore = self._backup.restore

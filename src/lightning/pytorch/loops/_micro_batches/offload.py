@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import IO, Callable, Optional
+from typing import IO, Any, Callable, Optional
 
 import torch
 from torch import Tensor
@@ -98,12 +98,16 @@ class _Offload:
             return partial(_unless_modified, kept, version, lambda: kept)
         self.has_found_activations = True
         saved = self._waiting.setdefault(storage.data_ptr(), _SavedStorage(storage))
-        layout = (tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
+        layout: Any = (tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
         self._move_unused()
         return partial(_unless_modified, _version_watcher(tensor), version, partial(_view, saved, *layout))
 
     def _move_unused(self) -> None:
-        """Moves the storages that only autograd still needs. Moving others would free nothing, and they may change."""
+        """Moves the storages that only autograd still needs.
+
+        Moving others would free nothing, and they may change.
+
+        """
         for address, saved in list(self._waiting.items()):
             assert saved.storage is not None
             if _is_used_elsewhere(saved.storage):

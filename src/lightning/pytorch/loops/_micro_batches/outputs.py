@@ -346,7 +346,11 @@ class _Joiner:
 
 
 def _agree(names: list[str], values: Sequence[Any], parts: Sequence[_Part], tolerance: float) -> bool:
-    """Returns whether these rules give the same value. Means with the same shares do, without waiting for a device."""
+    """Returns whether these rules give the same value.
+
+    Means with the same shares do, without waiting for a device.
+
+    """
     if set(names) <= _WEIGHTS.keys():
         weights = [list(map(_WEIGHTS[name], parts)) for name in names]
         if len({tuple(weight / (sum(own) or 1) for weight in own) for own in weights}) == 1:

@@ -140,7 +140,8 @@ class _Planner:
         state.in_use = state.limit or max(job.batch.likely_count, 0 if state.sizes else state.in_use or 0)
 
     def _count(self, job: _Job) -> int:
-        """Returns the number of samples that may be shared among parts, which is 1 for a batch that has to be whole."""
+        """Returns the number of samples that may be shared among parts, which is 1 for a batch that has to be
+        whole."""
         stage = self._stage
         if job.refusal is not None or (stage.is_training and stage.setting == "whole"):
             return 1

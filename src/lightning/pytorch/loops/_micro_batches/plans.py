@@ -5,7 +5,11 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The ways in which a batch can run, and the policies that learn from what has fitted. They know no Trainer."""
+"""The ways in which a batch can run, and the policies that learn from what has fitted.
+
+They know no Trainer.
+
+"""
 
 import math
 from bisect import bisect_right
@@ -44,7 +48,11 @@ class _Plan(NamedTuple):
 
 @dataclass
 class _Ladder:
-    """Learns the lowest level at which each amount of data fits. Now and then it probes the next lower one."""
+    """Learns the lowest level at which each amount of data fits.
+
+    Now and then it probes the next lower one.
+
+    """
 
     failed_from: list[float] = field(default_factory=lambda: [math.inf] * len(_LEVELS))  # the least data, by level
     wait: int = _FIRST_WAIT

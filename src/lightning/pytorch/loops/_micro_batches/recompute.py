@@ -63,7 +63,11 @@ def _call_with_recompute(function: Callable[..., Any], tracker: _Tracker, *args:
 
 
 def _copy_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Copies:
-    """Copies the containers and objects among the arguments. Holding the tensors would keep them on the device."""
+    """Copies the containers and objects among the arguments.
+
+    Holding the tensors would keep them on the device.
+
+    """
 
     def includes(node: _Node) -> bool:
         return _is_state(node) and not isinstance(node.value, (Tensor, nn.Module))

@@ -69,7 +69,11 @@ class _Failure(Enum):
 
 
 class _Runner:
-    """Runs the batches of one dataloader. ``name`` is such as ``"train"`` or ``"val1"``."""
+    """Runs the batches of one dataloader.
+
+    ``name`` is such as ``"train"`` or ``"val1"``.
+
+    """
 
     def __init__(self, stage: _Stage, name: str) -> None:
         self.stage = stage
@@ -227,7 +231,7 @@ class _Runner:
             samples = job.batch.take_apart()
             has_batch_norm = stage.has_batch_norm
             job.is_regrouped = stage.joiner.can_reorder and not has_batch_norm and bool(samples.lengths)
-            selections = list(samples.split(size, 2 if has_batch_norm and size > 1 else 1, job.is_regrouped))
+            selections: list[Any] = list(samples.split(size, 2 if has_batch_norm and size > 1 else 1, job.is_regrouped))
             if trainer.predicting and not stage.joiner.rules and len({each.count for each in selections}) == 1:
                 # parts of two sizes show which dimension of an output runs over the samples
                 selections[-1:] = selections[-1].split(math.ceil(selections[-1].count / 2))

@@ -106,7 +106,11 @@ class _Stage:
         return bool(_training_batch_norms(self.trainer.lightning_module.modules()))
 
     def restore(self, state: _State, with_generators: bool = True) -> set[str]:
-        """Puts ``state`` back, and notes whether that has removed a hook. Returns what could not be put back."""
+        """Puts ``state`` back, and notes whether that has removed a hook.
+
+        Returns what could not be put back.
+
+        """
         model = self.trainer.lightning_module
         before = 0 if _next_hook_id() == self.hook_id else sum(_count_hooks(model).values())
         lost = state.restore(with_generators)

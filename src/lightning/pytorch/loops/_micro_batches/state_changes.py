@@ -53,7 +53,11 @@ _Changes = dict[str, _Change]
 
 
 def _read_changes(start: _State, guard: _WriteGuard) -> _Changes:
-    """Returns what has changed since ``start``, by path. Metrics and hooks are checked elsewhere."""
+    """Returns what has changed since ``start``, by path.
+
+    Metrics and hooks are checked elsewhere.
+
+    """
     changes = {}
     for node, copy in start.changed():
         if isinstance(copy, _ArrayCopy) and _is_numpy(node.value) and copy.can_restore:
@@ -93,7 +97,11 @@ def _compare(node: _Node, old: Any) -> Iterator[tuple[_Node, _Change]]:
 
 
 def _readable(value: Any, outer: tuple[int, ...] = ()) -> Any:
-    """Returns a value as numbers, arrays, lists and dicts. What cannot be read becomes unequal to everything."""
+    """Returns a value as numbers, arrays, lists and dicts.
+
+    What cannot be read becomes unequal to everything.
+
+    """
     kind = type(value)
     if kind in _SCALARS or isinstance(value, Number) or _is_numpy(value):
         return value

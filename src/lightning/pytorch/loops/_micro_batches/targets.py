@@ -39,5 +39,9 @@ class _TargetCounter(TorchFunctionMode):
 
     @property
     def total(self) -> Optional[float]:
-        """``None`` if the step has taken no such mean. It waits for the device."""
+        """``None`` if the step has taken no such mean.
+
+        It waits for the device.
+
+        """
         return float(sum(self._counts)) if self._counts else None

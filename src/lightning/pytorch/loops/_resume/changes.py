@@ -113,7 +113,11 @@ class _Changes:
         return self._loop._position.ignored
 
     def request(self, ckpt_ignore: Any, ckpt_path: Any) -> Any:
-        """Returns the checkpoint to resume from. A job that is restarted must not lose its state again."""
+        """Returns the checkpoint to resume from.
+
+        A job that is restarted must not lose its state again.
+
+        """
         ignored = _parse_names(ckpt_ignore)
         connector = self._trainer._checkpoint_connector
         is_restarted = ckpt_path is None or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
@@ -140,7 +144,11 @@ class _Changes:
         return ckpt_path
 
     def before_callbacks(self, checkpoint: dict[str, Any]) -> None:
-        """Edits the callbacks' states. A finetuning callback's holds the groups that the optimizer's state is for."""
+        """Edits the callbacks' states.
+
+        A finetuning callback's holds the groups that the optimizer's state is for.
+
+        """
         trainer = self._trainer
         if trainer.state.fn != "fit" or not (states := checkpoint.get("callbacks")):
             return
@@ -207,7 +215,7 @@ class _Changes:
 
     def _check_optimizers(self, states: Any) -> None:
         for optimizer, state in zip(self._trainer.optimizers, states):
-            groups = state.get("param_groups", ()) if self._trainer.strategy.lightning_restore_optimizer else ()
+            groups: Any = state.get("param_groups", ()) if self._trainer.strategy.lightning_restore_optimizer else ()
             options = getattr(optimizer, "defaults", {}).keys()
             foreign = groups and groups[0].keys() - optimizer.param_groups[0].keys() - {"initial_lr", "param_names"}
             if foreign and options - groups[0].keys():
@@ -228,7 +236,8 @@ class _Changes:
         return {path: text for path, text in settings.items() if not _last_name(path).endswith(rates)}
 
     def _use_configured_options(self, moved: set[str]) -> None:
-        """Leaves the options that training has ``moved`` and no scheduler sets, since they are an optimizer's state."""
+        """Leaves the options that training has ``moved`` and no scheduler sets, since they are an optimizer's
+        state."""
         for index, (optimizer, configured) in enumerate(zip(self._trainer.optimizers, self._groups)):
             if "optimizer" in self._ignored:  # a sharded strategy has loaded it with the weights
                 optimizer.state.clear()

@@ -32,7 +32,11 @@ _BYTES_PER_RANK = 2**20  # of a larger state, only the first rank's is saved
 
 
 def _checksums(tensors: Iterable[Tensor]) -> list[int]:
-    """Returns a checksum of all bits of each tensor. It is a sum, which a device computes as fast as it can read."""
+    """Returns a checksum of all bits of each tensor.
+
+    It is a sum, which a device computes as fast as it can read.
+
+    """
     sums = []
     for tensor in (torch.empty(0) if is_lazy(each) else _local(each.detach()) for each in tensors):
         flat = tensor.contiguous().as_strided((tensor.numel(),), (1,)) if _is_plain(tensor) else torch.empty(0)

@@ -466,8 +466,8 @@ class _ExactRun:
 
     def _reload_callbacks(self, states: dict[str, Any]) -> None:
         """Undoes what the hooks that start a fit have done to the states of the user's callbacks."""
-        for callback in filter(_is_users, self._trainer.callbacks):
-            state = states.get(callback.state_key)
+        for callback in self._trainer.callbacks:
+            state = _is_users(callback) and states.get(callback.state_key)
             if state and _fingerprint(state, _SAMPLED_ITEMS) != _fingerprint(callback.state_dict(), _SAMPLED_ITEMS):
                 callback.load_state_dict(move_data_to_device(state, self._trainer.strategy.root_device))
 

@@ -66,7 +66,11 @@ class _Workers:
 
     @contextmanager
     def watching(self, loader: Any) -> Iterator[None]:
-        """Watches the workers that start in this context. Those of a loader that starts them later may draw."""
+        """Watches the workers that start in this context.
+
+        Those of a loader that starts them later may draw.
+
+        """
         if self._has_warned or not getattr(loader, "num_workers", 0):
             yield
             return

@@ -5,4 +5,8 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The private names of other libraries on which the fork relies. Look here first after an upgrade."""
+"""The private names of other libraries on which the fork relies.
+
+Look here first after an upgrade.
+
+"""

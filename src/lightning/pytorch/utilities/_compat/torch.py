@@ -156,7 +156,11 @@ def _has_compiled_method(module: Module) -> bool:
 
 
 def _run_eagerly() -> AbstractContextManager:
-    """Runs compiled functions uncompiled. Under a dispatch mode, torch would give them up for the rest of the run."""
+    """Runs compiled functions uncompiled.
+
+    Under a dispatch mode, torch would give them up for the rest of the run.
+
+    """
     return torch.compiler.set_stance("force_eager") if hasattr(torch.compiler, "set_stance") else nullcontext()
 
 

@@ -55,7 +55,7 @@ def _measure_activations(model: Module) -> Iterator[Counter]:
     def refuse(_: None) -> Tensor:
         raise torch.cuda.OutOfMemoryError("The activations were only measured.")
 
-    with suppress(Exception), torch.autograd.graph.saved_tensors_hooks(count, refuse):  # type: ignore[arg-type]
+    with suppress(Exception), torch.autograd.graph.saved_tensors_hooks(count, refuse):
         yield sizes
 
 

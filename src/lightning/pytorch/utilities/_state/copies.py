@@ -92,7 +92,11 @@ class _ItemsCopy(_Copy):
         return values[len(self.values) :] if _are_identical(values[: len(self.values)], self.values) else None
 
     def replaced(self) -> dict[Any, tuple[Any, Any]]:
-        """Returns the earlier and the present value of each key that has another one. Either may be ``_MISSING``."""
+        """Returns the earlier and the present value of each key that has another one.
+
+        Either may be ``_MISSING``.
+
+        """
         before = dict(zip(self.keys or (), self.values))
         keys, values = self._read()
         now = dict(zip(keys or (), values))
@@ -118,7 +122,11 @@ def _are_identical(items: Sequence[Any], others: Sequence[Any]) -> bool:
 
 
 def _replace_items(container: Any, items: Iterable[Any]) -> Any:
-    """Gives a container other items, in place. For a dict they are pairs of a key and a value."""
+    """Gives a container other items, in place.
+
+    For a dict they are pairs of a key and a value.
+
+    """
     base = _container_type(type(container))
     base.clear(container)
     if issubclass(base, dict):
@@ -152,7 +160,11 @@ class _FieldsCopy(_ItemsCopy):
 
 
 class _ParameterCopy(_Copy):
-    """Copies whether a parameter is lazy, whether it is frozen, and its hooks. Its values are too large to copy."""
+    """Copies whether a parameter is lazy, whether it is frozen, and its hooks.
+
+    Its values are too large to copy.
+
+    """
 
     cost = 2
 
@@ -267,7 +279,11 @@ def _item_count(array: Any) -> int:
 
 
 def _copy_of(node: _Node, copies_values: Callable[[_Node], bool]) -> _Copy:
-    """Returns the right kind of copy. ``copies_values`` says of each array whether it is copied or only watched."""
+    """Returns the right kind of copy.
+
+    ``copies_values`` says of each array whether it is copied or only watched.
+
+    """
     value = node.value
     kind = type(value)
     if (container := _container_type(kind)) is not None:
@@ -305,7 +321,7 @@ class _Copies:
 
     def restore(self, with_generators: bool = True) -> set[str]:
         """Puts all objects back, and returns the paths of those that have changed and cannot be put back."""
-        lost = set()
+        lost: set[str] = set()
         for node, copy in self.entries:
             if node.is_shared or not copy.can_restore:
                 lost.update([node.path] if copy.has_changed() else ())

@@ -51,7 +51,11 @@ def _walk_data(roots: dict[str, Any], with_datasets: bool = True) -> Iterator[_N
 
 
 def _keep_data(snapshot: _Snapshot, *roots: Any, are_iterated: bool = False, with_datasets: bool = True) -> None:
-    """Keeps all that iterating can change in what ``roots`` hold. ``are_iterated`` says that each is a loader."""
+    """Keeps all that iterating can change in what ``roots`` hold.
+
+    ``are_iterated`` says that each is a loader.
+
+    """
     for node in _walk_data({str(index): root for index, root in enumerate(roots)}, with_datasets):
         value = node.value
         holder = node.holder

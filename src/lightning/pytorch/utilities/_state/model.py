@@ -141,7 +141,7 @@ def _keep_metric(snapshot: _Snapshot, metric: Module) -> None:
     snapshot.keep_items(vars(metric))
 
 
-def _keep_registry(snapshot: _Snapshot, module: Module, registry: dict[str, Any]) -> None:
+def _keep_registry(snapshot: _Snapshot, module: Module, registry: Any) -> None:
     """Keeps a module's dict of parameters or buffers, which in TorchScript is no real dict."""
     snapshot.keep(registry)
     for name, _ in () if isinstance(registry, dict) else registry.items():

@@ -131,7 +131,11 @@ def _fingerprint(value: Any, max_items: Optional[int] = None, checksum: int = 0)
 
 
 def _deep_fingerprint(value: Any, max_items: int) -> int:
-    """Returns a checksum of all that a walk finds, also inside objects. It reads about ``max_items`` of each array."""
+    """Returns a checksum of all that a walk finds, also inside objects.
+
+    It reads about ``max_items`` of each array.
+
+    """
     checksum = _fingerprint(value if type(value) in _SCALARS else None)
     for found in (node.value for node in _walk(_roots({"": value}), max_items=max_items)):
         if _is_generator(found):

@@ -72,7 +72,11 @@ class _Snapshot:
         self.keep(getattr(owner, name))
 
     def keep_items(self, container: Any) -> None:
-        """Keeps which items a container holds, and not their values. Of a NumPy array it keeps the numbers."""
+        """Keeps which items a container holds, and not their values.
+
+        Of a NumPy array it keeps the numbers.
+
+        """
         self._steps.append((_ArrayCopy if _is_numpy(container) else _ItemsCopy)(container).restore)
 
     def keep_rng_state(self, device: Optional[torch.device] = None) -> None:
@@ -93,7 +97,11 @@ class _Snapshot:
         self._steps.append(restore)
 
     def _getter(self, value: Any) -> Callable[[], Any]:
-        """Returns a function that gives ``value``. A tensor is restored first, and is made anew if it has died."""
+        """Returns a function that gives ``value``.
+
+        A tensor is restored first, and is made anew if it has died.
+
+        """
         if not isinstance(value, Tensor) or value.is_meta:
             return lambda: value
         if is_lazy(value):

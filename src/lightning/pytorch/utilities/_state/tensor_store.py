@@ -182,6 +182,6 @@ class _SavedTensor:
 
     def _allocate(self) -> Tensor:
         if self._form is None:
-            return self._handle.to(self._device, copy=True)
+            return self._handle.to(self._device, copy=True)  # type: ignore[union-attr]
         shape, stride, dtype, device = self._form
         return torch.empty_strided(shape, stride, dtype=dtype, device=device)

@@ -139,7 +139,11 @@ class _Tracker:
             self._forget()
 
     def capture(self, verifies: bool = True) -> _State:
-        """Returns the present state. Without ``verifies``, the constants are compared only when that is due."""
+        """Returns the present state.
+
+        Without ``verifies``, the constants are compared only when that is due.
+
+        """
         cost = self._constants.cost
         self._unverified_steps += 1
         if verifies or cost <= _SMALL_COST or cost <= _COST_PER_STEP * self._unverified_steps:

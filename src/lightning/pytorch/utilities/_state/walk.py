@@ -5,7 +5,11 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Walks through all that some objects hold. Snapshots, comparisons and fingerprints are built on this walk."""
+"""Walks through all that some objects hold.
+
+Snapshots, comparisons and fingerprints are built on this walk.
+
+"""
 
 from collections import OrderedDict, deque
 from collections.abc import Collection, Container, Iterable, Iterator
@@ -33,6 +37,7 @@ _CODE = (type, ModuleType, FunctionType, MethodType, partial)
 _THREADING = {"_thread", "threading", "_queue", "queue", "concurrent", "multiprocessing"}
 # the objects of these packages are no state of a step: the Trainer, loggers, datasets, optimizers, files and so on
 _MACHINERY = {_LIGHTNING, "torch", "_io", "logging", "pathlib", "enum", "_weakrefset", "weakref"}
+_cached_by_type: Callable[[Callable], Callable] = lru_cache(maxsize=1024)
 
 
 @dataclass(eq=False, slots=True)
@@ -169,13 +174,13 @@ def _package(kind: type) -> str:
     return str(kind.__module__).partition(".")[0]
 
 
-@lru_cache(maxsize=1024)
+@_cached_by_type
 def _container_type(kind: type) -> Any:
     """Returns the built-in container from which a class derives, or ``None``."""
     return next((container for container in _CONTAINERS if issubclass(kind, container)), None)
 
 
-@lru_cache(maxsize=1024)
+@_cached_by_type
 def _slots(kind: type) -> tuple[str, ...]:
     if issubclass(kind, partial):
         return "func", "args", "keywords"
@@ -185,7 +190,7 @@ def _slots(kind: type) -> tuple[str, ...]:
     return tuple(name for name, member in members if isinstance(member, MemberDescriptorType))
 
 
-@lru_cache(maxsize=1024)
+@_cached_by_type
 def _is_state_type(kind: type) -> bool:
     torchs = (Module, Tensor, torch.Generator, LRScheduler, ReduceLROnPlateau, Sampler)
     if issubclass(kind, (*_CONTAINERS, *torchs, pl.Callback, pl.LightningDataModule)):
