@@ -19,6 +19,10 @@ from tests_pytorch.helpers.blocks import run_out_above
 from tests_pytorch.helpers.capped import needs_cuda
 
 ROOMY = 10**9
+REPORT = (
+    r"weights 0\.\d MiB, gradients 0\.\d MiB, optimizer state \d\.\d MiB, batch 0\.1 MiB,"
+    r" activations [1-9].*MiB in `net`"
+)
 ROWS = 256
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])

@@ -17,9 +17,10 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanMetric
 
 from lightning.pytorch import LightningModule, seed_everything
-from lightning.pytorch.callbacks import ExactResume, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import ExactResume, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
+from tests_pytorch.helpers.activations import Spread, images
 from tests_pytorch.helpers.capped import needs_cpu_scaler, needs_cuda, on_linux
 from tests_pytorch.helpers.ranks import on_ranks
 from tests_pytorch.helpers.traced import quiet_trainer
@@ -149,3 +150,15 @@ def test_micro_batches_and_exact_resume_under_ddp(device):
     ranks = 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
     weights = on_ranks(ranks, partial(check_ddp, device, ranks), start_method="spawn")
     assert weights[0] == weights[-1]
+
+
+def test_resumed_run_goes_on_offloading(tmp_path):
+    def run(ckpt_path=None):
+        model = Spread(8)
+        saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
+        flags = {"callbacks": [ExactResume(), saver], "enable_checkpointing": True, "limit_val_batches": 0}
+        trainer = quiet_trainer(micro_batch_size="whole", max_epochs=1, **flags)
+        trainer.fit(model, images(4), ckpt_path=ckpt_path)
+        return model.weights, trainer._micro_batches._states["train"].retries
+
+    assert run() == run(tmp_path / "step=2.ckpt")

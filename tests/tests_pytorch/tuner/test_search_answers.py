@@ -17,6 +17,7 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.callbacks import BatchSizeFinder, LambdaCallback
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from tests_pytorch.helpers.activations import REPORT, Spread, images
 from tests_pytorch.helpers.searching import Limited, finder_at
 from tests_pytorch.helpers.steps import Stepping
 from tests_pytorch.helpers.traced import Stream, quiet_trainer
@@ -280,3 +281,12 @@ def test_size_leaves_batch_norm_no_last_batch_of_one(samples, drop_last, expecte
     trainer = quiet_trainer(max_epochs=1, limit_val_batches=0)
     assert Tuner(trainer).scale_batch_size(model, max_val=16) == expected
     trainer.fit(model)
+
+
+def test_warning_says_what_took_the_memory():
+    model = Spread(20)
+    model.batch_size = 2
+    model.loss = lambda batch, loss=model.loss: loss(batch[0])
+    model.train_dataloader = lambda: DataLoader(images(4).dataset, model.batch_size)
+    with pytest.warns(UserWarning, match=f"No batch size fits.*{REPORT}.*micro_batch_size='auto'"):
+        Tuner(quiet_trainer(limit_val_batches=0)).scale_batch_size(model)

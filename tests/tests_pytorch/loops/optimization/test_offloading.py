@@ -18,13 +18,11 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.data import DataLoader
 
-from lightning.pytorch.callbacks import ExactResume, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loops._micro_batches.offload import _Offload
 from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.tuner import Tuner
-from tests_pytorch.helpers.activations import ROOMY, Spread, images, on_each_device
+from tests_pytorch.helpers.activations import REPORT, ROOMY, Spread, images, on_each_device
 from tests_pytorch.helpers.blocks import deep
 from tests_pytorch.helpers.capped import MIB, cap_memory, cuda_cap, in_child, on_linux
 from tests_pytorch.helpers.ranks import on_ranks
@@ -187,18 +185,6 @@ def test_one_rank_offloads_alone():
     assert on_ranks(2, lambda rank: run(rank, 8)[:2]) == on_ranks(2, lambda rank: run(rank, ROOMY)[:2])
 
 
-def test_resumed_run_goes_on_offloading(tmp_path):
-    def run(ckpt_path=None):
-        model = Spread(8)
-        saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
-        flags = {"callbacks": [ExactResume(), saver], "enable_checkpointing": True, "limit_val_batches": 0}
-        trainer = quiet_trainer(micro_batch_size="whole", max_epochs=1, **flags)
-        trainer.fit(model, images(4), ckpt_path=ckpt_path)
-        return model.weights, trainer._micro_batches._states["train"].retries
-
-    assert run() == run(tmp_path / "step=2.ckpt")
-
-
 def test_whole_never_splits_a_training_batch_but_splits_evaluation():
     model = deep(cross_entropy, nn.LayerNorm, 200)
     roomy = deep(cross_entropy, nn.LayerNorm, ROOMY)
@@ -209,12 +195,6 @@ def test_whole_never_splits_a_training_batch_but_splits_evaluation():
     trainer = quiet_trainer(micro_batch_size="whole")
     trainer.validate(deep(cross_entropy, nn.LayerNorm, 40), labelled(dtype=torch.float64), verbose=False)
     assert trainer.micro_batch_size == 8
-
-
-REPORT = (
-    r"weights 0\.\d MiB, gradients 0\.\d MiB, optimizer state \d\.\d MiB, batch 0\.1 MiB,"
-    r" activations [1-9].*MiB in `net`"
-)
 
 
 def test_error_names_the_plans_and_what_took_the_memory():
@@ -233,15 +213,6 @@ def test_optimizers_error_says_what_took_the_memory():
 
     with pytest.raises(torch.cuda.OutOfMemoryError, match=f"optimizer's step.*{REPORT}.*shrink the activations"):
         outcome(Spread(ROOMY), callbacks=LambdaCallback(on_before_optimizer_step=fail))
-
-
-def test_searchs_warning_says_what_took_the_memory():
-    model = Spread(20)
-    model.batch_size = 2
-    model.loss = lambda batch, loss=model.loss: loss(batch[0])
-    model.train_dataloader = lambda: DataLoader(images(4).dataset, model.batch_size)
-    with pytest.warns(UserWarning, match=f"No batch size fits.*{REPORT}.*micro_batch_size='auto'"):
-        Tuner(quiet_trainer(limit_val_batches=0)).scale_batch_size(model)
 
 
 @contextmanager
