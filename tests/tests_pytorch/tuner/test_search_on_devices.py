@@ -75,6 +75,16 @@ def test_estimate_runs_a_later_batch_with_other_shapes():
         assert 40 <= confirming_batches(LongerThird(FakeDevice(100 * MIB)))[0] <= 50
 
 
+def test_batch_that_is_left_out_is_not_timed(monkeypatch):
+    """The clock moves only in a step, by a second."""
+    steps = []
+    monkeypatch.setattr("lightning.pytorch.tuner._batch_size.stopwatch.perf_counter", steps.__len__)
+    model = OnDevice(FakeDevice(500 * MIB))
+    model.on_before_backward = lambda loss: steps.append(None)
+    trial = search(model, mode="estimate", max_val=100).trials[-1]
+    assert (trial.batches, trial.samples_per_second) == (1, 100)
+
+
 def test_estimate_repeats_a_step_whose_output_the_model_keeps():
     class Keeping(OnDevice):
         def loss(self, batch):

@@ -48,7 +48,7 @@ class _Stopwatch:
         return self._warm_up + self._group * max(self._min_groups or 0, _MAX_GROUPS)
 
     def lap(self) -> bool:
-        """Notes the time before a fetch or after the last batch, and returns whether more batches are needed."""
+        """Notes the time before a fetch, and returns whether more batches are needed."""
         if not self._has_stopped:
             self._wait()
             self._marks.append(perf_counter())
@@ -58,6 +58,11 @@ class _Stopwatch:
                 self.is_steady = seconds >= _STEADY_SECONDS
                 self._has_stopped = self.is_steady or (groups >= self._min_groups and seconds >= _MIN_SECONDS)
         return not self._has_stopped
+
+    def finish(self, batches: int) -> None:
+        """Notes the end of the last batch, unless a fetch that brought no batch has done so."""
+        if len(self._marks) <= batches:
+            self.lap()
 
     @property
     def batches_per_second(self) -> Optional[float]:

@@ -215,7 +215,7 @@ class _SizeTrials:
                 result.loader_sizes = (result.counted[0],)
 
         def after_steps() -> None:
-            watch.lap()
+            watch.finish(result.batches)
             if (reading := self._gauge.read()) is not None:  # the workers take from the host's budget while they live
                 result.memory = _Memory(reading.peak, reading.budget, reading.in_use)
 
