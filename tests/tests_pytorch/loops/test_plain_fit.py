@@ -139,3 +139,13 @@ def test_workers_end_with_their_epoch_and_without_a_garbage_collection(shuffle):
         assert set(multiprocessing.active_children()) == before
     finally:
         gc.enable()
+
+
+def test_loop_state_of_an_unshuffled_loader_can_be_compared(tmp_path):
+    """It would raise if the state held a tensor."""
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
+    model = TracedModel(loader=lambda _: DataLoader(range(32), 8))
+    quiet_trainer(max_epochs=1, callbacks=saver, enable_checkpointing=True).fit(model)
+    first, second = (torch.load(tmp_path / "step=2.ckpt")["loops"]["fit_loop"] for _ in range(2))
+    assert "position" in first["state_dict"]
+    assert first == second

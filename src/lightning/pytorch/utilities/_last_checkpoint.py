@@ -39,10 +39,10 @@ def _newest_first(paths: Iterable[Any]) -> list[str]:
     A link that dangles comes first, since its age is unknown.
 
     """
-    times = {str(path): float("inf") for path in paths if path and os.path.islink(path)}
+    times = {path: float("inf") for path in paths if path and os.path.islink(path)}
     for path in filter(None, paths):
         if (fs := get_filesystem(path)).exists(path):
-            times[str(path)] = fs.modified(path).timestamp()
+            times[path] = fs.modified(path).timestamp()
     return sorted(times, key=times.__getitem__, reverse=True)
 
 

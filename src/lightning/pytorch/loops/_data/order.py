@@ -143,7 +143,8 @@ def _own_generator(sampler: Any) -> Optional[torch.Generator]:
 
 def _current_origin(sampler: Any) -> _Origin:
     generator = _own_generator(sampler)
-    return _Origin(generator is not None, (generator or torch.default_generator).get_state())
+    state = None if _is_unshuffled(sampler) else (generator or torch.default_generator).get_state()
+    return _Origin(generator is not None, state)
 
 
 def _fits(origin: _Origin, sampler: Any) -> bool:
@@ -157,7 +158,8 @@ def _draw_from(origin: _Origin, sampler: Any, start: int) -> Iterator[Any]:
 
     """
     with torch.random.fork_rng(devices=[]):
-        (_own_generator(sampler) or torch.default_generator).set_state(origin.state.cpu())
+        if origin.state is not None:
+            (_own_generator(sampler) or torch.default_generator).set_state(origin.state.cpu())
         indices = iter(sampler)
         first = list(islice(indices, max(start - 1, 0), start + 1))  # most draw only when an index is asked for
     return chain(first[1:] if start else first, indices)

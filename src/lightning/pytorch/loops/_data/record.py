@@ -34,7 +34,7 @@ class _Origin:
     """The state of the one generator from which a sampler of torch's drew its order."""
 
     own_generator: bool
-    state: Tensor
+    state: Optional[Tensor]  # `None` for a sampler that draws nothing
 
 
 @dataclass
