@@ -100,6 +100,35 @@ def test_failed_attempt_is_freed_before_the_check():
     assert max(alive) == 0
 
 
+def test_attempt_that_fails_in_the_backward_pass_is_freed():
+    """Autograd has the other branch in its queue by then."""
+    kept = weakref.WeakSet()
+    alive = []
+
+    class Holding(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, value):
+            ctx.activation = torch.zeros(1)
+            kept.add(ctx.activation)
+            return value + 0
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient
+
+    def step(model, batch):
+        alive.append(len(kept))
+        loss = cross_entropy(model, batch)
+        waiting = Holding.apply(loss) if len(batch[0]) > 8 else loss
+        failing = loss + 0
+        failing.register_hook(lambda _: run_out_above(8, len(batch[0])))
+        return waiting + failing
+
+    fit(Stepping(step), labelled(16), "auto")
+    assert len(alive) > 1
+    assert max(alive) == 0
+
+
 def test_what_the_model_has_replaced_or_collected_is_not_held():
     def step(model, batch):
         alive.append(len(made))

@@ -115,3 +115,6 @@ def _drop_frames(exception: BaseException) -> None:
             traceback.clear_frames(cause.__traceback__)
         cause.__traceback__ = None
         cause.__context__ = None
+    # what a failed backward pass has queued on the CPU keeps its graph alive, until the next pass clears the queue
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.zeros((), device="cpu", requires_grad=True).clone().backward()
