@@ -9,9 +9,10 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from ctypes import CDLL
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import quantiles
-from tempfile import gettempdir
+from tempfile import TemporaryDirectory
 from time import perf_counter, process_time
 from typing import Any
 
@@ -30,6 +31,7 @@ STEPS = 10
 CAP_MIB = 80
 ROUNDS = 20
 M_MMAP_THRESHOLD = -3
+M_TRIM_THRESHOLD = -1
 
 
 class Encoder(L.LightningModule):
@@ -77,6 +79,9 @@ class ShortStep(Encoder):
 
     def __init__(self, *options: Any) -> None:
         super().__init__(*options)
+        # glibc keeps freed tensors, as a GPU's cache does. Otherwise the heap's layout decides a tenth of the time
+        CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)
+        CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**30)
         self.net = nn.Sequential(nn.Flatten(), nn.Linear(2048, 512), nn.ReLU(), nn.Linear(512, 512))
 
     def training_step(self, batch: torch.Tensor) -> torch.Tensor:
@@ -175,8 +180,8 @@ def speed(ours: dict[str, Any], base: dict[str, Any], count: int = ROUNDS) -> st
 
 def short_steps() -> None:
     print(f"A short step takes {1000 * run(model=ShortStep) / ShortStep.steps:.0f} ms")
-    for model in (ShortStep, FrozenModules, ConstantData):
-        for more in ([], [OnExceptionCheckpoint(gettempdir())]):
+    with TemporaryDirectory() as folder:
+        for model, more in product((ShortStep, FrozenModules, ConstantData), ([], [OnExceptionCheckpoint(folder)])):
             ours = {"model": model, "micro_batch_size": "auto", "callbacks": [ExactResume(), *more]}
             name = f"{model.__name__} with ExactResume{' and OnExceptionCheckpoint' * len(more)}:"
             print(name, speed(ours, {"model": model}, ROUNDS // 3), flush=True)

@@ -103,8 +103,9 @@ def saving_memory(cap: int = 800) -> None:
         middle = (fits + fails) // 2
         fits, fails = (middle, fails) if run(resnet50, None, middle, cap=cap) else (fits, middle)
     print(f"resnet50 under {cap} MiB: a plain run takes {fits} samples")
-    for size in (2 * fits, 5 * fits, 6 * fits, 8 * fits):
+    for size in (2 * fits, 5 * fits, 6 * fits):
         if (ours := run(resnet50, "auto", size, cap=cap)) is None:
+            print(f"  {size} do not fit whole")
             break
         rounds = [(run(resnet50, "auto", size, cap=cap), run(resnet50, None, fits, cap=cap)) for _ in range(ROUNDS)]
         ratio = median(auto.seconds / size / (plain.seconds / fits) for auto, plain in rounds)
