@@ -75,7 +75,7 @@ class ManyModules(Encoder):
 
 
 class ShortStep(Encoder):
-    steps = 50 * STEPS
+    steps = 20 * STEPS
 
     def __init__(self, *options: Any) -> None:
         super().__init__(*options)
@@ -85,6 +85,8 @@ class ShortStep(Encoder):
         self.net = nn.Sequential(nn.Flatten(), nn.Linear(2048, 512), nn.ReLU(), nn.Linear(512, 512))
 
     def training_step(self, batch: torch.Tensor) -> torch.Tensor:
+        if self.global_step == 2:  # the first steps walk through everything, once for the whole run
+            self.seconds = -self.clock()
         loss = super().training_step(batch)
         self.log("loss", loss)
         return loss

@@ -167,7 +167,7 @@ def in_parts() -> None:
 
 
 def padded_texts(spread: float, is_collated: bool = True) -> Any:
-    lengths = (32 * (spread * torch.randn(32 * 12)).exp()).clamp(2, 512).long()
+    lengths = (32 * (spread * torch.randn(32 * 60)).exp()).clamp(2, 512).long()
     texts = [torch.randint(1, 1000, (length,)) for length in lengths]
     loader = DataLoader(
         texts, 32, collate_fn=(lambda ids: pad_sequence(ids, batch_first=True)) if is_collated else None
