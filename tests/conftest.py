@@ -6,7 +6,7 @@ import pytest
 import torch
 
 # xdist would otherwise import Lightning from two threads at once, for the workers' warnings, and could deadlock
-from lightning.fabric.utilities import registry
+from lightning.fabric.utilities import rank_zero_only, registry
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -19,6 +19,7 @@ def _cached_entry_points():
 def _isolated(tmp_path, monkeypatch):
     """Runs each test in a folder of its own, on one thread, and undoes what it did to the environment."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(rank_zero_only, "rank", 0)
     torch.set_num_threads(1)
     environment = dict(os.environ)
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -65,8 +65,9 @@ def fit(model, *callbacks, at=None, seed=None, **flags):
         enable_version_counter=False,
     )
     trainer = quiet_trainer(callbacks=[saver, *callbacks], enable_checkpointing=True, **{"max_epochs": 3, **flags})
+    weights_only = torch.__version__ >= "2.13"  # in older ones, some schedulers pickle a method
     with suppress(InterruptedError):
-        trainer.fit(model, ckpt_path=None if at is None else f"saved/{at}.ckpt", weights_only=True)
+        trainer.fit(model, ckpt_path=None if at is None else f"saved/{at}.ckpt", weights_only=weights_only)
     return model
 
 

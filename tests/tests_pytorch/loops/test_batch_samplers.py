@@ -215,7 +215,7 @@ def test_prediction_on_one_device_keeps_the_batches():
 def test_search_finds_a_budget_and_reports_the_samples(mode):
     def loss(batch):
         if tokens(batch) > 300:
-            raise torch.OutOfMemoryError("CUDA out of memory.")
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
         return TracedModel.loss(model, batch)
 
     model = budgeted(samples=200)

@@ -109,7 +109,8 @@ def fit(model, at=None, ignore=None, epochs=4, callbacks=(), **flags):
     ]
     trainer = quiet_trainer(max_epochs=epochs, callbacks=[*savers, *callbacks], enable_checkpointing=True, **flags)
     path = at if at in (None, "last") else f"saved/{at}.ckpt"
-    trainer.fit(model, ckpt_path=path, ckpt_ignore=ignore, weights_only=True)
+    weights_only = torch.__version__ >= "2.13"  # in older ones, some schedulers pickle a method
+    trainer.fit(model, ckpt_path=path, ckpt_ignore=ignore, weights_only=weights_only)
     return model
 
 

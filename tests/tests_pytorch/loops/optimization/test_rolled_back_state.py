@@ -97,7 +97,7 @@ KINDS = {
     "replaced buffer": Kind(lambda: with_buffer(4), add_to("bank"), lambda own: own.bank.tolist()),
     "submodule's attribute": Kind(nn.Identity, add_to("count"), lambda own: own.count),
     "metric": Kind(SumMetric, lambda own, labels: own.update(len(labels)), lambda own: float(own.compute())),
-    "metric's list": Kind(CatMetric, lambda own, labels: own(labels.double()), lambda own: own.compute().tolist()),
+    "metric's list": Kind(CatMetric, lambda own, labels: own(labels + 1.0), lambda own: own.compute().tolist()),
     "generator": Kind(lambda: random.Random(0), lambda own, y: [own.random() for _ in y], lambda own: own.random()),
     "own iterator": Kind(Cursor, lambda own, labels: [next(own) for _ in labels], vars),
 }
