@@ -7,15 +7,14 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """A small run that saves every step to the working directory, and goes on from any of them."""
 
-import warnings
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import torch
 from torch.utils.data import DataLoader
 
 from lightning.pytorch import LightningModule, seed_everything
 from lightning.pytorch.callbacks import ExactResume, ModelCheckpoint
-from tests_pytorch.helpers.traced import quiet_trainer
+from tests_pytorch.helpers.traced import quiet_trainer, warnings_with
 
 
 class Learner(LightningModule):
@@ -71,14 +70,8 @@ def fit(model, *callbacks, at=None, seed=None, **flags):
     return model
 
 
-@contextmanager
 def inexact_warnings():
-    """Yields a list that afterwards holds the warnings about resuming."""
-    messages = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield messages
-    messages += [str(warning.message) for warning in caught if " resum" in str(warning.message)]
+    return warnings_with(" resum")
 
 
 def assert_resumes_exactly(make_model, at, make_callbacks=list, **flags):

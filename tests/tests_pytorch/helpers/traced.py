@@ -13,7 +13,9 @@ A sample is its own index.
 
 import os
 import pickle
+import warnings
 import zlib
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -40,6 +42,16 @@ def quiet_trainer(**kwargs):
             enable_progress_bar=True, callbacks=[*(callbacks if isinstance(callbacks, list) else [callbacks]), bar()]
         )
     return Trainer(**flags)
+
+
+@contextmanager
+def warnings_with(text):
+    """Yields a list that afterwards holds the warnings which contain ``text``."""
+    messages = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield messages
+    messages += [str(warning.message) for warning in caught if text in str(warning.message)]
 
 
 def _progress_bar():

@@ -10,8 +10,6 @@
 import math
 import os
 import sys
-import warnings
-from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -23,7 +21,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from tests_pytorch.helpers.traced import quiet_trainer
+from tests_pytorch.helpers.traced import quiet_trainer, warnings_with
 
 
 @pytest.fixture(autouse=True)
@@ -114,14 +112,8 @@ def fit(model, at=None, ignore=None, epochs=4, callbacks=(), **flags):
     return model
 
 
-@contextmanager
 def hints():
-    """Yields a list that afterwards holds the warnings which name the argument."""
-    messages = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield messages
-    messages += [str(warning.message) for warning in caught if "ckpt_ignore" in str(warning.message)]
+    return warnings_with("ckpt_ignore")
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

@@ -28,6 +28,7 @@ from lightning.pytorch.loops._resume.restart import _as_of_epoch
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._compat.torch import _nested_schedulers
 from lightning.pytorch.utilities._records import _dump_record, _load_record
+from lightning.pytorch.utilities._state.model import _is_torch_optimizer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
@@ -86,7 +87,7 @@ def _last_name(path: str) -> str:
 
 def _unmoved(trainer: "pl.Trainer", settings: dict[str, str]) -> dict[str, str]:
     """Returns the settings that the optimizers and schedulers do not change by themselves."""
-    is_torchs = all(type(optimizer).__module__.startswith("torch.optim.") for optimizer in trainer.optimizers)
+    is_torchs = all(map(_is_torch_optimizer, trainer.optimizers))
     moved = {"lr"} if trainer.lr_scheduler_configs else set()
     moved |= {"momentum", "betas"} if "max_momentum" in map(_last_name, settings) else set()
     return {

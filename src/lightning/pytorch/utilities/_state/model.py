@@ -52,6 +52,10 @@ def _is_sharded(trainer: "pl.Trainer") -> bool:
     return isinstance(trainer.strategy, (pl.strategies.ModelParallelStrategy, pl.strategies.FSDPStrategy))
 
 
+def _is_torch_optimizer(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
 def _step_tracker(
     trainer: "pl.Trainer",
     optimizers: Optional[Iterable[Optimizer]] = None,
@@ -71,7 +75,7 @@ def _step_tracker(
     model = trainer.lightning_module
     is_sharded = _is_sharded(trainer)
     if optimizers is None:
-        optimizers = [each for each in trainer.optimizers if type(each).__module__.startswith("torch.optim.")]
+        optimizers = list(filter(_is_torch_optimizer, trainer.optimizers))
     roots: dict[str, Any] = {"": model, "datamodule": trainer.datamodule, **(more or {})}
     for index, callback in enumerate(trainer.callbacks):
         name = type(callback).__name__
