@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
 from lightning.pytorch.loops._micro_batches.findings import _CheckResult
@@ -43,6 +44,13 @@ def test_no_false_alarm(name, precision):
 def test_one_warning_names_the_cause(name, precision):
     (message,) = judge(name, precision=precision)
     assert re.search(CAUSES.get(name, "the (loss|gradient) differs by"), message)
+
+
+@pytest.mark.parametrize("unlabelled", range(16))
+def test_the_first_check_sees_sixteen_different_samples(unlabelled):
+    loader = DataLoader([(torch.randn(4), int(index != unlabelled)) for index in range(16)], 16)
+    (message,) = fit(Stepping(NOT_SPLITTABLE["mean over some samples"]), loader, 8)
+    assert re.search("the (loss|gradient) differs by", message)
 
 
 @pytest.mark.parametrize(

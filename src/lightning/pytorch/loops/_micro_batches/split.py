@@ -147,10 +147,17 @@ class _Selection:
         return len(counts) == 1 or math.gcd(*counts) % count == 0
 
     def draw(self, size: int, seed: int) -> "_Selection":
-        """Returns up to ``size`` samples, the same number from each loader."""
-        generator = random.Random(seed)  # noqa: S311
-        size = min(size, *map(len, self.indices))
-        indices: list[Sequence[int]] = [sorted(generator.sample(own, size)) for own in self.indices]
+        """Returns up to ``size`` samples, the same number from each loader.
+
+        Consecutive seeds give other samples, until the batch is used up.
+
+        """
+        fewest = min(map(len, self.indices))
+        size = min(size, fewest)
+        shuffle, place = divmod(seed, fewest // size)
+        generator = random.Random(shuffle)  # noqa: S311
+        orders = [generator.sample(own, len(own)) for own in self.indices]
+        indices: list[Sequence[int]] = [sorted(order[place * size : (place + 1) * size]) for order in orders]
         return _Selection(self.sources, indices, self.assemble)
 
     def rotated(self) -> "_Selection":
