@@ -9,7 +9,7 @@
 
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import RunningStage
@@ -48,6 +48,31 @@ def test_a_samplers_order_is_kept(options):
         once = prepared(DataLoader(SAMPLES, **options), rank)
         assert [batch.tolist() for batch in once] == expected
         assert [batch.tolist() for batch in prepared(once, rank)] == expected
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        SequentialSampler(range(4)),
+        RandomSampler(range(4)),
+        RandomSampler(SAMPLES, num_samples=4),
+        RandomSampler(SAMPLES, replacement=True),
+    ],
+)
+def test_a_sampler_of_torchs_that_picks_samples_is_not_replaced(sampler):
+    torch.manual_seed(0)
+    order = list(sampler)
+    for rank in range(2):
+        loader = prepared(DataLoader(SAMPLES, sampler=sampler), rank)
+        torch.manual_seed(0)
+        assert list(loader.sampler) == order[rank::2]
+
+
+def test_a_sampler_that_stands_for_an_endless_run_is_not_listed():
+    endless = RandomSampler(SAMPLES, replacement=True, num_samples=10**10)
+    with pytest.warns(UserWarning, match="draws 10000000000 samples.*one pass over the dataset's 8"):
+        loader = prepared(DataLoader(SAMPLES, sampler=endless), 0)
+    assert len(loader) == 4
 
 
 def test_a_loader_without_a_sampler_is_still_shuffled():
