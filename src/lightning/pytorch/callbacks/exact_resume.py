@@ -67,7 +67,7 @@ class ExactResume(Callback):
         self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", checkpoint: dict[str, Any]
     ) -> None:
         if trainer.state.fn == "fit":
-            trainer.fit_loop._position.exact.on_load_checkpoint(checkpoint)
+            trainer.fit_loop._position.exact.restorer.on_load_checkpoint(checkpoint)
 
     @override
     def on_fit_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:

@@ -67,7 +67,7 @@ def _save_position(loop: "_FitLoop") -> dict[str, Any]:
         return {}
     if [id(part.loader) for part in position.parts] != list(map(id, loop._combined_loader.flattened)):
         return {"combined_loader": states} if (states := loop._combined_loader._state_dicts()) else {}
-    moment = position.exact and position.exact.positions_at_start()
+    moment = position.exact and position.exact.batch.positions_at_start()
     read_ahead = moment.read_ahead if moment else _read_ahead_to_save(loop)
     states = position.states.states_at(position.consumed() + len(read_ahead))
 

@@ -14,21 +14,30 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 from torchmetrics import Metric
 
 import lightning.pytorch as pl
+from lightning.pytorch.loops._data.record import _ExactState
 from lightning.pytorch.loops._resume.model_state import _local
 from lightning.pytorch.utilities._compat.torch import _MODULE_ATTRIBUTES
 from lightning.pytorch.utilities._memory.usage import _bytes_in
+from lightning.pytorch.utilities._state.data import _generators_of
 from lightning.pytorch.utilities._state.model import _is_sharded
+from lightning.pytorch.utilities._state.rng import _set_generator_states
 from lightning.pytorch.utilities._state.serialize import _decode, _deep_fingerprint, _encode, _fingerprint, _NotPlain
+from lightning.pytorch.utilities._state.snapshot import _Snapshot
 from lightning.pytorch.utilities._state.tensor_store import _is_plain
-from lightning.pytorch.utilities._state.walk import _is_state, _Node, _roots, _walk
+from lightning.pytorch.utilities._state.walk import _is_state, _list_names, _Node, _roots, _walk
+from lightning.pytorch.utilities.combined_loader import CombinedLoader
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 _SAMPLED_ITEMS = 256  # of each array and container in an attribute
 _BYTES_PER_RANK = 2**20  # of a larger state, only the first rank's is saved
+_NAMES_SHOWN = 10
 
 
 def _checksums(tensors: Iterable[Tensor]) -> list[int]:
@@ -151,3 +160,65 @@ def _load_attribute_states(trainer: "pl.Trainer", states: dict[str, Any]) -> Non
     for path, owner in _stateful_attributes(trainer).items():
         if path in states:
             owner.load_state_dict(_decode(states[path], trainer.strategy.root_device))
+
+
+def _generators(trainer: "pl.Trainer") -> dict[str, Any]:
+    """Returns those of the model and the datamodule."""
+    held = {f"datamodule.{name}": own for name, own in getattr(trainer.datamodule, "__dict__", {}).items()}
+    held = {**vars(trainer.lightning_module), **held}
+    return _generators_of({
+        name: own for name, own in held.items() if not isinstance(own, (DataLoader, CombinedLoader))
+    })
+
+
+def _name_known_causes(trainer: "pl.Trainer", saved: _ExactState, was_cut_short: bool) -> None:
+    """Notes each way in which the resumed run is known to differ from the one that was saved."""
+    position = trainer.fit_loop._position
+    position.inexact += saved.inexact
+    if saved.dataset_lengths not in (None, position.dataset_lengths):
+        position.inexact.append(
+            f"the datasets' lengths were {saved.dataset_lengths}, and are {position.dataset_lengths}"
+        )
+    if was_cut_short and any(result.options.get("on_epoch") for result in saved.logged.results.values()):
+        position.inexact.append("this epoch had been ended early, so the means that it logs start anew")
+    if trainer._val_check_time_interval is not None:
+        position.inexact.append("the clock of `val_check_interval` starts again")
+    elif trainer.reload_dataloaders_every_n_epochs > 1 and trainer._val_check_step_interval is not None:
+        position.inexact.append("validation dataloaders may be reloaded in other epochs")
+    recurrent = (module for module in trainer.lightning_module.modules() if isinstance(module, torch.nn.RNNBase))
+    if trainer.strategy.root_device.type == "cuda" and any(rnn.dropout and rnn.num_layers > 1 for rnn in recurrent):
+        position.inexact.append("cuDNN keeps the state of an RNN's dropout where it cannot be saved")
+    ddp = trainer.model
+    if isinstance(ddp, DistributedDataParallel) and trainer.world_size > 2 and not ddp.find_unused_parameters:
+        position.inexact.append(
+            "DDP's first step sums the ranks' gradients in another order, which may change their last bits"
+        )
+
+
+def _name_differences(trainer: "pl.Trainer", saved: _ExactState) -> None:
+    """Names what is not as it was when the checkpoint was saved."""
+    position = trainer.fit_loop._position
+    # the loaders may have drawn from theirs since
+    in_loaders = {id(generator) for part in position.parts for generator in part.generators().values()}
+    generators = _generators(trainer)
+    kept = _Snapshot()
+    kept.keep([generator for generator in generators.values() if id(generator) in in_loaders])
+    differing = _set_generator_states(generators, saved.generators)
+    kept.restore()
+    found = _fingerprints(trainer)
+    ignored = {"schedule": (".param_groups", "lr_schedulers["), "optimizer": ("optimizers[", "lr_schedulers[")}
+    skipped = [text for name in position.ignored for text in ignored.get(name, ())]
+    differing |= {
+        path
+        for path, fingerprint in saved.fingerprints.items()
+        if found.get(path, fingerprint) != fingerprint and not any(text in path for text in skipped)
+    }
+    if differing:
+        names = _list_names(differing, _NAMES_SHOWN)
+        position.inexact.append(f"the checkpoint had other values for {names} (does a start hook set them?)")
+    present = _attribute_fingerprints(trainer) if saved.changed_attributes else {}
+    if lost := sorted(path for path, old in saved.changed_attributes.items() if present.get(path) != old):
+        rank_zero_warn(
+            f"Training had changed {_list_names(lost, _NAMES_SHOWN)}, which the checkpoint does not hold. If the"
+            " run depends on that, save it in `on_save_checkpoint`, and load it in `on_load_checkpoint`."
+        )

@@ -91,7 +91,7 @@ class _Resume:
     def __init__(self, loop: "_FitLoop") -> None:
         self._loop = loop
         self._epoch_loop = loop.epoch_loop
-        self._exact = loop._position.exact
+        self._exact = loop._position.exact and loop._position.exact.restorer
         self._batches: Any = loop.epoch_loop.batch_progress
         self._stepped = loop.epoch_loop._batches_that_stepped
         self._batches_before = self._batches.total.processed

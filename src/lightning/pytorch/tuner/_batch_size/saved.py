@@ -89,5 +89,5 @@ class _SavedAnswer:
     def resumed_size(self, trainer: "pl.Trainer") -> Optional[int]:
         """Returns the size with which ``ExactResume`` goes on, in place of another search at the start of the fit."""
         exact = trainer.fit_loop._position.exact
-        answer = None if exact is None else _read_answers(exact.checkpoint).get(self._name)
+        answer = None if exact is None else _read_answers(exact.restorer.checkpoint).get(self._name)
         return None if answer is None else answer.batch_size
