@@ -192,7 +192,9 @@ def test_search_stays_within_a_limit_that_would_kill(mode):
 
     report = in_child(run)
     assert 60 < max(trial.batch_size for trial in report.trials) <= 120
-    assert "predicted" in report.stop_reason
+    # a prediction can be a sample too high. That trial runs into the reserve, and counts as failed
+    best = max(trial.batch_size for trial in report.trials if trial.outcome == "passed")
+    assert "predicted" in report.stop_reason or report.stop_reason == f"size {best + 1} failed"
 
 
 @pytest.mark.parametrize(
