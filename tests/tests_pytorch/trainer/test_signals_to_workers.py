@@ -13,6 +13,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -114,3 +115,26 @@ def test_dataset_can_terminate_its_programs():
             return torch.zeros(32)
 
     assert outcome_of(lambda: fit(DataLoader(Decoding(), num_workers=1)).global_step) == 2
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 11, 10), reason="a child does not hang inside `fork`")
+def test_a_worker_that_hangs_inside_fork_is_replaced():
+    fork = os.fork
+    children = []
+
+    def fork_whose_first_child_hangs():
+        pid = fork()
+        if pid == 0 and not children:
+            time.sleep(100)
+        children.append(pid)
+        return pid
+
+    def run():
+        with (
+            mock.patch("os.fork", fork_whose_first_child_hangs),
+            mock.patch("lightning.pytorch.utilities._worker_forks._FIRST_TIMEOUT_SECONDS", 0.5),
+        ):
+            trainer = fit(DataLoader(torch.randn(4, 32), num_workers=1, timeout=10))
+        return trainer.global_step, Path(f"/proc/{children[0]}").exists()
+
+    assert outcome_of(run) == (4, False)

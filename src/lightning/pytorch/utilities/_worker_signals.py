@@ -65,8 +65,11 @@ class _Worker(multiprocessing.process.BaseProcess):
 
 _CONTEXTS: dict[type, context.BaseContext] = {}
 if sys.platform == "linux":  # other systems do not say who has sent a signal
+    from lightning.pytorch.utilities._worker_forks import _RetriedFork
 
-    class _ForkedWorker(_Worker, context.ForkProcess):
+    _ForkProcess = _RetriedFork if sys.version_info < (3, 11, 10) else context.ForkProcess
+
+    class _ForkedWorker(_Worker, _ForkProcess):  # type: ignore[valid-type,misc]
         pass
 
     class _SpawnedWorker(_Worker, context.SpawnProcess):
