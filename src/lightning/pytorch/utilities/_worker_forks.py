@@ -8,7 +8,7 @@
 """Forks a dataloader worker again if it hangs inside ``os.fork``.
 
 Before Python 3.10.15 and 3.11.10, a child waits for a lock that a native thread of its parent may have held
-(python/cpython#112275). gloo's threads take it to free the tensor of a collective that has just ended.
+(python/cpython#112275). It was seen right after a collective, whose tensor gloo's threads then free.
 
 """
 

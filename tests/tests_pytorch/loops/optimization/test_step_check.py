@@ -48,6 +48,7 @@ def test_one_warning_names_the_cause(name, precision):
 
 @pytest.mark.parametrize("unlabelled", range(16))
 def test_the_first_check_sees_sixteen_different_samples(unlabelled):
+    torch.manual_seed(0)
     loader = DataLoader([(torch.randn(4), int(index != unlabelled)) for index in range(16)], 16)
     (message,) = fit(Stepping(NOT_SPLITTABLE["mean over some samples"]), loader, 8)
     assert re.search("the (loss|gradient) differs by", message)

@@ -146,16 +146,16 @@ class _Selection:
         counts = set(map(len, self.indices))
         return len(counts) == 1 or math.gcd(*counts) % count == 0
 
-    def draw(self, size: int, seed: int) -> "_Selection":
+    def draw(self, size: int, number: int) -> "_Selection":
         """Returns up to ``size`` samples, the same number from each loader.
 
-        Consecutive seeds give other samples, until the batch is used up.
+        Consecutive numbers give other samples, until the batch is used up.
 
         """
         fewest = min(map(len, self.indices))
         size = min(size, fewest)
-        shuffle, place = divmod(seed, fewest // size)
-        generator = random.Random(shuffle)  # noqa: S311
+        seed, place = divmod(number, fewest // size)
+        generator = random.Random(seed)  # noqa: S311
         orders = [generator.sample(own, len(own)) for own in self.indices]
         indices: list[Sequence[int]] = [sorted(order[place * size : (place + 1) * size]) for order in orders]
         return _Selection(self.sources, indices, self.assemble)
@@ -187,9 +187,9 @@ class _SplitByHook:
     def is_split_evenly(self, count: int) -> bool:
         return True
 
-    def draw(self, size: int, seed: int) -> "_SplitByHook":
+    def draw(self, size: int, number: int) -> "_SplitByHook":
         parts = [part for part in self.split(size) if part.count > 1] or [self]
-        return parts[seed % len(parts)]
+        return parts[number % len(parts)]
 
 
 _Samples = Union[_Selection, _SplitByHook]
