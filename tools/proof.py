@@ -15,7 +15,10 @@ from tree import git
 from upstream import ROOT, ForkError
 
 CHANGELOG = "src/lightning/pytorch/CHANGELOG.md"
-_ASSERTIONS = ("assert ", "AssertionError", "Failed: DID NOT")
+_ASSERTIONS = ("AssertionError", "Failed: DID NOT")
+_PYTEST_CRASHED = 3
+# Nobody reads why an expected failure failed, and where `CI` is set pytest can take minutes to diff the two sides.
+_EXPECT_FAILURE = ("-x", "--assert=plain", "--tb=no", "--no-summary")
 
 
 def _pytest(checkout: Path, tests: list[str], *options: str) -> tuple[int, list[str]]:
@@ -25,6 +28,8 @@ def _pytest(checkout: Path, tests: list[str], *options: str) -> tuple[int, list[
     settings = ["-q", "--disable-warnings", "--import-mode=importlib", "-o", "consider_namespace_packages=true"]
     command = [sys.executable, "-m", "pytest", *settings, "--timeout=180", f"--junitxml={report}", *options, *tests]
     status = subprocess.run(command, cwd=checkout, env=env).returncode
+    if status == _PYTEST_CRASHED:
+        raise ForkError(f"pytest itself failed on {', '.join(tests)}. See the output above.")
     failures = ElementTree.parse(report).iter("failure")  # noqa: S314
     return status, [failure.get("message", "") for failure in failures]
 
@@ -39,7 +44,7 @@ def check_fails_before(patch: Path, checkout: Path) -> None:
     files, tests = _tests(patch)
     print(f"== {patch.name}: before", flush=True)
     series.copy(files, checkout)
-    status, failures = _pytest(checkout, tests, "-x", "--tb=no") if tests else (0, [])
+    status, failures = _pytest(checkout, tests, *_EXPECT_FAILURE) if tests else (0, [])
     for path in files:
         (checkout / path).unlink()
     if series.stands_alone(patch) and not any(message.startswith(_ASSERTIONS) for message in failures):

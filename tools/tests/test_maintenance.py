@@ -77,3 +77,29 @@ def test_import_error_is_no_proof_of_a_fix(tmp_path, monkeypatch):
     monkeypatch.setattr(tree, "module_text", lambda *_: "import what_the_fix_adds\n")
     with pytest.raises(upstream.ForkError, match="fails by an assertion"):
         proof.check_fails_before(tree.patches()[0], tmp_path)
+
+
+UNPRINTABLE = """
+import os
+
+class Trace:
+    def __repr__(self):
+        os._exit(1)
+
+def test_fix():
+    assert [Trace()] == [Trace()]
+"""
+
+
+def test_expected_failure_is_not_explained(tmp_path, monkeypatch):
+    """Where ``CI`` is set pytest diffs both sides in full, which takes minutes for the traces of two runs."""
+    monkeypatch.setenv("CI", "true")
+    monkeypatch.setattr(tree, "module_text", lambda *_: UNPRINTABLE)
+    proof.check_fails_before(tree.patches()[0], tmp_path / "checkout")
+
+
+def test_crash_of_pytest_is_not_taken_for_a_missing_test(tmp_path, monkeypatch):
+    (tmp_path / "conftest.py").write_text("def pytest_runtest_makereport():\n    raise TypeError\n")
+    monkeypatch.setattr(tree, "module_text", lambda *_: "def test_fix():\n    assert False\n")
+    with pytest.raises(upstream.ForkError, match="pytest itself failed"):
+        proof.check_fails_before(tree.patches()[0], tmp_path)
