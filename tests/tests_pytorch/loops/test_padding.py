@@ -11,12 +11,12 @@ import warnings
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from torchmetrics import CatMetric, MaxMetric, MeanMetric, Metric, MetricCollection, SumMetric
 
 from lightning.pytorch import Callback
 from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities import CombinedLoader, RebatchedLoader
 from tests_pytorch.helpers.ranks import on_ranks
 from tests_pytorch.helpers.traced import TracedModel, quiet_trainer
 
@@ -110,6 +110,127 @@ def test_values_equal_one_devices(ranks):
             assert own == pytest.approx(expected)
 
 
+class ByLength(BatchSampler):
+    """Sorts its sampler's indices in each pass."""
+
+    def __iter__(self):
+        return iter(BatchSampler(sorted(self.sampler, key=lambda index: index % 5), self.batch_size, self.drop_last))
+
+
+class Prepared(BatchSampler):
+    """Makes its batches once, and keeps no sampler."""
+
+    def __init__(self, sampler, size):
+        self.batches = list(BatchSampler(sorted(sampler, reverse=True), size, False))
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
+class Budgeted(BatchSampler):
+    """Gives the ranks different numbers of batches."""
+
+    def __init__(self, sampler, budget):
+        self.sampler = sampler
+        self.budget = budget
+
+    def __len__(self):
+        return sum(1 for _ in self)
+
+    def __iter__(self):
+        batch = []
+        for index in self.sampler:
+            if batch and sum(each % 2 * 8 + 1 for each in [*batch, index]) > self.budget:
+                yield batch
+                batch = []
+            batch.append(index)
+        yield batch
+
+
+class Unsized(ByLength):
+    def __len__(self):
+        raise TypeError
+
+
+class Hooked(Measuring):
+    """Builds its loader in the hook, where Lightning records the arguments of a batch sampler."""
+
+    def __init__(self, make):
+        super().__init__()
+        self.val_dataloader = make
+
+
+class Apart(Hooked):
+    """Does not communicate in its step."""
+
+    def validation_step(self, batch, batch_idx):
+        self.loose["values"].update(batch)
+        self.log("value", batch.float().square().mean(), sync_dist=True, batch_size=len(batch))
+
+    def on_validation_epoch_end(self):
+        self.log("count", float(self.loose["values"].compute().numel()))
+        self.loose["values"].reset()
+
+
+def batched(kind, *args, indices=range(3, 14), **options):
+    return lambda: DataLoader(range(20), batch_sampler=kind(indices, *args), **options)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_values_equal_one_devices_with_a_batch_sampler_that_takes_a_sampler(ranks):
+    programs = [
+        (Hooked, batched(ByLength, 4, False)),
+        (Hooked, batched(ByLength, 2, False, num_workers=1, persistent_workers=True)),
+        (Hooked, batched(Prepared, 4)),
+        (Hooked, batched(Unsized, 4, False)),
+        (Hooked, batched(Budgeted, 9, indices=[7])),
+        (Apart, batched(Budgeted, 9)),
+    ]
+
+    def outcomes(make_trainer):
+        found = []
+        for kind, make in programs:
+            trainer = make_trainer(max_epochs=2, num_sanity_val_steps=2)
+            trainer.fit(kind(make))
+            found.append({
+                name: float(value) for name, value in trainer.callback_metrics.items() if name != "both_step"
+            })
+        return found
+
+    expected = outcomes(quiet_trainer)
+    for found in on_ranks(ranks, lambda _: outcomes(lambda **flags: ddp(ranks, **flags))):
+        assert found == list(map(pytest.approx, expected))
+
+
+def test_a_loader_can_be_used_again_and_shows_its_batch_sampler():
+    class Predicting(TracedModel):
+        def predict_step(self, batch):
+            return batch
+
+    def run(_):
+        loaders = CombinedLoader([DataLoader(range(11), batch_sampler=ByLength(range(11), 4, False))], "sequential")
+        counts = [values(ddp(2), loaders)["count"] for _ in range(2)]
+        size = loaders.flattened[0].batch_sampler.batch_size
+        return counts, size, len(ddp(2).predict(Predicting(), loaders))
+
+    assert on_ranks(2, run) == [([11, 11], 4, 3)] * 2
+
+
+def test_ranks_agree_whether_a_loader_is_changed():
+    def run(rank):
+        sized = Apart(lambda: DataLoader(range(7 + rank), 4))
+        cut = Apart(batched(Budgeted, 9))
+        runs = [ddp(2).validate(sized, verbose=False), ddp(2, limit_val_batches=3).validate(cut, verbose=False)]
+        return [values["count"] for (values,) in runs]
+
+    first, second = on_ranks(2, run, seconds=30)
+    assert first == second
+    assert first[0] == 8
+
+
 def test_only_a_set_that_is_padded_gets_other_batches():
     def run(_):
         def shapes(samples, drop_last=False, **flags):
@@ -117,21 +238,45 @@ def test_only_a_set_that_is_padded_gets_other_batches():
             ddp(2, **flags).validate(model, DataLoader(range(samples), 3, drop_last=drop_last), verbose=False)
             return model.shapes
 
-        return shapes(10), shapes(9), shapes(9, drop_last=True), shapes(9, limit_val_batches=2)
+        full = [shapes(samples, drop_last=True) for samples in (9, 11)]
+        return shapes(10), shapes(9), *full, shapes(9, limit_val_batches=2)
 
-    assert on_ranks(2, run) == [([3, 2], [3, 1, 1], [3], [3, 2])] * 2
+    assert on_ranks(2, run) == [([3, 2], [3, 1, 1], [3], [3, 3], [3, 2])] * 2
 
 
 def test_padding_that_cannot_be_set_apart_is_reported():
-    class Combining(TracedModel):
+    class Idle(TracedModel):
         def validation_step(self, batch, batch_idx):
             pass
 
-    def run(_):
-        loaders = CombinedLoader([DataLoader(range(7), 2), DataLoader(range(8), 2)], "min_size")
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            ddp(2).validate(Combining(), loaders, verbose=False)
-        return sum("they count in logged values" in str(warning.message) for warning in caught)
+    class Fetching(TracedModel):
+        def validation_step(self, dataloader_iter):
+            next(dataloader_iter)
 
-    assert on_ranks(2, run)[0] == 1
+    class Backwards(DistributedSampler):
+        def __iter__(self):
+            return reversed(list(super().__iter__()))
+
+    def run(_):
+        def is_reported(loader, kind=Idle):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                ddp(2).validate(kind(), loader, verbose=False)
+            return any("they count in logged values" in str(warning.message) for warning in caught)
+
+        odd = range(7)
+        return {
+            "combined": is_reported(CombinedLoader([DataLoader(odd, 2), DataLoader(range(8), 2)], "min_size")),
+            "fetching": is_reported(DataLoader(odd, 2), Fetching),
+            "fetching dealt batches": is_reported(DataLoader(odd, batch_sampler=[[0], [1], [2]]), Fetching),
+            "fetching single samples": is_reported(DataLoader(odd, batch_size=None), Fetching),
+            "rebatched": is_reported(RebatchedLoader(DataLoader(odd, 2))),
+            "another order": is_reported(DataLoader(odd, 2, sampler=Backwards(odd, 2, 0))),
+            "full batches": is_reported(DataLoader(odd, 2, drop_last=True)),
+            "not: dropped": is_reported(DataLoader(odd, 3, drop_last=True)),
+            "not: even": is_reported(DataLoader(range(8), 2), Fetching),
+            "not: set apart": is_reported(DataLoader(odd, 2)),
+        }
+
+    reported = on_ranks(2, run)[0]
+    assert reported == {name: not name.startswith("not") for name in reported}

@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
+from lightning.fabric.utilities.data import _replace_dunder_methods
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import RunningStage
 
@@ -48,6 +49,19 @@ def test_a_samplers_order_is_kept(options):
         once = prepared(DataLoader(SAMPLES, **options), rank)
         assert [batch.tolist() for batch in once] == expected
         assert [batch.tolist() for batch in prepared(once, rank)] == expected
+
+
+def test_a_sampler_is_kept_that_the_batch_sampler_does_not_show():
+    class Listed(BatchSampler):
+        def __init__(self, sampler):
+            self.batches = list(BatchSampler(sampler, 2, False))
+
+        def __iter__(self):
+            return iter(self.batches)
+
+    with _replace_dunder_methods(BatchSampler):  # as around a dataloader hook
+        loader = DataLoader(SAMPLES, batch_sampler=Listed(DOWNWARDS[:4]))
+    assert [batch.tolist() for batch in prepared(loader, 1)] == [[6, 4]]
 
 
 @pytest.mark.parametrize(

@@ -11,51 +11,111 @@ All ranks keep as many batches, of the same shapes, so that steps which gather g
 
 """
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import wraps
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, Optional
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader
 from torchmetrics import Metric
-from typing_extensions import override
 
-from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
 from lightning.pytorch.loops.utilities import _select_data_fetcher
-from lightning.pytorch.utilities._batch_samplers import _DealtBatches, _with_batch_sampler
+from lightning.pytorch.trainer.connectors.data_connector import _get_distributed_sampler
+from lightning.pytorch.utilities._batch_samplers import _DealtBatches, _takes_no_sampler, _with_batch_sampler
 from lightning.pytorch.utilities._compat.metrics import _mark_as_updated, _was_updated
+from lightning.pytorch.utilities._padded_sampler import (
+    _AllButLast,
+    _ends_with_padding,
+    _is_padded,
+    _LastSampleApart,
+    _pads_at_the_end,
+)
 from lightning.pytorch.utilities._state.model import _keep_metric, _modules_and_metrics
 from lightning.pytorch.utilities._state.snapshot import _Snapshot
 from lightning.pytorch.utilities._state.walk import _roots, _walk
-from lightning.pytorch.utilities._unpadded_sampler import _sampler_of
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
+from lightning.pytorch.utilities.data import _sampler_of, _update_dataloader
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
 
 
-class _LastSampleApart(BatchSampler):
-    """Gives the last sample of a distributed sampler a batch of its own, since on some ranks it is padding."""
+def _set_padding_apart(loop: "_EvaluationLoop", given: Any, loader: Any, combined: CombinedLoader) -> Any:
+    """Returns ``loader`` with any padding in a batch of its own.
 
-    @override
-    def __len__(self) -> int:
-        return math.ceil((len(self.sampler) - 1) / self.batch_size) + 1  # type: ignore[arg-type]
+    Args:
+        loop: The loop that will run it.
+        given: The user's loader.
+        loader: This rank's share of it.
+        combined: All loaders of the stage.
 
-    @override
-    def __iter__(self) -> Iterator[list[int]]:
-        *others, last = self.sampler
-        yield from BatchSampler(others, self.batch_size, drop_last=False)
-        yield [last]
+    """
+    trainer = loop.trainer
+    is_shared = trainer.world_size > 1 and trainer._accelerator_connector.use_distributed_sampler
+    if not is_shared or trainer._is_unpadded or sized_len(getattr(loader, "dataset", None)) is None:
+        return loader
+    apart = _batches_with_last_apart(loop, given, loader, combined)
+    # all ranks have to sync their metrics in the same way
+    is_agreed = trainer.strategy.reduce_boolean_decision(apart is not None)
+    return _with_batch_sampler(loader, apart) if is_agreed else loader
 
 
-def _padded_sampler(loader: Any) -> Any:
-    """Returns the loader's distributed sampler, if that repeats samples."""
-    sampler: Any = _sampler_of(loader) if isinstance(loader, DataLoader) else None
-    is_torchs = type(sampler) in (DistributedSampler, DistributedSamplerWrapper)
-    return sampler if is_torchs and sampler.total_size > len(sampler.dataset) else None
+def _batches_with_last_apart(
+    loop: "_EvaluationLoop", given: Any, loader: Any, combined: CombinedLoader
+) -> Optional[_LastSampleApart]:
+    """Returns ``None`` if no padding is reached, if it is apart already, or with a warning if it cannot be."""
+    trainer = loop.trainer
+    limit = getattr(trainer, f"limit_{loop._stage.dataloader_prefix}_batches")
+    is_cut = isinstance(limit, float) and limit < 1
+    is_apart = _has_padding_apart(loader)
+    is_rebuilt = loader is not given and _takes_a_sampler(given)
+    if is_rebuilt:  # the batch sampler need not show the sampler that it got
+        sampler = _get_distributed_sampler(given, False, 0, **trainer.distributed_sampler_kwargs or {})
+    else:
+        sampler = _sampler_of(loader)
+    if is_cut or not (is_apart or _reaches_padding(loader, sampler)):
+        return None
+
+    takes_iterator = isinstance(_select_data_fetcher(trainer, loop._stage), _DataLoaderIterDataFetcher)
+    if takes_iterator or not _takes_turns(combined) or not (is_apart or _can_set_apart(loader, sampler)):
+        rank_zero_warn(
+            "Some evaluation samples may be repeated, so that all ranks get as many. With combined or wrapped"
+            " dataloaders, `dataloader_iter`, `drop_last=True` or a distributed sampler with an order of its own, they"
+            " count in logged values and metrics. To evaluate each sample once, pass"
+            " `use_distributed_sampler='unpadded'`."
+        )
+        return None
+    if is_apart:
+        return None
+
+    others = _AllButLast(sampler)
+    if is_rebuilt and len(others):
+        batches = _update_dataloader(given, others).batch_sampler
+    else:
+        batches = BatchSampler(others, 1 if is_rebuilt else loader.batch_sampler.batch_size, drop_last=False)
+    apart = _LastSampleApart(batches, others)
+    return None if isinstance(limit, int) and limit < (sized_len(apart) or 0) else apart
+
+
+def _takes_a_sampler(loader: Any) -> bool:
+    """Returns whether it was given a batch sampler, which the Trainer builds again around a distributed sampler."""
+    was_given = isinstance(loader, DataLoader) and loader.batch_size is None and loader.batch_sampler is not None
+    return was_given and not _takes_no_sampler(loader)
+
+
+def _reaches_padding(loader: Any, sampler: Any) -> bool:
+    return _is_padded(sampler) and not (getattr(loader, "drop_last", False) and len(sampler) % loader.batch_size)
+
+
+def _can_set_apart(loader: Any, sampler: Any) -> bool:
+    if not (isinstance(loader, DataLoader) and _pads_at_the_end(sampler)):
+        return False
+    batches = loader.batch_sampler
+    needs_full_batches = getattr(batches, "drop_last", False) and getattr(batches, "batch_size", None) != 1
+    return not needs_full_batches
 
 
 def _takes_turns(combined: CombinedLoader) -> bool:
@@ -63,44 +123,20 @@ def _takes_turns(combined: CombinedLoader) -> bool:
     return combined._mode == "sequential" or len(combined.flattened) == 1
 
 
-def _set_padding_apart(loop: "_EvaluationLoop", loader: Any, combined: CombinedLoader) -> Any:
-    """Leaves a loader as it is whose samples divide evenly, or whose padding is never reached."""
-    trainer = loop.trainer
-    sampler = _padded_sampler(loader)
-    if sampler is None or not trainer._accelerator_connector.use_distributed_sampler or trainer._is_unpadded:
-        return loader
-    batches = loader.batch_sampler
-    limit = getattr(trainer, f"limit_{loop._stage.dataloader_prefix}_batches")
-    is_dropped = getattr(batches, "drop_last", False) and len(sampler) % batches.batch_size
-    is_cut = isinstance(limit, float) and limit < 1
-    if batches is None or isinstance(batches, _LastSampleApart) or is_dropped or is_cut:
-        return loader
-    takes_iterator = isinstance(_select_data_fetcher(trainer, loop._stage), _DataLoaderIterDataFetcher)
-    if type(batches).__name__ != "BatchSampler" or takes_iterator or not _takes_turns(combined):
-        rank_zero_warn(
-            "The distributed sampler repeats some evaluation samples. With a custom batch sampler, combined dataloaders"
-            " or `dataloader_iter`, they count in logged values and metrics. To evaluate each sample once, pass"
-            " `use_distributed_sampler='unpadded'`."
-        )
-        return loader
-    apart = _LastSampleApart(sampler, batches.batch_size, drop_last=False)
-    return loader if isinstance(limit, int) and limit < len(apart) else _with_batch_sampler(loader, apart)
-
-
 def _has_padding_apart(loader: Any) -> bool:
     """Returns whether the last batch of some rank may hold nothing but padding."""
     batches = getattr(loader, "batch_sampler", None)
-    return isinstance(batches, (_DealtBatches, _LastSampleApart)) or (batches is None and bool(_padded_sampler(loader)))
+    if batches is None:
+        return isinstance(loader, DataLoader) and _pads_at_the_end(loader.sampler)
+    return isinstance(batches, (_DealtBatches, _LastSampleApart))
 
 
 def _is_padding(loader: Any, batch_idx: int) -> bool:
     if not _has_padding_apart(loader):
         return False
-    if isinstance(loader.batch_sampler, _DealtBatches):
-        return loader.batch_sampler.ends_with_padding and batch_idx == len(loader) - 1
-    sampler = _padded_sampler(loader)
-    last = sampler.total_size - sampler.num_replicas + sampler.rank
-    return batch_idx == len(loader) - 1 and last >= len(sampler.dataset)
+    if loader.batch_sampler is None:
+        return _ends_with_padding(loader.sampler) and batch_idx == len(loader) - 1
+    return batch_idx == loader.batch_sampler.padding_idx
 
 
 def _without_padding(evaluation_step: Callable) -> Callable:

@@ -31,8 +31,9 @@ from lightning.pytorch.utilities._collectives import _before_each_collective, _f
 from lightning.pytorch.utilities._compat.ddp import _broadcast_buffers
 from lightning.pytorch.utilities._compat.metrics import _mark_as_updated, _syncing_uneven_states, _was_updated
 from lightning.pytorch.utilities._state.serialize import _fingerprint
-from lightning.pytorch.utilities._unpadded_sampler import _sampler_of, _UnpaddedSampler
+from lightning.pytorch.utilities._unpadded_sampler import _UnpaddedSampler
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
+from lightning.pytorch.utilities.data import _sampler_of
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 

@@ -85,14 +85,15 @@ class _DealtBatches:
         return self.is_dealt and self._pads and 0 < batches % self._ranks <= self._rank
 
     @property
-    def ends_with_padding(self) -> bool:
-        return self.order is not None and self._gets_padding(len(self.order))
+    def padding_idx(self) -> Optional[int]:
+        """The index of the batch that this rank repeats."""
+        return len(self) - 1 if self.order is not None and self._gets_padding(len(self.order)) else None
 
     def __len__(self) -> int:
         if self.order is None:
             raise TypeError(f"`{type(self.source).__name__}` has no `len()`.")
         own = range(self._rank, len(self.order), self._ranks) if self.is_dealt else self.order
-        return len(own) + self.ends_with_padding
+        return len(own) + self._gets_padding(len(self.order))
 
     def __iter__(self) -> Iterator[Any]:
         return self.deal(self.source if self.order is None else self.order)

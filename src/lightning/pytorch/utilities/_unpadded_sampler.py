@@ -7,14 +7,14 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Deals the samples of an evaluation dataloader to the ranks, and repeats none."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, Callable, Optional
 
 from torch.utils.data import DataLoader, DistributedSampler
 from typing_extensions import override
 
-from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from lightning.pytorch.utilities.data import _sampler_of
 
 
 class _UnpaddedSampler(DistributedSamplerWrapper):
@@ -46,9 +46,3 @@ class _UnpaddedSampler(DistributedSamplerWrapper):
     def __iter__(self) -> Iterator[Any]:
         order = list(self.source) if self._order is None else self._order
         return iter(order[self.rank :: self.num_replicas])
-
-
-def _sampler_of(loader: Iterable) -> Any:
-    """Returns the sampler from which the loader's indices come, which a batch sampler may hold."""
-    inner = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-    return getattr(loader, "sampler", None) if sized_len(inner) is None else inner
