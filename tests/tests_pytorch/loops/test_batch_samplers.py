@@ -10,6 +10,7 @@
 import itertools
 import random
 import warnings
+from collections import Counter
 from contextlib import nullcontext
 
 import pytest
@@ -22,6 +23,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.tuner import Tuner
 from tests_pytorch.helpers.ranks import on_ranks
 from tests_pytorch.helpers.resumed import Learner, assert_resumes_exactly, fit, inexact_warnings
+from tests_pytorch.helpers.searching import finder_at
 from tests_pytorch.helpers.traced import TracedModel, quiet_trainer
 
 SAMPLES = 40
@@ -107,14 +109,28 @@ def padded(batches, ranks):
     return batches + batches[: -len(batches) % ranks]
 
 
-def test_progress_bar_follows_the_length():
+class Repacking(Buckets):
+    """Knows its length only once a pass has begun."""
+
+    def set_epoch(self, epoch):
+        self.coming = epoch
+
+    def __iter__(self):
+        self.epoch = self.coming
+        yield from super().__iter__()
+
+
+@pytest.mark.parametrize("make", [Buckets, Repacking])
+def test_progress_bar_follows_the_length(make):
     totals = []
 
     class Bar(TQDMProgressBar):
         def on_train_epoch_end(self, trainer, model):
             totals.append((self.train_progress_bar.n, self.train_progress_bar.total))
 
-    quiet_trainer(max_epochs=5, callbacks=Bar(), enable_progress_bar=True).fit(budgeted())
+    quiet_trainer(max_epochs=5, callbacks=Bar(), enable_progress_bar=True).fit(
+        TracedModel(loader=lambda _: loader(make()))
+    )
     assert totals == [(len(packed(epoch)),) * 2 for epoch in range(5)]
 
 
@@ -229,6 +245,24 @@ def test_search_finds_a_budget_and_reports_the_samples(mode):
     assert "samples/batch" in str(report)
 
 
+def test_trials_in_a_later_epoch_are_as_long_as_in_the_first():
+    def trial_batches(epoch):
+        def loss(batch):
+            counts[model.max_tokens] += model.trainer.tuning
+            return TracedModel.loss(model, batch)
+
+        counts = Counter()
+        model = budgeted()
+        model.loss = loss
+        options = {"batch_arg_name": "max_tokens", "init_val": 50, "max_val": 100, "steps_per_trial": 5, "margin": 0}
+        finder = finder_at("on_train_epoch_start", lambda trainer: trainer.current_epoch == epoch, **options)
+        quiet_trainer(max_epochs=3, limit_val_batches=0, callbacks=finder).fit(model)
+        assert model.batches(2) == packed(2, 100)
+        return counts[50], counts[100]
+
+    assert trial_batches(1) == trial_batches(0) == (5, 5)
+
+
 @pytest.mark.parametrize("budget", [6, 24])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_new_budget_goes_on_at_the_unseen_samples(budget, workers):
@@ -257,7 +291,7 @@ def learner(make):
     return lambda: Learner(lambda: loader(make()))
 
 
-@pytest.mark.parametrize("make", [Buckets, Shuffling, Unsized])
+@pytest.mark.parametrize("make", [Buckets, Repacking, Shuffling, Unsized])
 @pytest.mark.parametrize("at", [3, len(packed(0)), 20, 33])
 def test_resumes_exactly(make, at):
     assert_resumes_exactly(learner(make), at)

@@ -121,5 +121,9 @@ class _TrialFitLoop(_FitLoop):
         pass
 
     @override
+    def _read_epoch_length(self) -> None:
+        """Does nothing, since a trial repeats a loader that is too short for it."""
+
+    @override
     def _warn_if_modules_in_eval_mode(self) -> None:
         pass
