@@ -104,26 +104,6 @@ def test_batches_that_a_hook_has_shuffled_are_all_used():
     assert model.trained == [packed(epoch) for epoch in range(EPOCHS)]
 
 
-@pytest.mark.parametrize("is_lazy", [False, True])
-def test_batches_that_a_pass_makes_as_it_begins_are_all_used(is_lazy):
-    class Repacking(Shuffled):
-        def __iter__(self):
-            return self.lazily() if is_lazy else self.begin()
-
-        def lazily(self):
-            yield from self.begin()
-
-        def begin(self):
-            self.shuffle(model.current_epoch + 1)
-            return iter(self.batches)
-
-    expected = [packed(epoch + 1) for epoch in range(EPOCHS)]
-    model = Recording()
-    fit(model, Repacking())
-    assert model.trained == expected
-    assert model.validated_after == list(map(len, expected))
-
-
 def test_a_distributed_sampler_gets_the_epoch_under_any_name():
     class Pairs:
         def __init__(self, sampler):

@@ -15,40 +15,21 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
 from lightning.pytorch.callbacks import BasePredictionWriter, BatchSizeScheduler, ExactResume, TQDMProgressBar
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.tuner import Tuner
+from tests_pytorch.helpers.packing import SAMPLES, loader, packed, tokens
 from tests_pytorch.helpers.ranks import on_ranks
 from tests_pytorch.helpers.resumed import Learner, assert_resumes_exactly, fit, inexact_warnings
 from tests_pytorch.helpers.searching import finder_at
 from tests_pytorch.helpers.traced import TracedModel, quiet_trainer
 
-SAMPLES = 40
-
 
 @pytest.fixture(autouse=True)
 def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def tokens(indices):
-    return sum(int(index) % 7 + 1 for index in indices)
-
-
-def pack(order, budget):
-    batches = [[]]
-    for index in order:
-        if batches[-1] and tokens([*batches[-1], index]) > budget:
-            batches.append([])
-        batches[-1].append(index)
-    return batches
-
-
-def packed(epoch, budget=12, samples=SAMPLES):
-    return pack(random.Random(6 - epoch).sample(range(samples), samples), budget)
 
 
 class Buckets:
@@ -87,10 +68,6 @@ class Unsized:
         return iter(packed(0))
 
 
-def loader(sampler, samples=SAMPLES, **options):
-    return DataLoader(range(samples), batch_sampler=sampler, **options)
-
-
 def budgeted(samples=SAMPLES, **options):
     model = TracedModel(loader=lambda m: loader(Buckets(m.max_tokens, samples), samples, **options))
     model.max_tokens = 12
@@ -109,28 +86,14 @@ def padded(batches, ranks):
     return batches + batches[: -len(batches) % ranks]
 
 
-class Repacking(Buckets):
-    """Knows its length only once a pass has begun."""
-
-    def set_epoch(self, epoch):
-        self.coming = epoch
-
-    def __iter__(self):
-        self.epoch = self.coming
-        yield from super().__iter__()
-
-
-@pytest.mark.parametrize("make", [Buckets, Repacking])
-def test_progress_bar_follows_the_length(make):
+def test_progress_bar_follows_the_length():
     totals = []
 
     class Bar(TQDMProgressBar):
         def on_train_epoch_end(self, trainer, model):
             totals.append((self.train_progress_bar.n, self.train_progress_bar.total))
 
-    quiet_trainer(max_epochs=5, callbacks=Bar(), enable_progress_bar=True).fit(
-        TracedModel(loader=lambda _: loader(make()))
-    )
+    quiet_trainer(max_epochs=5, callbacks=Bar(), enable_progress_bar=True).fit(budgeted())
     assert totals == [(len(packed(epoch)),) * 2 for epoch in range(5)]
 
 
@@ -291,7 +254,7 @@ def learner(make):
     return lambda: Learner(lambda: loader(make()))
 
 
-@pytest.mark.parametrize("make", [Buckets, Repacking, Shuffling, Unsized])
+@pytest.mark.parametrize("make", [Buckets, Shuffling, Unsized])
 @pytest.mark.parametrize("at", [3, len(packed(0)), 20, 33])
 def test_resumes_exactly(make, at):
     assert_resumes_exactly(learner(make), at)

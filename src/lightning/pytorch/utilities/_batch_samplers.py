@@ -10,7 +10,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from copy import copy
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, Optional
 
 from torch.utils.data import BatchSampler, DataLoader
@@ -45,6 +45,7 @@ class _DealtBatches:
         limit = getattr(trainer, f"limit_{stage.dataloader_prefix}_batches")
         is_read_to_its_end = stage != RunningStage.TRAINING and isinstance(limit, float)
         self._is_finite = sized_len(self.source) is not None or is_read_to_its_end
+        self._is_endless = False
         self._epoch: Optional[int] = None
         self.order: Optional[list[Any]] = None  # of this epoch, before it is dealt
         self.is_dealt = True
@@ -60,7 +61,8 @@ class _DealtBatches:
 
     def _draw(self) -> None:
         """Takes the first rank's order, unless each rank turns out to have a share of its own."""
-        own = self.order = [copy(batch) for batch in self.source]
+        own = self._list_pass()
+        self.order = own
         if self._trainer._tuning:  # a trial may have ended on another rank
             return
         first, dataset_length = self._trainer.strategy.broadcast((own, self._dataset_length))
@@ -69,6 +71,16 @@ class _DealtBatches:
         is_apart = dataset_length != self._dataset_length or shared <= _MOST_SHARED * len(indices)
         self.is_dealt = not any(_from_all_ranks(is_apart))
         self.order = first if self.is_dealt else own
+
+    def _list_pass(self) -> list[Any]:
+        """Takes a pass of over twice its ``len()`` for an endless one, which is cut at ``len()`` as on one device."""
+        batches = map(copy, self.source)
+        listed = list(islice(batches, 1))  # its length may be known only now
+        if not (length := sized_len(self.source)):
+            return [*listed, *batches]
+        listed += islice(batches, length - 1 if self._is_endless else 2 * length)
+        self._is_endless |= len(listed) > 2 * length
+        return listed[:length] if self._is_endless else listed
 
     def deal(self, batches: Iterable[Any]) -> Iterator[Any]:
         first = []

@@ -32,6 +32,7 @@ from lightning.pytorch.utilities._compat.loaders import (
     _is_outdated_torchdata,
     _stop_workers,
 )
+from lightning.pytorch.utilities._state.data import _leaving_untouched
 from lightning.pytorch.utilities._state.samplers import _SamplerStates
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
@@ -46,7 +47,7 @@ _KEPT_STATES = 2  # one batch is prefetched, and one is in `training_step`
 class _EpochPosition(_Epoch):
     """Tracks where the epoch stands in each dataloader, and how long the epoch is.
 
-    In a run without a reload or a resume, it is called when an epoch begins and ends, and never for a batch.
+    In a run without a reload or a resume, it is called only as an epoch begins and ends.
 
     """
 
@@ -206,6 +207,28 @@ class _EpochPosition(_Epoch):
         self.ahead = 0
         if len(flags := self._running("_consumed")) == len(self.cycled):
             flags[:] = [new or old for new, old in zip(flags, self.cycled)]
+        self._limit(fetcher)
+
+    def after_first_fetch(self, fetcher: _DataFetcher) -> None:
+        """Allows for a batch sampler whose ``len()`` has changed as its pass began.
+
+        Either length may be that of this pass, so the larger is taken for an upper bound.
+
+        """
+        loop = self.loop
+        samplers = [part.sampler for part in self.indexed if part.has_custom_batches]
+        if not samplers or self.full_length is not None:
+            return
+        announced = loop.max_batches
+        with _leaving_untouched(*samplers):
+            loop._read_epoch_length()
+        if loop.max_batches != announced:
+            self.set_length(max(announced, loop.max_batches))
+            self._limit(fetcher)
+            if (bar := loop.trainer.progress_bar_callback) is not None:
+                bar._set_train_total(bar._train_total_after(0))
+
+    def _limit(self, fetcher: _DataFetcher) -> None:
         if self.full_length is not None and self.loop.max_batches != math.inf:
             fetcher.length = int(self.loop.max_batches)
             fetcher.done = fetcher.fetched >= fetcher.length

@@ -28,11 +28,10 @@ from lightning.pytorch.loops._data.position import _Epoch, _Position, _WatchedIt
 from lightning.pytorch.loops._data.record import _Count, _IndexedPlace, _Origin, _PassStart, _Place
 from lightning.pytorch.utilities._batch_samplers import _batches_of_unseen
 from lightning.pytorch.utilities._compat import loaders as internals
-from lightning.pytorch.utilities._state.data import _keep_data
+from lightning.pytorch.utilities._state.data import _leaving_untouched
 from lightning.pytorch.utilities._state.rng import _RNGState
 from lightning.pytorch.utilities._state.samplers import _SamplerState
 from lightning.pytorch.utilities._state.serialize import _decode, _encode, _fingerprint, _NotPlain
-from lightning.pytorch.utilities._state.snapshot import _Snapshot
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 _CHECKED_INDICES = 8  # by which a resumed run tells whether its sampler has given the same order
@@ -55,6 +54,7 @@ class _IndexedPosition(_Position):
         self._has_begun = False
         self._iterator: Optional[weakref.ref] = None  # the loader's
         self._drawing: Iterator[Any] = iter(())  # that of a sampler of torch's
+        self._lengths: dict[bool, Optional[int]] = {}  # of a custom batch sampler, by whether its pass had begun
         self.is_detached = False  # the loader does not read from its own sampler, so its own state falls short
 
     def __getstate__(self) -> dict[str, Any]:
@@ -70,6 +70,27 @@ class _IndexedPosition(_Position):
         """The loader's batch size and ``drop_last``."""
         batches = self.loader.batch_sampler
         return (batches.batch_size, batches.drop_last) if self._is_batched else (1, False)
+
+    @override
+    def __len__(self) -> int:
+        if self.has_restarted or not self.has_custom_batches:
+            return len(self.loader)
+        with _leaving_untouched(self.sampler):  # an uninterrupted run does not ask in the middle of a pass
+            return len(self.loader)
+
+    def _sampler_length(self) -> Optional[int]:
+        """Returns the sampler's ``len()``, without an effect on the run.
+
+        A custom batch sampler's may describe the last pass or the next. So the larger of its lengths before and during
+        this pass counts.
+
+        """
+        if not self.has_custom_batches:
+            return sized_len(self.sampler)
+        if (has_begun := self._batches_in_pass > 0) not in self._lengths:
+            with _leaving_untouched(self.sampler):  # it may draw a pass in order to count it
+                self._lengths[has_begun] = sized_len(self.sampler)
+        return max((length for length in self._lengths.values() if length is not None), default=None)
 
     @property
     def has_restarted(self) -> bool:
@@ -98,6 +119,9 @@ class _IndexedPosition(_Position):
         self._loaded = None
         self._has_begun = True
         self._drawing = iter(())
+        self._lengths = {}
+        if self._epoch.records_order:
+            self._sampler_length()
         sampler = self.sampler
         if self.is_detached:
             left = None if self._pass.end == math.inf else int(self._pass.end) - self._pass.samples_consumed
@@ -234,7 +258,7 @@ class _IndexedPosition(_Position):
     def place(self) -> _Place:
         if self._next is not None:
             return replace(self._next)
-        length = sized_len(self.sampler)
+        length = self._sampler_length()
         is_listed = self.is_detached and not self._pass.is_own_order and self._pass.end != math.inf
         end = self._pass.end if is_listed else min(self._pass.end, math.inf if length is None else length)
         return _IndexedPlace(
@@ -247,19 +271,19 @@ class _IndexedPosition(_Position):
             dataset_length=sized_len(self.loader.dataset),
             cycle=self._pass.cycle,
             order=None if self._unsupported_reason(for_another_loader=False) else self._pass.order,
-            holds_batches=self._has_custom_batches,
+            holds_batches=self.has_custom_batches,
             obstacle=self._unsupported_reason(for_another_loader=True),
         )
 
     @property
-    def _has_custom_batches(self) -> bool:
+    def has_custom_batches(self) -> bool:
         return not self._is_batched and self.loader.batch_sampler is not None
 
     @property
     def has_new_budget(self) -> bool:
         """Whether the resumed program has given its batch sampler other settings than the checkpoint's."""
         is_changed = id(self.sampler) in self._epoch.samplers.changed and not self._epoch.keeps_saved_size
-        return is_changed and self._has_custom_batches
+        return is_changed and self.has_custom_batches
 
     @property
     def has_origin(self) -> bool:
@@ -312,11 +336,10 @@ class _IndexedPosition(_Position):
         if (
             0 < place.end - reach < place.batch_size
         ):  # what `drop_last` leaves out, which a smaller batch size would use
-            untouched = _Snapshot()
-            untouched.keep_rng_state()
-            _keep_data(untouched, self.sampler, are_iterated=True, with_datasets=False)
-            order.take(reach, reach := int(place.end))
-            untouched.restore()
+            with _leaving_untouched(self.sampler):
+                order.take(reach, reach := int(place.end))
+        if order.stop < reach:  # the pass was shorter than its length
+            place.end = min(place.end, order.stop)
         return order.take(place.samples_consumed, int(min(reach, place.end)))
 
     def sampler_states(self, place: Any) -> list[_SamplerState]:
@@ -337,13 +360,13 @@ class _IndexedPosition(_Position):
             self._next = replace(place, batch_size=self.batching[0], drop_last=self.batching[1], order=None)
             return None
         # a custom batch sampler's length follows its budget
-        has_same_length = place.length == sized_len(self.sampler) or self._has_custom_batches or place.holds_batches
+        has_same_length = place.length == self._sampler_length() or self.has_custom_batches or place.holds_batches
         if not has_same_length or place.dataset_length not in (None, sized_len(self.loader.dataset)):
             return "its length has changed"
         order = self._saved_order(place) if is_saved else place.order
         if order is None or order.start > place.samples_consumed:
             return "its order could not be replayed"
-        if not is_saved and (self._has_custom_batches or place.holds_batches):
+        if not is_saved and (self.has_custom_batches or place.holds_batches):
             return self._regroup(place)
         if self.has_new_budget:
             return self._regroup(replace(place, order=order, holds_batches=True))
@@ -353,18 +376,18 @@ class _IndexedPosition(_Position):
             **{name: getattr(place, name) for name in ("samples_consumed", "end", "length", "dataset_length")},
             batch_size=size,
             drop_last=drop_last,
-            is_own_order=place.is_own_order and is_saved and place.length == sized_len(self.sampler),
+            is_own_order=place.is_own_order and is_saved and place.length == self._sampler_length(),
             order=order,
         )
         return None
 
     def _regroup(self, place: _IndexedPlace) -> Optional[str]:
         """Makes the next pass yield the samples that the old loader had left, in the batches of this one."""
-        if place.end == math.inf or sized_len(self.sampler) is None:
+        if place.end == math.inf or self._sampler_length() is None:
             return "its batch sampler has no `len()`"
         rest = place.order.take(place.samples_consumed, int(place.end))
         unseen = list(chain.from_iterable(rest)) if place.holds_batches else rest
-        rest = _batches_of_unseen(self.sampler, unseen) if self._has_custom_batches else unseen
+        rest = _batches_of_unseen(self.sampler, unseen) if self.has_custom_batches else unseen
         self._next = replace(self._new_pass(place.cycle + 1), end=len(rest), is_own_order=False, order=_Order(rest))
         return None
 

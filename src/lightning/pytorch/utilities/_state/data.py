@@ -13,6 +13,7 @@ It works on attributes instead of ``state_dict()``, because loading a state ends
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, Optional
 
@@ -67,6 +68,16 @@ def _keep_data(snapshot: _Snapshot, *roots: Any, are_iterated: bool = False, wit
             snapshot.keep_items(value)
         elif _may_be_an_order(node, holder):
             (snapshot.keep if isinstance(value, Tensor) else snapshot.keep_items)(value)
+
+
+@contextmanager
+def _leaving_untouched(*samplers: Any) -> Iterator[None]:
+    """Puts samplers and the global generators back afterwards."""
+    before = _Snapshot()
+    before.keep_rng_state()
+    _keep_data(before, *samplers, are_iterated=True, with_datasets=False)
+    yield
+    before.restore()
 
 
 def _generators_of(roots: dict[str, Any]) -> dict[str, Any]:
