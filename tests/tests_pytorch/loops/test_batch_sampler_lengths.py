@@ -27,9 +27,9 @@ EPOCHS = 5
 class Repacking:
     """Makes its batches as a pass begins. Until then its length is that of the pass before."""
 
-    def __init__(self, budget=12):
+    def __init__(self, budget=12, passes=0):
         self.budget = budget
-        self.passes = 0
+        self.passes = passes
         self.batches = packed(0, budget)
 
     def __len__(self):
@@ -59,9 +59,11 @@ KINDS = [Repacking, Foreseeing, lazily(Repacking), lazily(Foreseeing)]
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_epoch_has_all_its_batches_its_last_step_and_its_validation(kind):
-    expected = [packed(epoch) for epoch in range(EPOCHS)]
-    model = TracedModel(loader=lambda _: loader(kind()))
+@pytest.mark.parametrize(("first", "second_is_longer"), [(0, True), (3, False)])
+def test_each_epoch_has_all_its_batches_its_last_step_and_its_validation(kind, first, second_is_longer):
+    expected = [packed(first + epoch) for epoch in range(EPOCHS)]
+    assert len(expected[1]) - len(expected[0]) == (1 if second_is_longer else -1)
+    model = TracedModel(loader=lambda _: loader(kind(passes=first)))
     trainer = quiet_trainer(max_epochs=EPOCHS, accumulate_grad_batches=4)
     with warnings_with("len()") as said:
         trainer.fit(model)

@@ -60,8 +60,9 @@ def test_a_sampler_is_kept_that_the_batch_sampler_does_not_show():
             return iter(self.batches)
 
     with _replace_dunder_methods(BatchSampler):  # as around a dataloader hook
-        loader = DataLoader(SAMPLES, batch_sampler=Listed(DOWNWARDS[:4]))
-    assert [batch.tolist() for batch in prepared(loader, 1)] == [[6, 4]]
+        loader = DataLoader(SAMPLES, batch_sampler=Listed(sampler=DOWNWARDS[:4]))
+    for rank, expected in enumerate([[[7, 5]], [[6, 4]]]):
+        assert [batch.tolist() for batch in prepared(loader, rank)] == expected
 
 
 @pytest.mark.parametrize(

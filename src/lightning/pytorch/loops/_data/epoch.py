@@ -219,7 +219,7 @@ class _EpochPosition(_Epoch):
         samplers = [part.sampler for part in self.indexed if part.has_custom_batches]
         if not samplers or self.full_length is not None:
             return
-        announced = loop.max_batches
+        announced = self.combine(fetcher.combined_loader.limits or [])
         with _leaving_untouched(*samplers):
             loop._read_epoch_length()
         if loop.max_batches != announced:
