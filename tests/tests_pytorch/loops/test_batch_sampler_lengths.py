@@ -25,7 +25,11 @@ EPOCHS = 5
 
 
 class Repacking:
-    """Makes its batches as a pass begins. Until then its length is that of the pass before."""
+    """Makes its batches as a pass begins.
+
+    Until then its length is that of the pass before.
+
+    """
 
     def __init__(self, budget=12, passes=0):
         self.budget = budget

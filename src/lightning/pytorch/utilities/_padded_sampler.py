@@ -33,7 +33,11 @@ def _ends_with_padding(sampler: Any) -> bool:
 
 
 class _AllButLast(DistributedSampler):
-    """Holds back the last sample of a distributed sampler. The others divide evenly among the ranks."""
+    """Holds back the last sample of a distributed sampler.
+
+    The others divide evenly among the ranks.
+
+    """
 
     def __init__(self, source: DistributedSampler) -> None:
         super().__init__(source.dataset, source.num_replicas, source.rank, drop_last=True)
