@@ -17,7 +17,7 @@ from torch.utils.data import BatchSampler
 from lightning.pytorch.callbacks import BatchSizeScheduler
 from lightning.pytorch.strategies import DDPStrategy
 from tests_pytorch.helpers.packing import SAMPLES, loader, packed
-from tests_pytorch.helpers.ranks import on_ranks
+from tests_pytorch.helpers.ranks import fit_as_ranks, on_ranks
 from tests_pytorch.helpers.resumed import Learner, assert_resumes_exactly
 from tests_pytorch.helpers.traced import TracedModel, quiet_trainer, warnings_with
 
@@ -112,6 +112,28 @@ def test_saving_and_resuming_draw_no_pass(kind, at):
     assert_resumes_exactly(lambda: Learner(lambda: loader(kind())), at)
 
 
+class CountingInPlace(Counting):
+    def __init__(self):
+        self.batches = packed(0)
+
+    def __iter__(self):
+        random.shuffle(self.batches)
+        yield from self.batches
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_counting_does_not_shuffle_the_running_pass(ranks):
+    shares = fit_as_ranks(ranks, TracedModel(loader=lambda _: loader(CountingInPlace())))
+    assert {index for share in shares for batch in share for index in batch} == set(range(SAMPLES))
+
+
+def test_a_length_that_a_hook_has_set_is_kept():
+    model = TracedModel(loader=lambda _: loader(Counting()))
+    model.on_train_epoch_start = lambda: setattr(model.trainer.fit_loop, "max_batches", 3)
+    quiet_trainer(max_epochs=1).fit(model)
+    assert len(model.batches()) == 3
+
+
 class Endless:
     """Goes on where it was, and gives the length that an epoch is to have."""
 
@@ -135,10 +157,12 @@ class Uncounted(Repacking):
 
 
 def test_ranks_share_a_pass_that_is_longer_than_its_length():
-    def run(_):
+    def run(rank):
         models = [TracedModel(loader=lambda _, kind=kind: loader(kind())) for kind in (Endless, Uncounted)]
-        for model in models:
-            quiet_trainer(max_epochs=3, devices=2, strategy=DDPStrategy()).fit(model)
+        with warnings_with("taken for endless") as said:
+            for model in models:
+                quiet_trainer(max_epochs=3, devices=2, strategy=DDPStrategy()).fit(model)
+        assert len(said) == (rank == 0)
         return [[model.order(epoch) for epoch in range(3)] for model in models]
 
     (endless, uncounted), (others, more) = on_ranks(2, run)

@@ -73,14 +73,20 @@ class _DealtBatches:
         self.order = first if self.is_dealt else own
 
     def _list_pass(self) -> list[Any]:
-        """Takes a pass of over twice its ``len()`` for an endless one, which is cut at ``len()`` as on one device."""
+        """Cuts an endless pass at its ``len()``, as one device does."""
+        length = sized_len(self.source)
         batches = map(copy, self.source)
-        listed = list(islice(batches, 1))  # its length may be known only now
-        if not (length := sized_len(self.source)):
-            return [*listed, *batches]
-        listed += islice(batches, length - 1 if self._is_endless else 2 * length)
-        self._is_endless |= len(listed) > 2 * length
-        return listed[:length] if self._is_endless else listed
+        if not length or self._is_endless:
+            return list(islice(batches, length or None))
+        listed = list(islice(batches, 2 * length + 1))
+        if len(listed) <= 2 * length:
+            return listed
+        self._is_endless = True
+        rank_zero_warn(
+            f"`{type(self.source).__name__}` yields more than twice its `len()`, so it is taken for endless, and each"
+            f" epoch ends after {length} batches. If it is not, correct `__len__`."
+        )
+        return listed[:length]
 
     def deal(self, batches: Iterable[Any]) -> Iterator[Any]:
         first = []

@@ -219,11 +219,11 @@ class _EpochPosition(_Epoch):
         samplers = [part.sampler for part in self.indexed if part.has_custom_batches]
         if not samplers or self.full_length is not None:
             return
-        announced = self.combine(fetcher.combined_loader.limits or [])
+        before = fetcher.combined_loader.limits or []
         with _leaving_untouched(*samplers):
             loop._read_epoch_length()
-        if loop.max_batches != announced:
-            self.set_length(max(announced, loop.max_batches))
+        if fetcher.combined_loader.limits != before:
+            self.set_length(max(self.combine(before), loop.max_batches))
             self._limit(fetcher)
             if (bar := loop.trainer.progress_bar_callback) is not None:
                 bar._set_train_total(bar._train_total_after(0))
