@@ -7,8 +7,6 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """By default, logged means and metrics on several ranks equal those of one device."""
 
-import warnings
-
 import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
@@ -18,7 +16,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import CombinedLoader, RebatchedLoader
 from tests_pytorch.helpers.ranks import on_ranks
-from tests_pytorch.helpers.traced import TracedModel, quiet_trainer
+from tests_pytorch.helpers.traced import TracedModel, quiet_trainer, warnings_with
 
 
 class Listing(Metric):
@@ -258,25 +256,24 @@ def test_padding_that_cannot_be_set_apart_is_reported():
             return reversed(list(super().__iter__()))
 
     def run(_):
-        def is_reported(loader, kind=Idle):
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
+        def reports(loader, kind=Idle):
+            with warnings_with("they count in logged values") as said:
                 ddp(2).validate(kind(), loader, verbose=False)
-            return any("they count in logged values" in str(warning.message) for warning in caught)
+            return len(said)
 
         odd = range(7)
         return {
-            "combined": is_reported(CombinedLoader([DataLoader(odd, 2), DataLoader(range(8), 2)], "min_size")),
-            "fetching": is_reported(DataLoader(odd, 2), Fetching),
-            "fetching dealt batches": is_reported(DataLoader(odd, batch_sampler=[[0], [1], [2]]), Fetching),
-            "fetching single samples": is_reported(DataLoader(odd, batch_size=None), Fetching),
-            "rebatched": is_reported(RebatchedLoader(DataLoader(odd, 2))),
-            "another order": is_reported(DataLoader(odd, 2, sampler=Backwards(odd, 2, 0))),
-            "full batches": is_reported(DataLoader(odd, 2, drop_last=True)),
-            "not: dropped": is_reported(DataLoader(odd, 3, drop_last=True)),
-            "not: even": is_reported(DataLoader(range(8), 2), Fetching),
-            "not: set apart": is_reported(DataLoader(odd, 2)),
+            "combined": reports(CombinedLoader([DataLoader(odd, 2), DataLoader(range(8), 2)], "min_size")),
+            "fetching": reports(DataLoader(odd, 2), Fetching),
+            "fetching dealt batches": reports(DataLoader(odd, batch_sampler=[[0], [1], [2]]), Fetching),
+            "fetching single samples": reports(DataLoader(odd, batch_size=None), Fetching),
+            "rebatched": reports(RebatchedLoader(DataLoader(odd, 2))),
+            "another order": reports(DataLoader(odd, 2, sampler=Backwards(odd, 2, 0))),
+            "full batches": reports(DataLoader(odd, 2, drop_last=True)),
+            "not: dropped": reports(DataLoader(odd, 3, drop_last=True)),
+            "not: even": reports(DataLoader(range(8), 2), Fetching),
+            "not: set apart": reports(DataLoader(odd, 2)),
         }
 
     reported = on_ranks(2, run)[0]
-    assert reported == {name: not name.startswith("not") for name in reported}
+    assert reported == {name: 0 if name.startswith("not") else 1 for name in reported}
