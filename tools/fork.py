@@ -16,7 +16,7 @@ def main() -> None:
     commands = parser.add_subparsers(required=True)
     commands.add_parser("assemble", help="bring build/tree up to date").set_defaults(run=tree.assemble)
     refresh = commands.add_parser("refresh", help="write the edits in build/tree back to patches/")
-    refresh.add_argument("topic", nargs="?", help="the patch that uncommitted edits join")
+    refresh.add_argument("topic", nargs="?", default=tree.FEATURES, help="the patch that uncommitted edits join")
     refresh.set_defaults(run=tree.refresh)
     commands.add_parser("unlink", help="show the files that our modules replace").set_defaults(run=tree.unlink)
     move = commands.add_parser("move", help="rebase the patches onto another upstream release")
@@ -31,7 +31,7 @@ def main() -> None:
         help="leave out the edits to upstream's tests and docs, for a tree that has only the package",
     )
     export.set_defaults(run=series.export)
-    commands.add_parser("prove", help="test each pull request at its place in the series").set_defaults(run=proof.prove)
+    commands.add_parser("prove", help="test each small pull request alone").set_defaults(run=proof.prove)
     arguments = vars(parser.parse_args())
     try:
         arguments.pop("run")(**arguments)

@@ -10,25 +10,23 @@ import upstream
 from tree import git
 from upstream import ROOT, ForkError
 
+CHANGELOG = "src/lightning/pytorch/CHANGELOG.md"
+
+
+def _header(patch: Path) -> str:
+    return patch.read_text(encoding="utf-8").split("\ndiff --git")[0]
+
 
 def carried(patch: Path) -> list[str]:
-    """The modules and tests that the patch's ``Carries:`` lines name."""
-    return tree.trailers(patch.read_text(encoding="utf-8").split("\ndiff --git")[0], "Carries")
-
-
-def check_ownership() -> None:
+    """The modules and tests of a pull request. A small patch names them, and the patch of features has the rest."""
+    if patch in tree.small_patches():
+        return tree.trailers(_header(patch), "Carries")
     tests = [path.relative_to(ROOT).as_posix() for path in (ROOT / "tests" / "tests_pytorch").rglob("*.py")]
     ours = {*tree.modules(), *tests}
-    owners = Counter(path for patch in tree.patches() for path in carried(patch))
-    problems = [f"{path} belongs to no pull request" for path in sorted(ours - set(owners))]
-    problems += [f"{path} belongs to {count} pull requests" for path, count in owners.items() if count > 1]
-    problems += [f"{path} is carried by a patch but does not exist" for path in sorted(set(owners) - ours)]
-    if problems:
-        raise ForkError("\n".join([*problems, "Name each file on one `Carries:` line in the header of one patch."]))
-
-
-def stands_alone(patch: Path) -> bool:
-    return tree.trailers(patch.read_text(encoding="utf-8"), "Needs") == ["nothing"]
+    named = Counter(path for small in tree.small_patches() for path in carried(small))
+    if wrong := [path for path, count in named.items() if count > 1 or path not in ours]:
+        raise ForkError(f"`Carries:` lines name files twice, or files that do not exist: {', '.join(wrong)}.")
+    return sorted(ours - set(named))
 
 
 def copy(paths: list[str], checkout: Path) -> None:
@@ -37,27 +35,46 @@ def copy(paths: list[str], checkout: Path) -> None:
         (checkout / path).write_bytes(tree.module_text(path, checkout).encode())
 
 
-def _checkout_edits(patch: Path) -> str:
+def _checkout_edits(topic: str) -> str:
     """The patch's edits to upstream's tests and docs, which are in a checkout and not in the wheel."""
-    edits = patch.parent / "checkout" / patch.name.split("-", 1)[1]
+    edits = ROOT / "patches" / "checkout" / f"{topic}.patch"
     return edits.read_text(encoding="utf-8") if edits.exists() else ""
+
+
+def _changelog_edits(patch: Path, checkout: Path) -> str:
+    """A diff that puts the patch's ``Changelog:`` lines first under their headings, where no other entry is in the way."""
+    lines = (checkout / CHANGELOG).read_text(encoding="utf-8").splitlines()
+    sections: dict[str, list[str]] = {"### Added": [], "### Changed": [], "### Fixed": []}
+    for entry in tree.trailers(_header(patch), "Changelog"):
+        sections.get(f"### {entry.split()[0]}", sections["### Changed"]).append(f"+\n+- {entry}\n")
+    diff = f"diff --git a/{CHANGELOG} b/{CHANGELOG}\n--- a/{CHANGELOG}\n+++ b/{CHANGELOG}\n"
+    added = 0
+    for heading, entries in sections.items():
+        if entries:
+            start = lines.index(heading) + 1
+            diff += f"@@ -{start},2 +{start + added},{2 + 2 * len(entries)} @@\n {heading}\n{''.join(entries)} \n"
+            added += 2 * len(entries)
+    return diff
 
 
 def export(out: Path, with_checkout_edits: bool = True) -> list[Path]:
     """Writes one ``git format-patch`` mail for each pull request."""
-    check_ownership()
     with tempfile.TemporaryDirectory() as folder:
         checkout = Path(folder)
-        tree.start(checkout, upstream.base_wheel(), ignored=[])
+        tree.commit_patches(checkout)
+        commits = tree.commits(checkout)
+        git(checkout, "reset", "-q", "--hard", f"HEAD~{len(commits)}")
         mails = {}
-        for patch in tree.patches():
-            message, date = tree.apply(checkout, patch)
+        for patch, (topic, sha) in zip(tree.patches(), commits.items()):
+            git(checkout, "cherry-pick", "--no-commit", sha)
             copy(carried(patch), checkout)
             git(checkout, "add", "-A")
-            tree.commit(checkout, re.sub(r"^(Topic|Carries): .*\n", "", message, flags=re.MULTILINE), date)
-            context = "-U1" if stands_alone(patch) else "-U3"  # more would hold the lines of other pull requests
+            date, message = git(checkout, "log", "-1", "--format=%aD%n%B", sha).split("\n", 1)
+            tree.commit(checkout, re.sub(r"^(Topic|Carries|Changelog): .*\n", "", message, flags=re.MULTILINE), date)
+            context = "-U3" if topic == tree.FEATURES else "-U1"  # more would hold the lines of other pull requests
             mail = git(checkout, "format-patch", "--stdout", "--no-signature", context, "-1")
-            mails[out / patch.name] = mail + (_checkout_edits(patch) if with_checkout_edits else "")
+            mail += _changelog_edits(patch, checkout)
+            mails[out / patch.name] = mail + (_checkout_edits(topic) if with_checkout_edits else "")
     strangers = sorted(path.name for path in out.glob("*.patch") if path not in mails)
     if strangers:
         raise ForkError(f"{out} holds other patches ({', '.join(strangers)}). Remove them, or name an empty folder.")
@@ -65,9 +82,3 @@ def export(out: Path, with_checkout_edits: bool = True) -> list[Path]:
     for path, mail in mails.items():
         path.write_bytes(mail.encode())
     return list(mails)
-
-
-def package_files(folder: Path) -> dict[str, bytes]:
-    """The content of ``folder/src``, less the version and bytecode."""
-    paths = (path for path in (folder / "src").rglob("*") if path.is_file() and path.suffix not in (".info", ".pyc"))
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}

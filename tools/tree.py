@@ -9,13 +9,13 @@ import subprocess
 import tempfile
 import zipfile
 from pathlib import Path
-from typing import Optional
 
 import upstream
 from upstream import LIGHTNING, ROOT, Flavour, ForkError
 
 TREE = ROOT / "build" / "tree"
 LICENCE_URL = "http://www.apache.org/licenses/LICENSE-2.0"
+FEATURES = "features"  # the topic of the one patch that holds all that no small patch does
 AUTHOR = ("Lightning tuner fork", "maintainers@lightning-tuner.invalid")
 
 
@@ -32,8 +32,14 @@ def git(tree: Path, *args: str, stdin: str = "") -> str:
     return result.stdout.decode()
 
 
+def small_patches() -> list[Path]:
+    """The patches that apply alone. Each is written against upstream, so that none changes with another."""
+    return sorted((ROOT / "patches").glob("[0-9]*.patch"))
+
+
 def patches() -> list[Path]:
-    return sorted((ROOT / "patches").glob("*.patch"))
+    """The small patches, and then the patch of features, which is written against their sum."""
+    return [*small_patches(), ROOT / "patches" / f"{FEATURES}.patch"]
 
 
 def modules() -> list[str]:
@@ -93,16 +99,38 @@ def module_text(module: str, tree: Path) -> str:
     return text.replace(f"{LICENCE_URL}\n", f"{LICENCE_URL}\n{disclaimer[1] if disclaimer else ''}", 1)
 
 
-def _patched(tree: Path, flavour: Flavour = LIGHTNING) -> None:
+def head(tree: Path) -> str:
+    return git(tree, "rev-parse", "HEAD").strip()
+
+
+def _base_commit(tree: Path) -> str:
+    return git(tree, "rev-list", "--max-parents=0", "HEAD").strip()
+
+
+def _merge(tree: Path, alone: list[str]) -> None:
+    """Lines up commits that each lie on upstream's."""
+    git(tree, "reset", "-q", "--hard", _base_commit(tree))
+    git(tree, "cherry-pick", *alone)
+
+
+def commit_patches(tree: Path, flavour: Flavour = LIGHTNING) -> None:
+    """Makes ``tree`` a repository with one commit for upstream, and one for each patch."""
     start(tree, upstream.base_wheel(flavour), [])
-    for patch in patches():
+    base = head(tree)
+    *small, features = patches()
+    alone = []
+    for patch in small:
+        git(tree, "reset", "-q", "--hard", base)
         commit(tree, *apply(tree, patch, flavour))
+        alone.append(head(tree))
+    _merge(tree, alone)
+    commit(tree, *apply(tree, features, flavour))
     _stamp_version(tree)
 
 
 def build(tree: Path, flavour: Flavour = LIGHTNING) -> None:
     """Assembles the whole package under ``tree/src``, with copies of our modules."""
-    _patched(tree, flavour)
+    commit_patches(tree, flavour)
     for module in modules():
         target = tree / flavour.translate(module)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -120,7 +148,7 @@ def _fingerprint() -> str:
 
 
 def _mark_in_step() -> None:
-    marks = {"patches": _fingerprint(), "head": git(TREE, "rev-parse", "HEAD")}
+    marks = {"patches": _fingerprint(), "head": head(TREE)}
     (TREE / ".git" / "fork.json").write_text(json.dumps(marks))
 
 
@@ -132,7 +160,7 @@ def _marks() -> dict[str, str]:
 
 
 def _has_edits() -> bool:
-    return bool(git(TREE, "status", "--porcelain")) or git(TREE, "rev-parse", "HEAD") != _marks()["head"]
+    return bool(git(TREE, "status", "--porcelain")) or head(TREE) != _marks()["head"]
 
 
 def _replaced() -> list[str]:
@@ -178,7 +206,7 @@ def assemble() -> None:
             )
     TREE.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=TREE.parent) as folder:
-        _patched(Path(folder, "tree"))
+        commit_patches(Path(folder, "tree"))
         if TREE.exists():
             TREE.rename(Path(folder, "old"))
         Path(folder, "tree").rename(TREE)
@@ -186,29 +214,25 @@ def assemble() -> None:
     _mark_in_step()
 
 
-def _commits() -> list[tuple[str, str]]:
-    """The hash and topic of each commit after upstream's."""
-    commits = []
-    for sha in git(TREE, "rev-list", "--reverse", "HEAD").split()[1:]:
-        topic = trailers(git(TREE, "log", "-1", "--format=%B", sha), "Topic")
-        if not topic:
-            raise ForkError(f"Commit {sha[:8]} in {TREE} has no `Topic: name` line to name its patch. Add one.")
-        commits.append((sha, topic[0]))
-    return commits
+def commits(tree: Path) -> dict[str, str]:
+    """The hash of each commit after upstream's, by its topic."""
+    found = {}
+    for sha in git(tree, "rev-list", "--reverse", "HEAD").split()[1:]:
+        topic = trailers(git(tree, "log", "-1", "--format=%B", sha), "Topic")
+        if not topic or topic[0] in found:
+            raise ForkError(f"Commit {sha[:8]} in {tree} needs a `Topic: name` line of its own to name its patch.")
+        found[topic[0]] = sha
+    return found
 
 
-def _fold_edits(topic: Optional[str]) -> None:
-    commits = _commits()
+def _fold_edits(topic: str) -> None:
+    known = commits(TREE)
+    if topic not in known:
+        raise ForkError(f"Name the patch that the edits belong to: one of {', '.join(known)}.")
     git(TREE, "add", "-A")
-    edited = git(TREE, "diff", "--cached", "--name-only").split()
-    if not edited:
-        return
-    latest = git(TREE, "log", "-1", "--format=%H", "--", *edited).strip()
-    target = next((sha for sha, name in commits if (name == topic if topic else sha == latest)), None)
-    if target is None:
-        raise ForkError(f"Name the patch that the edits belong to: one of {', '.join(name for _, name in commits)}.")
-    git(TREE, "commit", "-q", "--fixup", target)
-    _rebase("-i", "--autosquash", f"{target}^")
+    if git(TREE, "diff", "--cached", "--name-only"):
+        git(TREE, "commit", "-q", "--fixup", known[topic])
+        _rebase("-i", "--autosquash", f"{known[topic]}^")
 
 
 def _rebase(*args: str) -> None:
@@ -220,19 +244,48 @@ def _rebase(*args: str) -> None:
         ) from None
 
 
-def refresh(topic: Optional[str] = None) -> None:
-    """Writes the tree's commits to ``patches/``. Uncommitted edits join ``topic``, or their files' last patch."""
+def _mail(tree: Path) -> str:
+    return git(tree, "format-patch", "--stdout", "-U0", "-N", "--zero-commit", "--no-signature", "--no-stat", "-1")
+
+
+def _mails() -> dict[str, str]:
+    """The text of each patch, by its file's name."""
+    small = commits(TREE)
+    features = small.pop(FEATURES)
+    base = _base_commit(TREE)
+    mails = {}
+    alone = []
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        git(TREE, "worktree", "add", "-q", "--detach", folder)
+        for number, (topic, sha) in enumerate(small.items(), 1):
+            git(scratch, "reset", "-q", "--hard", base)
+            try:
+                git(scratch, "cherry-pick", sha)
+            except ForkError as error:
+                raise ForkError(
+                    f"`{topic}` would not apply alone, since it edits or adjoins lines of another patch. Amend its"
+                    f" commit in {TREE}, and move that edit to `{FEATURES}`. {error}"
+                ) from None
+            mails[f"{number:02}-{topic}.patch"] = _mail(scratch)
+            alone.append(head(scratch))
+        _merge(scratch, alone)
+        git(scratch, "read-tree", head(TREE))
+        git(scratch, "commit", "-q", "--reuse-message", features)
+        mails[f"{FEATURES}.patch"] = _mail(scratch)
+    git(TREE, "worktree", "prune")
+    return mails
+
+
+def refresh(topic: str = FEATURES) -> None:
+    """Writes the tree's commits to ``patches/``. Uncommitted edits join ``topic``."""
     if _marks()["patches"] != _fingerprint():
         raise ForkError(f"patches/ has changed since {TREE} was assembled. Run `tools/fork.py assemble` first.")
     if (TREE / ".git" / "rebase-merge").exists():
         raise ForkError(f"A rebase is under way in {TREE}. Finish it with `git rebase --continue` first.")
     unlink()
     _fold_edits(topic)
-    options = ("--stdout", "-U0", "-N", "--zero-commit", "--no-signature", "--no-stat", "-1")
-    mails = {
-        f"{number:02}-{name}.patch": git(TREE, "format-patch", *options, sha)
-        for number, (sha, name) in enumerate(_commits(), 1)
-    }
+    mails = _mails()
     for patch in patches():
         patch.unlink()
     for name, mail in mails.items():
@@ -255,5 +308,5 @@ def move(version: str) -> None:
     _mark_in_step()
     _stamp_version(TREE)
     unlink()
-    _rebase("--onto", "FETCH_HEAD", git(TREE, "rev-list", "--max-parents=0", "HEAD").strip())
+    _rebase("--onto", "FETCH_HEAD", _base_commit(TREE))
     refresh()

@@ -117,7 +117,7 @@ def test_wrong_hash(project, python):
 
 
 def test_patch_that_does_not_apply(project, python):
-    (patch,) = (project / "patches").glob("??-resume.patch")
+    patch = project / "patches" / "features.patch"
     patch.write_text(patch.read_text().replace("\n-        ", "\n-        changed "))
     assert f"patches/{patch.name} does not apply" in failure(python, project)
 

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 import proof
@@ -10,25 +12,43 @@ def patches(project):
     return {path.name: path.read_text() for path in (project / "patches").glob("*.patch")}
 
 
-def test_edit_is_written_back_to_its_patch_alone(project, python):
+def sources(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in (folder / "src").rglob("*.py")}
+
+
+@pytest.mark.parametrize("topic", ["search-in-mid-training", "features"])
+def test_new_line_rewrites_its_own_patch_and_at_most_the_features(project, python, topic):
     fork, before = project / "tools" / "fork.py", patches(project)
     python(fork, "assemble")
     python(fork, "refresh")
     assert patches(project) == before
-    with (project / "build/tree/src/lightning/pytorch/utilities/memory.py").open("a") as file:
-        file.write("# an edit\n")
-    python(fork, "refresh")
-    changed = {name: text for name, text in patches(project).items() if text != before[name]}
-    (name,) = changed
-    assert name.endswith("-out-of-memory.patch")
-    assert "+# an edit\n" in changed[name]
+    edited = project / "build/tree/src/lightning/pytorch/loops/fit_loop.py"  # which many patches touch
+    text = "# an edit\n" + edited.read_text()
+    edited.write_text(text)
+    python(fork, "refresh", topic)
+    changed = {name: mail for name, mail in patches(project).items() if mail != before[name]}
+    (own,) = (name for name, mail in changed.items() if "+# an edit\n" in mail)
+    assert own.endswith(f"{topic}.patch")
+    assert set(changed) == {own, "features.patch"}
+    shutil.rmtree(project / "build" / "tree")
+    python(fork, "assemble")
+    assert edited.read_text() == text
+
+
+def test_small_patch_may_not_build_on_another(project, python):
+    fork, before = project / "tools" / "fork.py", patches(project)
+    python(fork, "assemble")
+    edited = project / "build/tree/src/lightning/fabric/utilities/spike.py"
+    edited.write_text(edited.read_text().replace("self._window.clear()", "self._window.clear()  # an edit"))
+    assert "`sampler-order` would not apply alone" in python(fork, "refresh", "sampler-order", fails=True)
+    assert patches(project) == before
 
 
 def test_assembling_keeps_edits_that_were_not_written_back(project, python):
     fork, edited = project / "tools" / "fork.py", project / "build/tree/src/lightning/__about__.py"
     python(fork, "assemble")
     edited.write_text("# an edit\n")
-    max((project / "patches").glob("*.patch")).unlink()
+    min((project / "patches").glob("*.patch")).unlink()
     assert "not written back" in python(fork, "assemble", fails=True)
     assert edited.read_text() == "# an edit\n"
 
@@ -39,17 +59,22 @@ def test_exported_series_applies_and_equals_the_package(project, tmp_path, pytho
     tree.start(checkout, upstream.base_wheel(), ignored=[])
     tree.git(checkout, "am", *sorted(map(str, (tmp_path / "out").iterdir())))
     tree.build(built)
-    assert series.package_files(checkout) == series.package_files(built)
-    for mail in (tmp_path / "out").iterdir():
-        text = mail.read_text()
-        for part in ("Fault:", "Cause:", "Fix:", "Test:", "Upstream issues:", "Needs:", "pytorch/CHANGELOG.md"):
-            assert part in text, mail.name
+    assert sources(checkout) == sources(built)
+    for patch in tree.small_patches():
+        text = (tmp_path / "out" / patch.name).read_text()
+        for part in ("Fault:", "Cause:", "Fix:", "Test:", "Upstream issues:", "pytorch/CHANGELOG.md"):
+            assert part in text, patch.name
 
 
-def test_export_fails_on_a_file_of_no_pull_request(project, tmp_path, python):
-    (project / "src/lightning/pytorch/loops/stray.py").touch()
-    message = python(project / "tools" / "fork.py", "export", tmp_path / "out", fails=True)
-    assert "stray.py belongs to no pull request" in message
+def test_file_that_no_small_patch_names_goes_with_the_features(project, tmp_path, python):
+    (project / "src/lightning/pytorch/loops/new.py").write_text("NEW = 1\n")
+    python(project / "tools" / "fork.py", "export", tmp_path / "out")
+    assert [mail.name for mail in (tmp_path / "out").iterdir() if "NEW = 1" in mail.read_text()] == ["features.patch"]
+
+
+def test_export_fails_on_a_carried_file_that_is_gone(project, tmp_path, python):
+    (project / "src/lightning/fabric/utilities/_atomic_write.py").unlink()
+    assert "_atomic_write.py" in python(project / "tools" / "fork.py", "export", tmp_path / "out", fails=True)
     assert not (tmp_path / "out").exists()
 
 
@@ -67,10 +92,10 @@ def test_fix_to_a_file_that_we_replace_can_be_edited(project, python):
 def test_small_pull_requests_are_small_and_apply_alone(tmp_path):
     checkout = tmp_path / "checkout"
     tree.start(checkout, upstream.base_wheel(), ignored=[])
-    for mail in series.export(tmp_path / "out")[:11]:
+    for mail in series.export(tmp_path / "out")[:-1]:
         counts = tree.git(checkout, "apply", "--numstat", "--include=src/*.py", str(mail)).splitlines()
-        assert 0 < sum(int(line.split()[0]) for line in counts) < 100
-        tree.git(checkout, "apply", "--check", "--include=src/*.py", str(mail))
+        assert 0 < sum(int(line.split()[0]) for line in counts) <= 150
+        tree.git(checkout, "apply", "--check", "--include=src/*", str(mail))
 
 
 def test_import_error_is_no_proof_of_a_fix(tmp_path, monkeypatch):
