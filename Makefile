@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PACKAGING_TESTS := tools/tests/test_installs.py tools/tests/test_maintenance.py
 LONG_NAMES := *_sweep search_modes search_on_shards search_under_ddp features_on_devices \
 	micro_batches_on_ranks ranks_end_together signals_on_ranks skipped_batches unpadded_evaluation \
-	batch_samplers batch_sampler_lengths padding offloading \
+	batch_samplers batch_sampler_lengths offloading \
 	rolled_back_state step_check hooks_around_parts ckpt_ignore reload_checkpoints exact_resume_state \
 	exact_resume_samplers search_leaves_no_trace search_on_devices tune_command
 LONG_TESTS := tools/tests/test_differential.py tools/tests/test_checkpoint_exchange.py \

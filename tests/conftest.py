@@ -23,6 +23,7 @@ def _isolated(tmp_path, monkeypatch):
     torch.set_num_threads(1)
     environment = dict(os.environ)
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.pop("PL_GLOBAL_SEED", None)  # which a fixture of another module may have left
     yield
     os.environ.clear()
     os.environ.update(environment)

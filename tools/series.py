@@ -6,7 +6,6 @@ from collections import Counter
 from pathlib import Path
 
 import tree
-import upstream
 from tree import git
 from upstream import ROOT, ForkError
 
@@ -42,7 +41,7 @@ def _checkout_edits(topic: str) -> str:
 
 
 def _changelog_edits(patch: Path, checkout: Path) -> str:
-    """A diff that puts the patch's ``Changelog:`` lines first under their headings, where no other entry is in the way."""
+    """A diff that puts the patch's ``Changelog:`` lines right under their headings, so that it applies in any order."""
     lines = (checkout / CHANGELOG).read_text(encoding="utf-8").splitlines()
     sections: dict[str, list[str]] = {"### Added": [], "### Changed": [], "### Fixed": []}
     for entry in tree.trailers(_header(patch), "Changelog"):

@@ -8,6 +8,7 @@
 """Programs that use nothing new, and happen to touch what the fork adds."""
 
 import gc
+import os
 import warnings
 import weakref
 from unittest import mock
@@ -15,14 +16,14 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ExactResume, LambdaCallback
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
 from tests_pytorch.helpers.resumed import Learner, fit
-from tests_pytorch.helpers.traced import Stream, TracedModel, quiet_trainer
+from tests_pytorch.helpers.traced import Stream, TracedModel, quiet_trainer, warnings_with
 
 MODEL_NAMES = ["micro_batch_weight", "split_batch", "in_parts"]
 
@@ -106,3 +107,75 @@ def test_cli_takes_words_in_any_case(word):
     with mock.patch("sys.argv", ["train.py", *arguments]):
         trainer = LightningCLI(BoringModel, run=False).trainer
     assert (trainer._micro_batches is not None, trainer._is_unpadded) == (True, True)
+
+
+def reset_counters(checkpoint):
+    for name in ("epoch_progress", "epoch_loop.batch_progress"):
+        for counters in (checkpoint["loops"]["fit_loop"][name][part] for part in ("current", "total")):
+            counters.update(dict.fromkeys(counters, 0))
+
+
+@pytest.mark.parametrize("hook", ["on_save_checkpoint", "on_load_checkpoint", "on_train_start"])
+def test_counters_that_a_hook_has_reset_win_over_the_position(hook):
+    def make():
+        model = Learner(lambda: DataLoader(range(12), 3))
+        epoch_loop = lambda: model.trainer.fit_loop.epoch_loop  # noqa: E731
+        edit = reset_counters if "checkpoint" in hook else lambda: epoch_loop().batch_progress.reset_on_run()
+        setattr(model, hook, edit)
+        return model
+
+    fit(make(), max_steps=2)
+    assert sum(fit(make(), at=2, max_epochs=1).seen, []) == list(range(12))
+
+
+def test_checkpoint_whose_optimizer_has_other_options():
+    class WithAdamW(Learner):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+        def on_save_checkpoint(self, checkpoint):
+            """Gives the group the options of the AdamW that Transformers had."""
+            (group,) = groups = checkpoint["optimizer_states"][0]["param_groups"]
+            groups[0] = {key: group[key] for key in ("params", "lr", "betas", "eps", "weight_decay")}
+            groups[0]["correct_bias"] = True
+
+    fit(WithAdamW(), max_epochs=1)
+    assert len(fit(WithAdamW(), at=4).seen) == 8
+
+
+def weighted(weights):
+    return Learner(lambda: DataLoader(range(12), 3, sampler=WeightedRandomSampler(weights, 12, replacement=False)))
+
+
+def test_saving_does_not_run_the_sampler_again():
+    with mock.patch("torch.multinomial", side_effect=torch.multinomial) as draw:
+        whole = fit(weighted([1] * 12), max_epochs=1)
+    assert draw.call_count == 1
+    assert fit(weighted([1] * 12), at=2, max_epochs=1).seen == whole.seen[2:]
+
+
+def test_resume_notices_weights_that_change_only_the_end_of_the_order():
+    order = sum(fit(weighted([1] * 12), max_epochs=1).seen, [])
+    with warnings_with("could not be replayed") as said:
+        fit(weighted([1e-9 if index == order[-2] else 1 for index in range(12)]), at=2, max_epochs=1)
+    assert len(said) == 1
+
+
+class Configurable(Learner):
+    def __init__(self, lr: float = 0.1):
+        super().__init__()
+        self.save_hyperparameters()
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="needs a path for a pipe")
+@pytest.mark.parametrize(("flags", "lr"), [([], 0.5), (["--ckpt_ignore=schedule"], 0.1)])
+def test_cli_resumes_with_a_config_from_a_pipe(monkeypatch, flags, lr):
+    monkeypatch.setattr("sys.argv", ["main.py"])
+    fit(Configurable(0.5), max_epochs=1)
+    read, write = os.pipe()
+    os.write(write, b"{model: {lr: 0.1}, trainer: {max_epochs: 2, logger: false, enable_progress_bar: false}}")
+    os.close(write)
+    args = ["fit", f"--config=/dev/fd/{read}", "--ckpt_path=saved/4.ckpt", *flags]
+    cli = LightningCLI(Configurable, args=args, save_config_callback=None)
+    os.close(read)
+    assert (cli.trainer.global_step, cli.model.hparams.lr) == (8, lr)

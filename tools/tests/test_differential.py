@@ -1,4 +1,7 @@
-"""Runs the same random programs on stock Lightning and on the fork. `PROGRAMS=2000` runs more than the usual sample."""
+"""Runs the same random programs on stock Lightning and on the fork, on one rank and on two.
+
+`PROGRAMS=2000` and `RANK_PROGRAMS=500` run more than the usual samples.
+"""
 
 import json
 import os
@@ -8,9 +11,11 @@ from typing import Callable
 
 import pytest
 
+import rank_programs
 import upstream
 
 PROGRAMS = int(os.environ.get("PROGRAMS", "100"))
+RANK_PROGRAMS = int(os.environ.get("RANK_PROGRAMS", "40"))
 
 
 @dataclass
@@ -164,22 +169,94 @@ def check(program, stock, fork):
             check_resume(program, stock, fork)
 
 
-@pytest.mark.timeout(180 + PROGRAMS)
-def test_programs_run_as_on_stock(tmp_path, python, stock):
-    def results(name, **variables):
-        python(Path(__file__).with_name("programs.py"), 0, PROGRAMS, tmp_path / name, **variables)
+ORDER_IS_KEPT = "a sampler keeps its order"
+EACH_SAMPLE_ONCE = "However the ranks are seeded"
+LAST_FOLLOWS = "is written whenever"
+
+
+def changes_batches(program, stage):
+    """Whether stock shuffles the sampler's order, or loses some of its samples."""
+    kind = program[stage]
+    if stage == "train":
+        return kind not in rank_programs.AS_ON_STOCK
+    return kind in rank_programs.SHARDED or (kind in rank_programs.RANDOM and program["seeds_differ"])
+
+
+def check_each_sample_once(program, fork, stage):
+    kind, samples = program[stage], program[f"{stage}_samples"]
+    expected = rank_programs.subset(samples) if kind.startswith(("subset", "listed")) else range(samples)
+    expected = range(samples - 3) if kind == "distributed subset in batches" else expected
+    passes = list(zip(*(rank[stage] for rank in fork["ranks"])))
+    for first, second in passes[program["flags"]["num_sanity_val_steps"] if stage == "val" else 0 :]:
+        seen = [sample for batch in first + second for sample in batch]
+        assert (set(seen), len(seen)) == (set(expected), len(expected) + len(expected) % 2), EACH_SAMPLE_ONCE
+        assert list(map(len, first)) == list(map(len, second))
+        if kind == "listed":
+            assert [sample for batch in first for sample in batch] == expected[::-2], ORDER_IS_KEPT
+
+
+def check_ranks(program, stock, fork):
+    changed = [stage for stage in ("train", "val") if changes_batches(program, stage)]
+    if stock["error"] or (fork["error"] and "val" in changed and "at least two samples" in fork["error"][0]):
+        return  # the right samples may leave R2Score a batch of one, as they would on one device
+    assert fork["error"] is None
+    for stage in changed:
+        check_each_sample_once(program, fork, stage)
+    for ours, theirs in zip(fork["ranks"], stock["ranks"]):
+        assert set(ours["warnings"]) <= set(theirs["warnings"])
+        assert ours["predicted"] == theirs["predicted"]
+        if not changed:
+            assert ours == {**theirs, "warnings": ours["warnings"]}
+        elif changed == ["train"] and program["val"] not in rank_programs.RANDOM:  # which follow the steps' draws
+            assert (ours["val"], ours["after_validate"]) == (theirs["val"], theirs["after_validate"])
+        elif changed == ["val"] and program["train"] != "stream":
+            assert ours["train"][0] == theirs["train"][0]
+    if not changed:
+        assert fork["csv"] == stock["csv"]
+        last = [run["checkpoints"].pop("last.ckpt", 0) for run in (fork, stock)]
+        assert last[0] >= last[1], LAST_FOLLOWS
+        assert fork["checkpoints"] == stock["checkpoints"]
+
+
+@pytest.fixture
+def run_both(tmp_path, python, stock):
+    """Returns each program of a script with its results on stock and on the fork."""
+
+    def results(script, count, name, **variables):
+        python(Path(__file__).with_name(script), 0, count, tmp_path / name, **variables)
         return json.loads((tmp_path / name).read_text())
 
-    pairs = list(zip(results("stock.json", PYTHONPATH=stock), results("fork.json")))
-    assert sum("resumed" in runs and not runs["resumed"]["error"] for (_, runs), _ in pairs) > PROGRAMS / 4
-    for (program, on_stock), (_, on_fork) in pairs:
+    def run(script, count):
+        pairs = zip(results(script, count, "stock.json", PYTHONPATH=stock), results(script, count, "fork.json"))
+        return [(program, on_stock, on_fork) for (program, on_stock), (_, on_fork) in pairs]
+
+    return run
+
+
+def check_all(check_one, runs):
+    for program, on_stock, on_fork in runs:
         try:
-            check(program, on_stock, on_fork)
+            check_one(program, on_stock, on_fork)
         except AssertionError as error:
             raise AssertionError(f"{program} differs") from error
 
 
+@pytest.mark.timeout(180 + PROGRAMS)
+def test_programs_run_as_on_stock(run_both):
+    runs = run_both("programs.py", PROGRAMS)
+    assert sum("resumed" in on_stock and not on_stock["resumed"]["error"] for _, on_stock, _ in runs) > PROGRAMS / 4
+    check_all(check, runs)
+
+
+@pytest.mark.timeout(180 + 5 * RANK_PROGRAMS)
+def test_programs_on_two_ranks_run_as_on_stock(run_both):
+    runs = run_both("rank_programs.py", RANK_PROGRAMS)
+    assert sum(not on_stock["error"] for _, on_stock, _ in runs) > RANK_PROGRAMS * 3 / 4
+    check_all(check_ranks, runs)
+
+
 def test_each_rule_is_in_the_changelog():
     changelog = " ".join((upstream.ROOT / "CHANGELOG.md").read_text().split())
-    lines = [RESUMED_ELSEWHERE, *(rule.changelog for rule in FIRST_RUN + RESUMED_FROM_AN_EPOCHS_END)]
+    lines = [RESUMED_ELSEWHERE, ORDER_IS_KEPT, EACH_SAMPLE_ONCE, LAST_FOLLOWS]
+    lines += [rule.changelog for rule in FIRST_RUN + RESUMED_FROM_AN_EPOCHS_END]
     assert [line for line in lines if line not in changelog] == []

@@ -8,6 +8,7 @@
 """A batch sampler is told the epoch, and each epoch has the length that the sampler then gives."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -79,7 +80,7 @@ def test_each_epoch_has_its_own_batches_and_ends_with_a_step_and_validation():
     model = Recording()
     trainer = fit(model, ByEpoch(), accumulate_grad_batches=4)
     assert model.trained == expected
-    assert model.validated == expected
+    assert model.validated == [packed(0)] * EPOCHS
     assert model.validated_after == lengths
     assert trainer.global_step == sum(-(-length // 4) for length in lengths)
 
@@ -115,3 +116,26 @@ def test_a_distributed_sampler_gets_the_epoch_under_any_name():
     model = Recording()
     fit(model, Pairs(DistributedSampler(range(40), num_replicas=2, rank=0)))
     assert len({str(batches) for batches in model.trained}) == EPOCHS
+
+
+def test_set_epoch_that_needs_more_arguments_is_left_to_the_program():
+    class Curriculum(Shuffled):
+        def set_epoch(self, epoch, max_epochs):
+            self.shuffle(epoch)
+
+    model = Recording()
+    fit(model, Curriculum())
+    assert model.trained == [packed(0)] * EPOCHS
+
+
+def test_length_is_read_at_most_twice_an_epoch():
+    sampler = Shuffled()
+    calls = []
+
+    class Counting(Recording):
+        def on_train_epoch_end(self):
+            calls.append(sum(call.args[0] is sampler for call in length.call_args_list))
+
+    with mock.patch.object(Shuffled, "__len__", autospec=True, side_effect=Shuffled.__len__) as length:
+        fit(Counting(), sampler)
+    assert max(after - before for before, after in zip(calls, calls[1:])) <= 2

@@ -97,17 +97,21 @@ def test_progress_bar_follows_the_length():
     assert totals == [(len(packed(epoch)),) * 2 for epoch in range(5)]
 
 
-def test_schedule_that_was_planned_from_the_first_epoch_does_not_end_the_run():
+@pytest.mark.parametrize("plan", [lambda trainer: trainer.estimated_stepping_batches, lambda _: 5 * len(packed(0))])
+def test_schedule_that_was_planned_from_the_first_epoch_does_not_end_the_run(plan):
     def configure_optimizers():
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, model.trainer.estimated_stepping_batches)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, plan(model.trainer), anneal_strategy="linear")
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
     model = budgeted()
     model.configure_optimizers = configure_optimizers
+    rates = []
+    model.on_before_optimizer_step = lambda optimizer: rates.append(optimizer.param_groups[0]["lr"])
     with pytest.warns(UserWarning, match="The epochs differ in length"):
         quiet_trainer(max_epochs=5).fit(model)
     assert model.batches() == [batch for epoch in range(5) for batch in packed(epoch)]
+    assert rates[-1] == min(rates) > 0
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -132,7 +136,7 @@ def test_ranks_take_turns_from_one_order(ranks):
                 "unsized": batches(Unsized(), 1),
             }
         assert batches(own, 1) == [own]
-        assert len(batches(named, 1)[0]) == len(named)
+        assert len(batches(named, 1)[0]) == len(padded(packed(0), ranks)) / ranks  # its attributes are no evidence
         assert rank or sum("`Unsized` has no `len()`" in str(warning.message) for warning in caught) == 1
         return found
 
@@ -168,7 +172,7 @@ class Writer(BasePredictionWriter):
 
 
 @pytest.mark.parametrize("make", [Buckets, Unsized, lambda: packed(0)])
-def test_evaluation_and_prediction_count_each_sample_once(make):
+def test_unpadded_evaluation_and_prediction_count_each_sample_once(make):
     assert len(packed(0)) % 4
 
     def run(_):
@@ -176,7 +180,8 @@ def test_evaluation_and_prediction_count_each_sample_once(make):
         for mode, model in models.items():
             trainer = quiet_trainer(use_distributed_sampler=mode, **ddp(4))
             (values,) = trainer.validate(model, loader(make()), verbose=False)
-            assert values == pytest.approx({"metric": 19.5, "value": 19.5})
+            samples = list(itertools.chain(*(packed(0) if mode == "unpadded" else padded(packed(0), 4))))
+            assert values == pytest.approx(dict.fromkeys(("metric", "value"), sum(samples) / len(samples)))
         writer = Writer()
         predicted = quiet_trainer(callbacks=writer, **ddp(4)).predict(model, loader(make()))
         assert writer.indices == [predicted]

@@ -295,7 +295,7 @@ def test_micro_batches_do_not_trust_the_length_of_a_batch_sampler(accumulation):
     on_ranks(2, run)
 
 
-def test_no_rank_finds_the_checkpoint_of_an_exception_after_the_run_has_ended():
+def test_no_rank_resumes_from_the_checkpoint_of_an_exception_after_the_run_has_ended():
     class SlowDisk(TorchCheckpointIO):
         def remove_checkpoint(self, path):
             time.sleep(0.5)
@@ -304,14 +304,13 @@ def test_no_rank_finds_the_checkpoint_of_an_exception_after_the_run_has_ended():
     def run(_):
         def outcome(*callbacks):
             flags = {"devices": 2, "strategy": DDPStrategy(), "plugins": SlowDisk(), "max_epochs": 1}
-            fit(Learner(), ExactResume(), OnExceptionCheckpoint("saved", "stop"), *callbacks, **flags)
+            return fit(Learner(), ExactResume(), OnExceptionCheckpoint("saved", "stop"), *callbacks, **flags)
 
         with pytest.raises(SIGTERMException):
             outcome(sending(signal.SIGTERM, 0, "on_before_backward", 0))
-        outcome()
-        return os.path.exists("saved/stop.ckpt")  # the next run would resume from it
+        return len(outcome().seen), len(outcome().seen)  # rank 1 begins the second while the file is still there
 
-    assert on_ranks(2, run) == [False, False]
+    assert [after_the_end - resumed for resumed, after_the_end in on_ranks(2, run)] == [1, 1]
 
 
 def test_requeued_run_resumes_bit_for_bit():

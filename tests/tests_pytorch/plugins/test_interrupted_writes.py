@@ -87,6 +87,37 @@ def test_save_leaves_one_that_is_under_way_alone(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["inner.ckpt", "outer.ckpt"]
 
 
+def test_runs_that_save_into_one_folder_leave_each_other_alone(tmp_path):
+    def save_often(name):
+        for _ in range(300):
+            save({}, tmp_path / name)
+
+    runs = [multiprocessing.get_context("fork").Process(target=save_often, args=(name,)) for name in "abc"]
+    for run in runs:
+        run.start()
+    for run in runs:
+        run.join()
+    assert ([run.exitcode for run in runs], sorted(os.listdir(tmp_path))) == ([0, 0, 0], ["a", "b", "c"])
+
+
+def test_partial_file_of_another_machine_stays_for_a_day(tmp_path):
+    partial = tmp_path / ".0-4194305-0.lightning-partial"
+    partial.touch()
+    save({}, tmp_path / "last.ckpt")
+    assert partial.exists()
+    os.utime(partial, (0, 0))
+    save({}, tmp_path / "last.ckpt")
+    assert not partial.exists()
+
+
+def test_mount_without_fsync_works_and_a_failed_fsync_raises(tmp_path):
+    with mock.patch("os.fsync", side_effect=OSError(errno.EINVAL, "invalid argument")):
+        save({"step": 1}, tmp_path / "last.ckpt")
+    with mock.patch("os.fsync", side_effect=OSError(errno.EIO, "I/O error")), pytest.raises(OSError, match="I/O"):
+        save({"step": 2}, tmp_path / "last.ckpt")
+    assert torch.load(tmp_path / "last.ckpt", weights_only=True) == {"step": 1}
+
+
 def test_full_disk_is_named_and_keeps_the_old_file(tmp_path):
     save({"step": 1}, tmp_path / "last.ckpt")
     with disk_with_room_for(20_000), pytest.raises(OSError, match="File too large"):

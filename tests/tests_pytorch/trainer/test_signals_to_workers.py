@@ -103,18 +103,53 @@ def test_workers_end_with_their_parent(tmp_path):
         time.sleep(0.05)
 
 
-def test_dataset_can_terminate_its_programs():
+def forked_sleep():
+    if (pid := os.fork()) == 0:
+        time.sleep(5)
+        os._exit(0)
+    return pid
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda: subprocess.Popen(["sleep", "5"]).pid,
+        lambda: os.posix_spawnp("sleep", ["sleep", "5"], os.environ),
+        forked_sleep,
+    ],
+)
+def test_dataset_can_terminate_its_children(start):
     class Decoding(Dataset):
         def __len__(self):
-            return 2
+            return 1
 
         def __getitem__(self, index):
-            program = subprocess.Popen(["sleep", "60"])
-            program.terminate()
-            program.wait(30)
+            os.kill(pid := start(), signal.SIGTERM)
+            assert os.waitpid(pid, 0)[1] == signal.SIGTERM
             return torch.zeros(32)
 
-    assert outcome_of(lambda: fit(DataLoader(Decoding(), num_workers=1)).global_step) == 2
+    assert outcome_of(lambda: fit(DataLoader(Decoding(), num_workers=1)).global_step) == 1
+
+
+def test_prediction_does_not_shield_its_workers():
+    def run():
+        loader = DataLoader(torch.zeros(2000, 32), num_workers=1)
+        fit(loader, on_train_batch_end=lambda trainer, *_: setattr(trainer, "should_stop", True))
+        callback = LambdaCallback(on_predict_batch_start=lambda *args: args[3] == 1 and terminate_from_outside())
+        return len(Trainer(accelerator="cpu", barebones=True, callbacks=callback).predict(BoringModel(), loader))
+
+    assert outcome_of(run) in ("RuntimeError", "ConnectionResetError", "FileNotFoundError", "EOFError")
+
+
+def test_script_exits_beside_a_persistent_worker():
+    def run():
+        loader = DataLoader(torch.zeros(2, 32), num_workers=1, persistent_workers=True)
+        fit(loader)
+        workers = iter(loader)._workers
+        multiprocessing.util._exit_function()
+        return [worker.exitcode for worker in workers]
+
+    assert outcome_of(run) == [0]
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 11, 10), reason="a child does not hang inside `fork`")

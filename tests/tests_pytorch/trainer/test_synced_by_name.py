@@ -11,7 +11,9 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
+import torch
 from torch.multiprocessing.spawn import ProcessException
+from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics import SumMetric
 
 from lightning.pytorch import Trainer
@@ -101,3 +103,39 @@ def test_value_of_rank_zero_alone_stays_there(tmp_path):
             model.log("own", 1.0, rank_zero_only=True)
 
     assert on_two_ranks(tmp_path, Keyed("validation_step", log), enable_progress_bar=False) == [{"own": 1.0}, {}]
+
+
+def test_metric_of_a_subgroup_is_not_synced_over_all_ranks(tmp_path):
+    class LastStage(Reporting):
+        def setup(self, stage):
+            group = torch.distributed.new_group([0])
+            if self.global_rank == 0:
+                self.total = SumMetric(process_group=group)
+
+        def validation_step(self, batch, batch_idx):
+            if self.global_rank == 0:
+                self.total.update(1.0)
+                self.log("total", self.total)
+
+    assert on_two_ranks(tmp_path, LastStage(), enable_progress_bar=False) == [{"total": 4.0}, {}]
+
+
+class Files(IterableDataset):
+    def __init__(self, count, rank):
+        self.own = range(rank, count, 2)
+
+    def __iter__(self):
+        return (torch.zeros(32) for _ in self.own)
+
+
+@pytest.mark.parametrize("files", [(1, 2), (2, 1), (2, 1, 2), (2, 0, 2)])
+def test_dataloader_without_a_batch_on_one_rank(tmp_path, files):
+    class FewFiles(Reporting):
+        def val_dataloader(self):
+            return [DataLoader(Files(count, self.global_rank)) for count in files]
+
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.log("files", 1.0, reduce_fx="sum", sync_dist=True)
+
+    expected = {f"files/dataloader_idx_{index}": count for index, count in enumerate(files) if count}
+    assert on_two_ranks(tmp_path, FewFiles(), max_epochs=2, enable_progress_bar=False) == [expected] * 2

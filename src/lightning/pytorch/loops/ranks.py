@@ -47,10 +47,6 @@ class _VotingIterator(_DataFetcherWrapper):
         return fetched
 
 
-def _fetch_alone(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> Any:
-    return next(fetcher)
-
-
 def _fetch_together(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> Any:
     """Fetches a batch, and tells the other ranks whether it was this rank's last, in the vote on signals."""
     trainer = loop.trainer

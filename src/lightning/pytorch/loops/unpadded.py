@@ -13,7 +13,8 @@ The ranks communicate before the first batch and after each dataloader's last, a
 
 import math
 from collections.abc import Iterable
-from functools import partial, wraps
+from contextlib import nullcontext
+from functools import wraps
 from typing import TYPE_CHECKING, Any, Callable, NoReturn, Optional, Union
 
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -23,15 +24,14 @@ from torch.utils.data import DistributedSampler
 import lightning.pytorch as pl
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.loops._resume.logs import _metrics
-from lightning.pytorch.loops.padding import _has_padding_apart
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities._collectives import _before_each_collective, _from_all_ranks
 from lightning.pytorch.utilities._compat.ddp import _broadcast_buffers
 from lightning.pytorch.utilities._compat.metrics import _mark_as_updated, _syncing_uneven_states, _was_updated
+from lightning.pytorch.utilities._shared_order import _UnpaddedSampler
 from lightning.pytorch.utilities._state.serialize import _fingerprint
-from lightning.pytorch.utilities._unpadded_sampler import _UnpaddedSampler
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.data import _sampler_of
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -52,23 +52,20 @@ def _is_unpadded(trainer: "pl.Trainer") -> bool:
     return trainer._is_unpadded is True and trainer.world_size > 1 and not trainer._tuning
 
 
-def _with_uneven_metrics(run_stage: Callable) -> Callable:
-    """Lets metrics sync that ranks have updated unevenly, for a whole run, since any hook may compute one."""
+def _with_uneven_metrics(run: Callable) -> Callable:
+    """Lets metrics sync that ranks have updated unevenly, from ``setup`` to ``teardown``, since any hook may compute.
 
-    @wraps(run_stage)
-    def run(trainer: "pl.Trainer") -> Any:
-        if trainer.world_size == 1:
-            return run_stage(trainer)
-        with _syncing_uneven_states(partial(_may_be_uneven, trainer)):
-            return run_stage(trainer)
+    That happens under ``"unpadded"``, and where ``micro_batch_size`` lets a rank skip a batch.
 
-    return run
+    """
 
+    @wraps(run)
+    def wrapper(trainer: "pl.Trainer", *args: Any, **kwargs: Any) -> Any:
+        may_be_uneven = trainer._is_unpadded or trainer._micro_batches is not None
+        with _syncing_uneven_states() if may_be_uneven else nullcontext():
+            return run(trainer, *args, **kwargs)
 
-def _may_be_uneven(trainer: "pl.Trainer") -> bool:
-    loops = (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
-    loaders = (loader for loop in loops for loader in getattr(loop._combined_loader, "flattened", ()))
-    return trainer._is_unpadded or trainer._micro_batches is not None or any(map(_has_padding_apart, loaders))
+    return wrapper
 
 
 def _unsupported(reason: str, remedy: str) -> MisconfigurationException:
@@ -93,7 +90,7 @@ def _check_strategy(strategy: "pl.strategies.Strategy") -> None:
 def _check_loader(loader: Iterable) -> None:
     sampler = _sampler_of(loader)
     is_dealt = isinstance(sampler, _UnpaddedSampler)
-    sizes = _from_all_ranks(len(sampler.source) if is_dealt else None)
+    sizes = _from_all_ranks(len(sampler.dataset) if is_dealt and sampler.num_replicas > 1 else None)
     if len(set(sizes)) > 1:
         _warn_of_loader(f"the ranks' samplers have {sizes} samples", "Give every rank the same dataset")
     is_own = isinstance(sampler, DistributedSampler) and not is_dealt
@@ -112,15 +109,11 @@ def _count_batches(trainer: "pl.Trainer", stage: RunningStage, loader: Iterable)
     return min(length, _parse_num_batches(stage, max(_from_all_ranks(length)), limit))
 
 
-def _prepare_loaders(trainer: "pl.Trainer", combined: CombinedLoader) -> None:
-    """Has all ranks take the same order of samples for the next pass."""
+def _check_combined_loader(combined: CombinedLoader) -> None:
     if combined._mode in ("min_size", "max_size_cycle"):
         lengths = {sized_len(loader) for loader in combined.flattened}
         if any(_from_all_ranks(len(lengths) > 1)):
             _warn_of_loader(f"{combined._mode!r} combines loaders of different lengths", "Use the mode 'sequential'")
-    for sampler in map(_sampler_of, combined.flattened):
-        if isinstance(sampler, _UnpaddedSampler):
-            sampler.draw_order(trainer.strategy.broadcast)
 
 
 def _check_gathered_shapes(data: Any, group: Any) -> None:

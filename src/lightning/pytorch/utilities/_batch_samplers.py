@@ -11,34 +11,38 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from copy import copy
 from itertools import chain, islice
+from types import SimpleNamespace
 from typing import Any, Optional
 
 from torch.utils.data import BatchSampler, DataLoader
 
 import lightning.pytorch as pl
-from lightning.fabric.utilities.data import sized_len
+from lightning.fabric.utilities.data import _set_batch_sampler_epoch, _set_sampler_epoch, sized_len
 from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities._collectives import _from_all_ranks
+from lightning.pytorch.utilities._shared_order import (
+    _can_compare,
+    _is_same_on_all_ranks,
+    _key,
+    _order_of_first_rank,
+    _preview,
+    _shards_itself,
+)
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
-
-_WORLD_SIZE_NAMES = ("num_replicas", "world_size", "num_processes")
-_MOST_SHARED = 0.1  # of a rank's samples that the first rank has too, if the batch sampler shards itself and pads
 
 
 class _DealtBatches:
-    """Deals the batches of a loader's batch sampler to the ranks in turn, from the first rank's order.
+    """Shards the batches of a batch sampler round-robin across the ranks, in rank 0's order.
 
     Outside prediction and ``"unpadded"`` evaluation, the first batches are repeated until each rank has as many.
 
     """
 
-    def __init__(self, loader: DataLoader, trainer: "pl.Trainer", stage: RunningStage) -> None:
-        source: Any = loader.batch_sampler
-        self.source: Any = source.source if isinstance(source, _DealtBatches) else source
+    def __init__(self, source: Any, trainer: "pl.Trainer", stage: RunningStage) -> None:
+        self.source = source
         self._trainer = trainer
-        self._dataset_length = sized_len(loader.dataset)
-        shards = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        shards = trainer.distributed_sampler_kwargs or {}
         self._rank = shards["rank"]
         self._ranks = shards["num_replicas"]
         self._pads = stage != RunningStage.PREDICTING and not (stage.evaluating and trainer._is_unpadded)
@@ -47,30 +51,23 @@ class _DealtBatches:
         self._is_finite = sized_len(self.source) is not None or is_read_to_its_end
         self._is_endless = False
         self._epoch: Optional[int] = None
-        self.order: Optional[list[Any]] = None  # of this epoch, before it is dealt
-        self.is_dealt = True
-        self.set_epoch(0)
+        self.order: Optional[list[Any]] = None  # of this epoch, before it is sharded
+        if stage == RunningStage.TRAINING:
+            self.set_epoch(0)
+        else:
+            self.draw(trainer)
 
     def set_epoch(self, epoch: int) -> None:
-        for owner in (self.source, getattr(self.source, "sampler", None)):
-            if callable(set_epoch := getattr(owner, "set_epoch", None)):
-                set_epoch(epoch)
-        if self._is_finite and epoch != self._epoch:
+        _set_epoch(self.source, epoch)
+        if epoch != self._epoch:
             self._epoch = epoch
-            self._draw()
+            self.draw(self._trainer)
 
-    def _draw(self) -> None:
-        """Takes the first rank's order, unless each rank turns out to have a share of its own."""
-        own = self._list_pass()
-        self.order = own
-        if self._trainer._tuning:  # a trial may have ended on another rank
-            return
-        first, dataset_length = self._trainer.strategy.broadcast((own, self._dataset_length))
-        indices = set(map(_key, chain.from_iterable(own)))
-        shared = len(indices.intersection(map(_key, chain.from_iterable(first))))
-        is_apart = dataset_length != self._dataset_length or shared <= _MOST_SHARED * len(indices)
-        self.is_dealt = not any(_from_all_ranks(is_apart))
-        self.order = first if self.is_dealt else own
+    def draw(self, trainer: "pl.Trainer") -> None:
+        """Takes rank 0's batches for the next pass. All ranks must call it at the same point."""
+        if self._is_finite:
+            own = self._list_pass()
+            self.order = _order_of_first_rank(trainer, own) if _can_compare(trainer) else own
 
     def _list_pass(self) -> list[Any]:
         """Cuts an endless pass at its ``len()``, as one device does."""
@@ -94,32 +91,27 @@ class _DealtBatches:
         for count, batch in enumerate(batches, start=1):
             if count <= self._ranks:
                 first.append(copy(batch))
-            if (count - 1) % self._ranks == self._rank or not self.is_dealt:
+            if (count - 1) % self._ranks == self._rank:
                 yield batch
         if self._gets_padding(count):
             yield first[(self._rank - count % self._ranks) % len(first)]
 
     def _gets_padding(self, batches: int) -> bool:
-        return self.is_dealt and self._pads and 0 < batches % self._ranks <= self._rank
-
-    @property
-    def padding_idx(self) -> Optional[int]:
-        """The index of the batch that this rank repeats."""
-        return len(self) - 1 if self.order is not None and self._gets_padding(len(self.order)) else None
+        return self._pads and 0 < batches % self._ranks <= self._rank
 
     def __len__(self) -> int:
         if self.order is None:
             raise TypeError(f"`{type(self.source).__name__}` has no `len()`.")
-        own = range(self._rank, len(self.order), self._ranks) if self.is_dealt else self.order
-        return len(own) + self._gets_padding(len(self.order))
+        return len(range(self._rank, len(self.order), self._ranks)) + self._gets_padding(len(self.order))
 
     def __iter__(self) -> Iterator[Any]:
         return self.deal(self.source if self.order is None else self.order)
 
 
-def _key(index: Any) -> Any:
-    """Returns an index in a form that can be counted."""
-    return index.tolist() if getattr(index, "ndim", 1) == 0 else index if isinstance(index, (int, str)) else repr(index)
+def _set_epoch(batch_sampler: Any, epoch: int) -> None:
+    loader = SimpleNamespace(batch_sampler=batch_sampler)
+    _set_sampler_epoch(loader, epoch)
+    _set_batch_sampler_epoch(loader, epoch)
 
 
 def _takes_no_sampler(loader: DataLoader) -> bool:
@@ -133,31 +125,69 @@ def _takes_no_sampler(loader: DataLoader) -> bool:
     return not all(hasattr(batches, name) for name in ("sampler", "batch_size", "drop_last"))
 
 
-def _with_batch_sampler(loader: DataLoader, batch_sampler: Any) -> DataLoader:
-    """A copy needs none of the arguments with which the loader was built."""
-    changed = copy(loader)
-    vars(changed).update(batch_sampler=batch_sampler, _iterator=None)
-    return changed
+def _is_sharded(trainer: "pl.Trainer", loader: DataLoader, stage: RunningStage) -> bool:
+    """Returns whether the loader's batch sampler gives each rank other samples already."""
+    if not _can_compare(trainer):
+        return False
+    samples = sized_len(loader.dataset)
+    if not _is_same_on_all_ranks(samples):  # each rank has a dataset of its own
+        return True
+    batches: Any = loader.batch_sampler
+
+    def list_pass() -> list[Any]:
+        if stage == RunningStage.TRAINING:
+            _set_epoch(batches, trainer.current_epoch)
+        if length := sized_len(batches):
+            return [list(batch) for batch in islice(batches, length)]
+        # it may be endless, and one that shards itself then begins anew after its share
+        listed = []
+        left = (samples or 0) // trainer.world_size
+        for batch in batches:
+            listed.append(list(batch))
+            if (left := left - len(listed[-1])) <= 0:
+                break
+        return listed
+
+    own = _preview(trainer, batches, list_pass)
+    first = _order_of_first_rank(trainer, own)
+    return first is not own and _shards_itself(trainer, own, first, loader)
+
+
+def _with_last_batch(loader: DataLoader) -> Any:
+    """Returns the loader's batch sampler without its ``drop_last``, for prediction."""
+    batches: Any = loader.batch_sampler
+    if getattr(batches, "drop_last", False) is not True:
+        return batches
+    batches = copy(batches)
+    vars(batches)["drop_last"] = False
+    listed = [list(batch) for batch in batches]
+    # one that has made its batches as it was built still lacks the dataset's tail
+    tail = sorted(set(range(sized_len(loader.dataset) or 0)).difference(map(_key, chain.from_iterable(listed))))
+    return [*listed, tail] if 0 < len(tail) < max(map(len, listed), default=len(tail) + 1) else listed
 
 
 def _deal_batches(trainer: "pl.Trainer", loader: DataLoader, stage: RunningStage) -> DataLoader:
     """Returns a loader with this rank's share of the batches."""
-    batches: Any = loader.batch_sampler
-    is_shared = trainer._data_connector._requires_distributed_sampler(loader)
-    ranks = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1) if is_shared else 1
-    owners = (batches, *getattr(batches, "__dict__", {}).values())
-    shards_itself = any(getattr(owner, name, None) == ranks for owner in owners for name in _WORLD_SIZE_NAMES)
-    if ranks > 1 and (isinstance(batches, _DealtBatches) or not shards_itself):
-        batches = _DealtBatches(loader, trainer, stage)
-        if batches.order is None:
-            rank_zero_warn(
-                f"`{type(batches.source).__name__}` has no `len()`, so each rank takes its turns from its own copy."
-                " Seed it alike on all ranks. If it yields only this rank's share already, pass"
-                " `use_distributed_sampler=False`."
-            )
+    batches: Any = _with_last_batch(loader) if stage == RunningStage.PREDICTING else loader.batch_sampler
+    if isinstance(batches, _DealtBatches):  # an earlier run has prepared this loader
+        batches = _DealtBatches(batches.source, trainer, stage)
+    elif trainer._data_connector._requires_distributed_sampler(loader) and trainer.world_size > 1:
+        batches = batches if _is_sharded(trainer, loader, stage) else _DealtBatches(batches, trainer, stage)
+    is_dealt = isinstance(batches, _DealtBatches)
+    if is_dealt and batches.order is None:
+        rank_zero_warn(
+            f"`{type(batches.source).__name__}` has no `len()`, so each rank shards its own copy of the batches. Seed"
+            " it alike on all ranks. If it yields only this rank's share already, pass `use_distributed_sampler=False`."
+        )
     if stage == RunningStage.PREDICTING:
         batches = _IndexBatchSamplerWrapper(batches if hasattr(batches, "__dict__") else _Listed(batches))
-    return loader if batches is loader.batch_sampler else _with_batch_sampler(loader, batches)
+    if batches is loader.batch_sampler:
+        return loader
+    changed = copy(loader)  # which needs none of the arguments with which the loader was built
+    # training draws in `set_epoch`, since the epoch's length is needed before its hooks
+    shared = batches if is_dealt and stage.evaluating else None
+    vars(changed).update(batch_sampler=batches, _iterator=None, _shared_order=shared)
+    return changed
 
 
 class _Listed(list):
@@ -170,7 +200,7 @@ def _batches_of_unseen(batch_sampler: Any, unseen: list[Any]) -> list[Any]:
     Those that the pass lacks come last, in batches as small as its smallest.
 
     """
-    is_dealt = isinstance(batch_sampler, _DealtBatches) and batch_sampler.is_dealt and batch_sampler.order is not None
+    is_dealt = isinstance(batch_sampler, _DealtBatches) and batch_sampler.order is not None
     unseen = list(chain.from_iterable(_from_all_ranks(unseen))) if is_dealt else unseen
     left = Counter(map(_key, unseen))
 

@@ -71,7 +71,6 @@ def _load_newest(trainer: "pl.Trainer", paths: list[str], load: Callable[[Option
 
     """
     strategy = trainer.strategy
-    paths = strategy.broadcast(paths)
     tried: set[str] = set()
     failures: list[str] = []
     while path := next((path for path in paths if path not in tried), None):

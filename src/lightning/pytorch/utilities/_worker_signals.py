@@ -15,56 +15,60 @@ has reached, and the Trainer never gets to stop between two batches.
 import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from multiprocessing import context
 
 from torch.utils.data import DataLoader
 
+from lightning.pytorch.utilities._compat.workers import _after_torchs_signal_handlers, _terminate_with
 
-@contextmanager
-def _sigterm_mask(change: int) -> Iterator[None]:
-    """Blocks or unblocks SIGTERM in this thread.
 
-    Threads and processes that it starts inherit that.
+def _ignore_sigterm() -> None:
+    """Handles SIGTERM by doing nothing.
+
+    Programs that the dataset starts do not inherit a handler, as they would a blocked or ignored signal.
 
     """
-    before = signal.pthread_sigmask(change, [signal.SIGTERM])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.siginterrupt(signal.SIGTERM, False)
+    block = partial(signal.pthread_sigmask, signal.SIG_BLOCK, [signal.SIGTERM])
+    unblock = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, [signal.SIGTERM])
+    unblock()
+    # a forked child does inherit the handler, so its signal has to wait until the default action is back
+    os.register_at_fork(before=block, after_in_child=partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
+    os.register_at_fork(after_in_child=unblock, after_in_parent=unblock)
 
 
 def _exit_with(parent: int) -> None:
     """Ends this process when ``parent`` terminates it, or is gone."""
-    while os.getppid() == parent:
-        received = signal.sigtimedwait([signal.SIGTERM], 1)
-        if received is not None and received.si_pid == parent:
-            break
+    while os.getppid() == parent and signal.sigtimedwait([signal.SIGRTMAX], 1) is None:
+        pass
     os._exit(0)
 
 
 class _Worker(multiprocessing.process.BaseProcess):
-    """Has SIGTERM blocked from its first instruction, since spawning takes seconds."""
+    """Ignores SIGTERM, and is terminated by its parent with SIGRTMAX instead."""
 
     def start(self) -> None:
         self._parent = os.getpid()
-        with _sigterm_mask(signal.SIG_BLOCK):
+        # the child inherits the mask, which covers the seconds that spawning takes
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGRTMAX])
+        try:
             super().start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        _terminate_with(self, signal.SIGRTMAX)
 
     def run(self) -> None:
         threading.Thread(target=_exit_with, args=(self._parent,), daemon=True).start()
-        # so that the dataset can terminate a program that it has started
-        subprocess.Popen.__init__ = _sigterm_mask(signal.SIG_UNBLOCK)(subprocess.Popen.__init__)  # type: ignore[method-assign]
+        _after_torchs_signal_handlers(_ignore_sigterm)
         super().run()
 
 
 _CONTEXTS: dict[type, context.BaseContext] = {}
-if sys.platform == "linux":  # other systems do not say who has sent a signal
+if sys.platform == "linux":  # other systems lack SIGRTMAX and `sigtimedwait`
     from lightning.pytorch.utilities._worker_forks import _RetriedFork
 
     _ForkProcess = _RetriedFork if sys.version_info < (3, 11, 10) else context.ForkProcess
@@ -84,8 +88,12 @@ if sys.platform == "linux":  # other systems do not say who has sent a signal
     _CONTEXTS = {context.ForkContext: _ForkContext(), context.SpawnContext: _SpawnContext()}
 
 
-def _shield_workers(loader: object) -> None:
-    if isinstance(loader, DataLoader) and getattr(loader, "num_workers", 0) > 0:
-        own = loader.multiprocessing_context or multiprocessing.get_context()
-        if type(own) in _CONTEXTS:
-            loader.multiprocessing_context = _CONTEXTS[type(own)]
+def _shield_workers(loader: object, acts_on_sigterm: bool) -> None:
+    """Shields the workers for a loop that stops after SIGTERM. For any other, undoes an earlier run's shield."""
+    if not isinstance(loader, DataLoader) or getattr(loader, "num_workers", 0) == 0:
+        return
+    own = loader.multiprocessing_context or multiprocessing.get_context()
+    if acts_on_sigterm and type(own) in _CONTEXTS:
+        loader.multiprocessing_context = _CONTEXTS[type(own)]
+    elif not acts_on_sigterm and type(own) in map(type, _CONTEXTS.values()):
+        loader.multiprocessing_context = own.get_start_method()

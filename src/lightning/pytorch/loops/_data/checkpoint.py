@@ -12,13 +12,14 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 
-from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
+from lightning.fabric.utilities.data import _set_batch_sampler_epoch, _set_sampler_epoch, sized_len
 from lightning.pytorch.loops._data.indexed import _IndexedPosition, _listed_indices
 from lightning.pytorch.loops._data.order import _shard_for_rank, _unseen_indices
 from lightning.pytorch.loops._data.position import _Position
 from lightning.pytorch.loops._data.record import (
     _KEY,
     _Count,
+    _counters,
     _IndexedPlace,
     _Origin,
     _Place,
@@ -101,6 +102,7 @@ def _save_position(loop: "_FitLoop") -> dict[str, Any]:
             trainer.world_size, {trainer.global_rank: own}, position.was_reloaded, position.reload_is_pending
         )
         record.pending_accumulation = position.pending_accumulation
+        record.counters = _counters(loop)
         saved[_KEY] = _dump_record(record)
     return saved
 
@@ -191,6 +193,7 @@ class _SavedPosition:
         self.load_sampler_states(in_mid_pass=True)
         for part in position.parts:
             _set_sampler_epoch(part.loader, epoch)
+            _set_batch_sampler_epoch(part.loader, epoch)
         places = self._resharded_places() if is_resharded else self._own_places()
         self.has_places = True
         position.keeps_saved_size = position.was_reloaded and not is_resharded
@@ -221,7 +224,9 @@ class _SavedPosition:
         for index, place in enumerate(places):
             if not self.is_own and isinstance(place, _IndexedPlace):
                 # this rank's sampler gives other indices from the same origin
-                places[index] = replace(place, first_indices=None, indices=None, pass_start=None)
+                places[index] = replace(
+                    place, first_indices=None, order_fingerprint=None, indices=None, pass_start=None
+                )
         return places
 
     def _infer_single_process(self) -> None:

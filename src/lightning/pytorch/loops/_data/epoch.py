@@ -14,7 +14,12 @@ from typing import TYPE_CHECKING, Any, Optional
 
 from torch.utils.data import DataLoader
 
-from lightning.fabric.utilities.data import _set_sampler_epoch, has_iterable_dataset, sized_len
+from lightning.fabric.utilities.data import (
+    _set_batch_sampler_epoch,
+    _set_sampler_epoch,
+    has_iterable_dataset,
+    sized_len,
+)
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.callbacks.checkpoint import Checkpoint
 from lightning.pytorch.callbacks.on_exception_checkpoint import OnExceptionCheckpoint
@@ -32,7 +37,6 @@ from lightning.pytorch.utilities._compat.loaders import (
     _is_outdated_torchdata,
     _stop_workers,
 )
-from lightning.pytorch.utilities._state.data import _leaving_untouched
 from lightning.pytorch.utilities._state.samplers import _SamplerStates
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
@@ -92,7 +96,7 @@ class _EpochPosition(_Epoch):
         loader = loop._combined_loader
         assert loader is not None
         self.parts = [self._position_in(part) for part in loader.flattened]
-        loader._wrap = self._track
+        loader._wrap = self.track
         self.full_length = None
         if self.records_order:
             self.samplers.track([part.sampler for part in self.indexed])
@@ -115,7 +119,7 @@ class _EpochPosition(_Epoch):
         self.is_deferring = False
         self.states.is_paused = False
 
-    def _track(self, loaders: list[Any]) -> list[_Position]:
+    def track(self, loaders: list[Any]) -> list[_Position]:
         """Returns the position in each loader, which is a new one if a hook has put another loader in its place."""
         pairs = zip(self.parts, loaders)
         self.parts = [part if part.loader is loader else self._position_in(loader) for part, loader in pairs]
@@ -175,6 +179,7 @@ class _EpochPosition(_Epoch):
         """Tells loaders that were built in mid-run their epoch, on which their length may depend."""
         for part in self.parts:
             _set_sampler_epoch(part.loader, epoch)
+            _set_batch_sampler_epoch(part.loader, epoch)
         self.loop._read_epoch_length()
 
     def set_length(self, batches: _Count) -> None:
@@ -216,12 +221,10 @@ class _EpochPosition(_Epoch):
 
         """
         loop = self.loop
-        samplers = [part.sampler for part in self.indexed if part.has_custom_batches]
-        if not samplers or self.full_length is not None:
+        if self.full_length is not None:
             return
         before = fetcher.combined_loader.limits or []
-        with _leaving_untouched(*samplers):
-            loop._read_epoch_length()
+        loop._read_epoch_length(has_begun=True)
         if fetcher.combined_loader.limits != before:
             self.set_length(max(self.combine(before), loop.max_batches))
             self._limit(fetcher)

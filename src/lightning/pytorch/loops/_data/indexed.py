@@ -11,7 +11,7 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, Optional
@@ -55,6 +55,7 @@ class _IndexedPosition(_Position):
         self._iterator: Optional[weakref.ref] = None  # the loader's
         self._drawing: Iterator[Any] = iter(())  # that of a sampler of torch's
         self._lengths: dict[bool, Optional[int]] = {}  # of a custom batch sampler, by whether its pass had begun
+        self._is_counted = False  # the loop has read the length, as it does for each epoch after the first
         self.is_detached = False  # the loader does not read from its own sampler, so its own state falls short
 
     def __getstate__(self) -> dict[str, Any]:
@@ -73,10 +74,18 @@ class _IndexedPosition(_Position):
 
     @override
     def __len__(self) -> int:
-        if self.has_restarted or not self.has_custom_batches:
-            return len(self.loader)
-        with _leaving_untouched(self.sampler):  # an uninterrupted run does not ask in the middle of a pass
-            return len(self.loader)
+        # a custom batch sampler may count its batches by making them, and a resumed pass must not do so again
+        if self.has_custom_batches and (self._is_counted or not self.has_restarted):
+            return self._sampler_length() or len(self.loader)
+        return len(self.loader)
+
+    @override
+    def read_length(self, has_begun: bool) -> Optional[int]:
+        """Keeps the answer for the epoch, and undoes what asking does to a pass that is under way."""
+        with _leaving_untouched(self.sampler) if has_begun else nullcontext():
+            self._lengths[has_begun] = sized_len(self.loader)
+        self._is_counted = True
+        return self._lengths[has_begun]
 
     def _sampler_length(self) -> Optional[int]:
         """Returns the sampler's ``len()``, without an effect on the run.
@@ -119,7 +128,8 @@ class _IndexedPosition(_Position):
         self._loaded = None
         self._has_begun = True
         self._drawing = iter(())
-        self._lengths = {}
+        if is_repeated:
+            self._lengths = {}
         if self._epoch.records_order:
             self._sampler_length()
         sampler = self.sampler
@@ -258,6 +268,8 @@ class _IndexedPosition(_Position):
     def place(self) -> _Place:
         if self._next is not None:
             return replace(self._next)
+        if self._pass.order is None and self._has_begun and orders._shared_order(self.sampler) is not None:
+            self._record(self.sampler)  # the ranks have drawn the order, and the loader has not asked for it yet
         length = self._sampler_length()
         is_listed = self.is_detached and not self._pass.is_own_order and self._pass.end != math.inf
         end = self._pass.end if is_listed else min(self._pass.end, math.inf if length is None else length)
@@ -298,11 +310,12 @@ class _IndexedPosition(_Position):
             self._take_live_order()
             place.order = self._pass.order
         order = place.order
-        if order is not None and order.origin is not None and self._replay_matches(order):
+        if order is not None and order.origin is not None and self._can_be_replayed(order):
             with suppress(TypeError, ValueError):
-                first = islice(orders._replay(order.origin, self.sampler), _CHECKED_INDICES)
-                order.first_indices = order.first_indices or list(map(int, first))
-                place = replace(place, first_indices=order.first_indices, origin=order.origin)
+                if order.first_indices is None:
+                    self._note_checks(order)
+                checks = {"first_indices": order.first_indices, "order_fingerprint": order.fingerprint}
+                place = replace(place, origin=order.origin, **checks)
         if order is not None and place.origin is None and order.start <= place.samples_consumed:
             if place.end - place.samples_consumed <= _MAX_LISTED_INDICES:
                 with suppress(_NotPlain):
@@ -314,11 +327,21 @@ class _IndexedPosition(_Position):
         place.checksum = place.compute_checksum()
         return place
 
-    def _replay_matches(self, order: _Order) -> bool:
+    def _note_checks(self, order: Any) -> None:
+        """Notes, once for each pass, by what a resumed run tells that the sampler has given the same order."""
+        if orders._is_drawn_at_once(self.sampler):  # its weights or indices may be others by then
+            order.fingerprint = _fingerprint(order.take(0, len(self.sampler)))
+            first = order.take(0, _CHECKED_INDICES)
+        else:
+            first = islice(orders._replay(order.origin, self.sampler), _CHECKED_INDICES)
+        order.first_indices = list(map(int, first))
+
+    def _can_be_replayed(self, order: _Order) -> bool:
         if order.origin is None or not orders._fits(order.origin, self.sampler):
             return False
-        if not orders._is_drawn_at_once(self.sampler):
+        if not (self._epoch.records_order and orders._is_drawn_at_once(self.sampler)):
             return True
+        # only a run that has asked for it pays for a second pass, and for a list of indices if the weights have changed
         return _fingerprint(list(orders._replay(order.origin, self.sampler))) == _fingerprint(order.take(0, order.stop))
 
     def _draw_rest(self, place: _IndexedPlace) -> list[Any]:
@@ -396,6 +419,8 @@ class _IndexedPosition(_Position):
             return _Order(_warn_past_end(listed, place), place.samples_consumed)
         if place.origin is not None and orders._fits(place.origin, self.sampler):
             order = orders._replayed_order(place, self.sampler)
+            if place.order_fingerprint is not None:
+                return order if _fingerprint(order.take(0, len(self.sampler))) == place.order_fingerprint else None
             return order if order.take(0, len(place.first_indices or ())) == (place.first_indices or []) else None
         if place.pass_start is None:
             return None
@@ -450,6 +475,7 @@ class _IndexedPosition(_Position):
 
     @override
     def end_epoch(self) -> None:
+        self._lengths = {}
         self._next = None
         self._loaded = None
 

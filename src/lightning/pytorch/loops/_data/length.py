@@ -98,8 +98,8 @@ def _end_early(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher", expected: Un
 
 def _step_with_held_gradients(loop: "_TrainingEpochLoop") -> None:
     trainer = loop.trainer
-    if (micro_batches := getattr(trainer, "_micro_batches", None)) is not None:
-        micro_batches.close_window()
+    if trainer._micro_batches is not None:
+        trainer._micro_batches.close_window()
     if isinstance(trainer.model, DistributedDataParallel):
         # DDP reduces gradients in a window's last backward pass, and this window had none
         parameters = list(trainer.model.parameters())

@@ -15,6 +15,7 @@ because their order is a function of one generator's state.
 import inspect
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from copy import copy
 from itertools import chain, cycle, islice, zip_longest
 from numbers import Integral
@@ -35,6 +36,7 @@ from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.loops._data.record import _IndexedPlace, _Origin, _PassStart, _SamplerKind, _Shards
 from lightning.pytorch.utilities._compat.loaders import _inner_sampler, _is_torchdata
+from lightning.pytorch.utilities._shared_order import _SharedOrder
 from lightning.pytorch.utilities._state.snapshot import _override_attributes, _Snapshot
 
 _UNSHUFFLED = (SequentialSampler, DistributedSampler, range)  # by any random state, that is
@@ -50,6 +52,7 @@ class _Order:
         self.start = start
         self.origin = origin
         self.first_indices: Optional[list[int]] = None  # once a checkpoint has asked for them
+        self.fingerprint: Optional[int] = None  # likewise, of an order that was drawn at once
         self.pass_start: Optional[_PassStart] = None
         self._drawn: list[Any] = list(indices) if isinstance(indices, list) else []
         self._undrawn = iter(()) if isinstance(indices, list) else iter(indices)
@@ -113,6 +116,12 @@ class _SamplerProxy:
         return getattr(object.__getattribute__(self, "_sampler"), name)
 
 
+def _shared_order(sampler: Any) -> Optional[_SharedOrder]:
+    """Returns rank 0's order, if the sampler's pass has been drawn there."""
+    shared = sampler.dataset if type(sampler) is DistributedSamplerWrapper else None
+    return shared if isinstance(shared, _SharedOrder) and shared.order is not None else None
+
+
 def _is_unshuffled(sampler: Any) -> bool:
     return type(_inner_sampler(sampler)) in _UNSHUFFLED
 
@@ -130,6 +139,8 @@ def _has_true_length(sampler: Any) -> bool:
 def _is_replayable(sampler: Any) -> bool:
     """Returns whether it is a sampler of torch's whose order follows from one generator's state as the pass began."""
     inner = _inner_sampler(sampler)
+    if (shared := _shared_order(sampler)) is not None and not shared.follows_seed:
+        return False
     if type(inner) is RandomSampler or _is_torchdata(inner, "RandomSampler"):
         # with these it draws as it goes, from a generator that others may use in between
         return inner.generator is None or not (inner.replacement or len(inner) > len(inner.data_source))
@@ -144,7 +155,8 @@ def _own_generator(sampler: Any) -> Optional[torch.Generator]:
 def _current_origin(sampler: Any) -> _Origin:
     generator = _own_generator(sampler)
     state = None if _is_unshuffled(sampler) else (generator or torch.default_generator).get_state()
-    return _Origin(generator is not None, state)
+    shared = _shared_order(sampler)
+    return _Origin(generator is not None, state if shared is None else shared.generator_state)
 
 
 def _fits(origin: _Origin, sampler: Any) -> bool:
@@ -157,10 +169,12 @@ def _draw_from(origin: _Origin, sampler: Any, start: int) -> Iterator[Any]:
     A generator of its own moves on as it did in the first run.
 
     """
-    with torch.random.fork_rng(devices=[]):
+    shared = _shared_order(sampler)
+    drawing_anew = nullcontext() if shared is None else _override_attributes(shared, order=None)
+    with torch.random.fork_rng(devices=[]), drawing_anew:
         if origin.state is not None:
             (_own_generator(sampler) or torch.default_generator).set_state(origin.state.cpu())
-        indices = iter(sampler)
+        indices = iter(sampler if shared is None else list(sampler))  # the wrapper reads its order lazily
         first = list(islice(indices, max(start - 1, 0), start + 1))  # most draw only when an index is asked for
     return chain(first[1:] if start else first, indices)
 

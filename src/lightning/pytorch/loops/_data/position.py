@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.loops._data.record import _Count, _Place
 from lightning.pytorch.loops.fetchers import _DataFetcher, _DataLoaderIterDataFetcher
 from lightning.pytorch.utilities._state.data import _generators_of
@@ -70,6 +71,10 @@ class _Position(Iterable):
 
     def __len__(self) -> int:
         return len(self.loader)
+
+    def read_length(self, has_begun: bool) -> Optional[int]:
+        """Asks the loader for its ``len()``, before the epoch's pass or once that has begun."""
+        return sized_len(self.loader)
 
     def surely_yields(self, batches: _Count) -> bool:
         """Returns whether a whole pass is sure to have this many batches."""

@@ -24,6 +24,7 @@ from lightning.pytorch.utilities._state.serialize import _fingerprint
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
+    from lightning.pytorch.loops.fit_loop import _FitLoop
 
 _KEY = "position"
 _Count = Union[int, float]  # of batches or samples. It is infinite where there is no length
@@ -79,6 +80,7 @@ class _IndexedPlace:
     sampler: Optional[_SamplerKind] = None
     origin: Optional[_Origin] = None
     first_indices: Optional[list[int]] = None  # which `origin` has to give
+    order_fingerprint: Optional[int] = None  # of all that `origin` has to give, if it was drawn at once
     indices: Union[Tensor, list, dict, None] = None  # those that were not consumed
     pass_start: Optional[_PassStart] = None
     last_indices: Optional[int] = None  # the fingerprint of the last consumed ones, which `pass_start` has to give
@@ -224,6 +226,7 @@ class _PositionRecord:
     reloaded: bool  # the epoch has had a reload, or awaits one
     reload_is_pending: bool
     pending_accumulation: Optional[int] = None
+    counters: Optional[list[int]] = None  # the loop's, as `_counters` gives them
 
     def __post_init__(self) -> None:
         _require_counts(self, "world_size", "pending_accumulation", minimum=1)
@@ -235,17 +238,23 @@ def _fit_loop_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
 
 
+def _counters(loop: "_FitLoop") -> list[int]:
+    """Returns the counts of epochs, and of the epoch's batches, that a position belongs to."""
+    trackers: Any = (loop.epoch_progress.current, loop.epoch_loop.batch_progress.current)
+    return [count for tracker in trackers for count in (tracker.processed, tracker.completed)]
+
+
 def _gather_ranks(trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
     """Sends each rank's position to the rank that writes the file.
 
     After an exception the others may never get here, so this rank's has to do.
 
     """
-    record = _fit_loop_state(checkpoint).get(_KEY)
-    if record is None or trainer.world_size == 1 or not _distributed_is_initialized():
+    if "loops" not in checkpoint or trainer.world_size == 1 or not _distributed_is_initialized():
         return
     if trainer.interrupted and not trainer._signal_connector.ranks_are_together:
         return
+    record = _fit_loop_state(checkpoint).get(_KEY, {"ranks": {}})  # a rank may have none, and the others wait for it
     # unpickling another rank's CUDA tensor would open a context on that rank's GPU
     own = apply_to_collection(record["ranks"], Tensor, lambda tensor: tensor.cpu())
     gathered: Any = [None] * trainer.world_size if trainer.is_global_zero else None

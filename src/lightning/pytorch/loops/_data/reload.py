@@ -11,6 +11,8 @@ import math
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Optional, Union
 
+from torch.optim.lr_scheduler import OneCycleLR
+
 from lightning.fabric.utilities.data import _length_may_change
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch.loops._data.indexed import _IndexedPosition
@@ -21,6 +23,7 @@ from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities._batch_size import _BatchSizeSetting, _given_loaders
 from lightning.pytorch.utilities._compat.loaders import _cached_iterator, _reset_loader, _stop_workers
+from lightning.pytorch.utilities._compat.torch import _nested_schedulers
 from lightning.pytorch.utilities._state.snapshot import _Snapshot
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr
@@ -276,16 +279,23 @@ class _StepPlan:
 
     @property
     def is_spent(self) -> bool:
-        """Whether epochs that were longer than the first have taken the run past the end of its schedule."""
+        """Whether epochs that were longer than the first are taking the run past the end of its schedule."""
         loop = self._loop
-        if self.steps is None or loop.epoch_loop._batches_that_stepped < self.steps:
+        trainer = loop.trainer
+        if not any(_length_may_change(part.loader) and loop.max_batches != math.inf for part in loop._position.parts):
             return False
-        if not any(_length_may_change(part.loader) for part in loop._position.parts):
+        configs = (config for config in trainer.lr_scheduler_configs if config.interval == "step")
+        schedulers = (inner for config in configs for inner in _nested_schedulers(config.scheduler))
+        # past its end, `OneCycleLR` first gives a negative learning rate under linear annealing, and then raises
+        is_at_end = any(isinstance(own, OneCycleLR) and own.last_epoch + 1 >= own.total_steps for own in schedulers)
+        is_at_end |= self.steps is not None and loop.epoch_loop._batches_that_stepped + 1 >= self.steps
+        is_last_batch = loop.epoch_loop._num_ready_batches_reached() and trainer.current_epoch + 1 == trainer.max_epochs
+        if not is_at_end or is_last_batch or trainer.global_step == trainer.max_steps:
             return False
         loop.epoch_loop._warning_cache.warn(
-            f"The epochs differ in length, and the run has passed the {self.steps} steps that"
-            " `trainer.estimated_stepping_batches` gave. Schedulers that step with the optimizer keep their last rate."
-            " For a run of a known length, pass `Trainer(max_steps=..., max_epochs=-1)`."
+            "The epochs differ in length, and the run has passed the steps that its learning rate schedule was planned"
+            " for. Schedulers that step with the optimizer keep their last learning rate. For a run of a known length,"
+            " pass `Trainer(max_steps=..., max_epochs=-1)`."
         )
         return True
 

@@ -33,7 +33,7 @@ def _vote_after_batch(trainer: "pl.Trainer", values: list[float]) -> list[float]
     """
     position = trainer.fit_loop._position
     fetcher = position.fetcher
-    if trainer.world_size == 1 or fetcher is None or getattr(trainer, "_tuning", False):
+    if trainer.world_size == 1 or fetcher is None or trainer._tuning:
         return _mean_over_ranks(trainer, values)
     loop = trainer.fit_loop.epoch_loop
     signals = trainer._signal_connector

@@ -97,6 +97,21 @@ def _unmoved(trainer: "pl.Trainer", settings: dict[str, str]) -> dict[str, str]:
     }
 
 
+def _warn_of_overridden_arguments(model: Any, configured: Any, resumed: Any) -> None:
+    """Names the model's float arguments that were given to ``LightningCLI``, and that a checkpoint has overridden."""
+    if resumed is configured or resumed.get("ckpt_ignore") or not hasattr(configured.get("model"), "items"):
+        return
+    constructors = filter(inspect.isfunction, (vars(kind).get("__init__") for kind in reversed(type(model).__mro__)))
+    defaults = {name: own.default for init in constructors for name, own in inspect.signature(init).parameters.items()}
+    floats = {key: value for key, value in configured.model.items() if isinstance(value, float)}
+    given = [key for key, value in floats.items() if value != defaults.get(_last_name(key), value)]
+    if names := [key for key in given if floats[key] != resumed.model.get(key)]:
+        rank_zero_warn(
+            f"The checkpoint's hyperparameters override the model's arguments {names}. To use the given ones, pass"
+            " `--ckpt_ignore=schedule`."
+        )
+
+
 class _Changes:
     """Takes from the present code what the user asks for, and names the changes that the checkpoint overrides."""
 
@@ -198,7 +213,6 @@ class _Changes:
             checkpoint["lr_schedulers"] = []
         if "optimizer" in self._ignored:
             checkpoint["optimizer_states"] = []
-        self._check_optimizers(checkpoint.get("optimizer_states", ()))
         yield
         loaded = _settings(trainer)
         saved = _unmoved(trainer, loaded) if saved is None else saved
@@ -214,15 +228,14 @@ class _Changes:
                 " `ckpt_ignore=['schedule']` to `fit`, or `['callbacks']` for those of a callback."
             )
 
-    def _check_optimizers(self, states: Any) -> None:
-        for optimizer, state in zip(self._trainer.optimizers, states):
-            groups: Any = state.get("param_groups", ()) if self._trainer.strategy.lightning_restore_optimizer else ()
-            options = getattr(optimizer, "defaults", {}).keys()
-            foreign = groups and groups[0].keys() - optimizer.param_groups[0].keys() - {"initial_lr", "param_names"}
-            if foreign and options - groups[0].keys():
+    def check_optimizers(self) -> None:
+        """Raises if the next step would fail for an option that neither loading nor a hook has filled in."""
+        for optimizer in filter(_is_torch_optimizer, self._trainer.optimizers):
+            # loading adds `differentiable` to the defaults of optimizers that do not read it
+            if missing := sorted(optimizer.defaults.keys() - optimizer.param_groups[0].keys() - {"differentiable"}):
                 raise ValueError(
-                    f"The checkpoint holds the state of another optimizer than `{type(optimizer).__name__}`: it has the"
-                    f" options {sorted(foreign)}. To start this one anew, pass `ckpt_ignore=['optimizer']` to `fit`."
+                    f"The checkpoint holds the state of another optimizer than `{type(optimizer).__name__}`: it lacks"
+                    f" the options {missing}. To start this one anew, pass `ckpt_ignore=['optimizer']` to `fit`."
                 )
 
     def _note_overridden(self, saved: dict[str, str], loaded: dict[str, str]) -> None:

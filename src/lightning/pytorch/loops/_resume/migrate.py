@@ -34,6 +34,9 @@ def _migrate(checkpoint: dict[str, Any]) -> None:
             )
         if keys.get("position", {}).get("version") == 1:
             _position_to_version_2(keys["position"])
+        if "position" in keys and "counters" not in keys["position"]:
+            trackers = (loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]["current"])
+            keys["position"]["counters"] = [found[name] for found in trackers for name in ("processed", "completed")]
         if "recompute_from" in keys.get("micro_batch_size", {}):
             _add_ladder(keys["micro_batch_size"])
     except (AttributeError, LookupError, TypeError, ValueError) as error:

@@ -24,6 +24,7 @@ from lightning.pytorch.callbacks.callback import Callback
 from lightning.pytorch.callbacks.checkpoint import Checkpoint
 from lightning.pytorch.callbacks.lambda_function import LambdaCallback
 from lightning.pytorch.loops._data.checkpoint import _SavedPosition
+from lightning.pytorch.loops._data.record import _counters
 from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._state.snapshot import _use_callbacks
@@ -66,7 +67,8 @@ def _step_is_uncounted(loop: "_FitLoop", stepped: int) -> bool:
 def _saved_at(loop: "_FitLoop", stays_stopped: bool) -> _SavedAt:
     epochs: Any = loop.epoch_progress.current
     batches: Any = loop.epoch_loop.batch_progress.current
-    if epochs.ready > epochs.started:  # in `on_train_epoch_start`
+    # in `on_train_epoch_start`, or before it if the program has set the counters back
+    if epochs.ready > epochs.started or (epochs.ready == epochs.completed and batches.ready == 0):
         return _SavedAt.EPOCH_END
     is_in_batch = batches.ready > batches.processed or batches.ready == 0
     is_after_batch = batches.started == batches.processed > batches.completed
@@ -95,10 +97,14 @@ class _Resume:
         self._batches: Any = loop.epoch_loop.batch_progress
         self._stepped = loop.epoch_loop._batches_that_stepped
         self._batches_before = self._batches.total.processed
+        self._batches_at_start = self._batches.current.completed
         self._was_last_batch = (
             self._batches.is_last_batch and self._batches.current.ready == self._batches.current.processed
         )
-        self.position = _SavedPosition(loop, loop._saved_position, loop._combined_loader_states_to_load)
+        record = loop._saved_position
+        if record is not None and record.counters not in (None, _counters(loop)):
+            record = None  # the program has edited the counters, and the position belongs to others
+        self.position = _SavedPosition(loop, record, loop._combined_loader_states_to_load)
         self._run = self.position.own.run if self._exact is not None else None
         self._saved_at = _saved_at(loop, self._exact is not None and self._exact.stays_stopped(self._run))
         self._epoch = loop.epoch_progress.current.processed - (self._saved_at is _SavedAt.CUT_SHORT)
@@ -164,6 +170,7 @@ class _Resume:
             self._close_batch()
         else:
             batches.reset_on_run()
+        self._batches_at_start = batches.current.completed
         # the fit loop's own setter would turn `False` into `True` whenever `max_steps` is set
         _Loop.restarting.fset(loop, self.mid_epoch)
         if loop._data_fetcher is None:
@@ -189,6 +196,8 @@ class _Resume:
             self.position.seek(epoch, batches_remain=not self._was_last_batch)
 
     def before_epoch(self) -> None:
+        if self._batches.current.completed != self._batches_at_start:  # `on_train_start` has edited the counters
+            self._loop._position.reset_for_new_epoch()
         if self._run is not None and self.position.own.window is not None:
             self._epoch_loop._window.restore_size(self.position.own.window)
         if self._exact is not None and not self.mid_epoch:
@@ -235,6 +244,7 @@ class _Resume:
 
     def start_epoch(self, fetcher: "_DataFetcher") -> None:
         """Creates the iterator, after ``set_epoch`` and ``on_train_epoch_start`` as in any other epoch."""
+        self._loop._changes.check_optimizers()
         inexact = self._loop._position.inexact
         self._epoch_loop._batches_that_stepped = self._stepped
         window = self.position.own.window

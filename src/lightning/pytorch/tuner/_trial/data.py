@@ -15,7 +15,12 @@ from typing import TYPE_CHECKING, Any, Callable, Optional
 
 from torch.utils.data import BatchSampler, DataLoader, default_collate
 
-from lightning.fabric.utilities.data import _set_sampler_epoch, has_iterable_dataset, sized_len
+from lightning.fabric.utilities.data import (
+    _set_batch_sampler_epoch,
+    _set_sampler_epoch,
+    has_iterable_dataset,
+    sized_len,
+)
 from lightning.pytorch.trainer.connectors.data_connector import (
     _check_dataloader_iterable,
     _DataLoaderSource,
@@ -93,6 +98,7 @@ class _CyclingLoader(Iterable):
     def __iter__(self) -> Iterator[Any]:
         for epoch in count(self._epoch):
             _set_sampler_epoch(self._loader, epoch)
+            _set_batch_sampler_epoch(self._loader, epoch)
             self._iterator = iter(self._loader)
             is_empty = True
             for batch in islice(self._one_pass(), self._per_pass):

@@ -121,7 +121,7 @@ class _TrialFitLoop(_FitLoop):
         pass
 
     @override
-    def _read_epoch_length(self) -> None:
+    def _read_epoch_length(self, has_begun: bool = False) -> None:
         """Does nothing, since a trial repeats a loader that is too short for it."""
 
     @override

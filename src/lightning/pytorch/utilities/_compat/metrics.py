@@ -76,13 +76,13 @@ def _without_sync(metric: Metric) -> Iterator[None]:
 
 
 @contextmanager
-def _syncing_uneven_states(is_needed: Callable[[], bool]) -> Iterator[None]:
+def _syncing_uneven_states() -> Iterator[None]:
     """Lets every metric sync, although the ranks have updated it different numbers of times."""
     sync_even = Metric._sync_dist
 
     def sync(metric: Metric, dist_sync_fn: Callable = gather_all_tensors, process_group: Any = None) -> None:
         reductions = metric._reductions
-        gathered = _even_out_states(metric, process_group or metric.process_group) if is_needed() else []
+        gathered = _even_out_states(metric, process_group or metric.process_group)
         metric._reductions = {name: reduction for name, reduction in reductions.items() if name not in gathered}
         try:
             sync_even(metric, dist_sync_fn, process_group)

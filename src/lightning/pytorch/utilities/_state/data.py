@@ -45,7 +45,7 @@ def _walk_data(roots: dict[str, Any], with_datasets: bool = True) -> Iterator[_N
         if isinstance(node.key, str) and node.key.startswith(_NOT_SEARCHED):
             return False
         if issubclass(kind, Dataset):
-            return with_datasets or kind is _DatasetSamplerWrapper
+            return with_datasets or issubclass(kind, _DatasetSamplerWrapper)
         return _is_state(node) or callable(node.value) or hasattr(kind, "__iter__")
 
     return _walk(_roots(roots), includes, max_items=_MAX_SEARCHED_ITEMS)
