@@ -156,7 +156,7 @@ def test_ranks_that_are_seeded_apart_resume_at_their_next_samples(name, exact):
             return fit(model, reseed, *[ExactResume()] * exact, seed=0, **options, **ddp()).seen
 
         whole = seen()
-        for at in (1, 5):
+        for at in (5, 1):  # a resumed run overwrites the later checkpoints
             with inexact_warnings() as said:
                 resumed = seen(at=at)
             compared = None if exact else 1  # later epochs follow the random state, which only `ExactResume` keeps
