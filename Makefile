@@ -4,7 +4,7 @@ OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 BIN := $(VENV)/bin
 PACKAGING_TESTS := tools/tests/test_installs.py tools/tests/test_maintenance.py
-LONG_NAMES := *_sweep search_modes search_on_shards search_under_ddp features_on_devices \
+LONG_NAMES := *_sweep search_modes search_on_shards search_under_ddp \
 	micro_batches_on_ranks ranks_end_together signals_on_ranks skipped_batches unpadded_evaluation \
 	batch_samplers batch_sampler_lengths offloading \
 	rolled_back_state step_check hooks_around_parts ckpt_ignore reload_checkpoints exact_resume_state \
@@ -12,10 +12,10 @@ LONG_NAMES := *_sweep search_modes search_on_shards search_under_ddp features_on
 LONG_TESTS := tools/tests/test_differential.py tools/tests/test_checkpoint_exchange.py \
 	$(foreach name,$(LONG_NAMES),$(shell find tests -name 'test_$(name).py'))
 
-.PHONY: setup demo test test-long test-packaging lint series matrix benchmark gpu ecosystem
+.PHONY: setup demo test test-long test-device test-packaging lint series matrix benchmark gpu ecosystem
 
 # these tests fork, which a process cannot do once it has used CUDA. `make gpu` runs those for a GPU
-test test-long test-packaging series: export CUDA_VISIBLE_DEVICES =
+test test-long test-device test-packaging series: export CUDA_VISIBLE_DEVICES =
 matrix-%: export CUDA_VISIBLE_DEVICES =
 
 $(VENV)/installed: requirements-dev.txt release.json
@@ -38,6 +38,15 @@ test: setup
 
 test-long: setup
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(LONG_TESTS)
+
+# it is built against the installed torch, whose headers need C++20
+build/sim/device.so: TORCH = $(shell $(BIN)/python -c "import torch; print(torch.__path__[0])")
+build/sim/device.so: tests/sim/device.cpp $(VENV)/installed
+	mkdir -p $(@D)
+	$(CXX) -std=c++20 -shared -fPIC -isystem $(TORCH)/include $< -o $@ -L$(TORCH)/lib -lc10 -ltorch_cpu
+
+test-device: setup build/sim/device.so
+	TEST_DEVICE=sim $(BIN)/python -m pytest -q -n 2 --dist worksteal -m device tests
 
 test-packaging: setup
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(PACKAGING_TESTS)

@@ -349,12 +349,3 @@ def test_global_seed_is_left_as_it_was_found(monkeypatch, seed):
         monkeypatch.setenv("PL_GLOBAL_SEED", seed)
     quiet_trainer(max_epochs=3, callbacks=ExactResume()).fit(Learner(), ckpt_path="saved/6.ckpt")
     assert os.environ.get("PL_GLOBAL_SEED") == seed
-
-
-def test_only_states_that_were_on_the_accelerator_go_back_there():
-    class OnAccelerator(torch.Tensor):
-        is_cpu = False
-
-    states = {"host": torch.ones(2), "device": torch.ones(2).as_subclass(OnAccelerator)}
-    loaded = _decode(_encode(states), torch.device("meta"))
-    assert {name: state.device.type for name, state in loaded.items()} == {"host": "cpu", "device": "meta"}

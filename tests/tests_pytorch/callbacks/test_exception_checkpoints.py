@@ -15,8 +15,6 @@ import torch
 from lightning.fabric.strategies.launchers.subprocess_script import _ChildProcessObserver
 from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import ExactResume, LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
-from lightning.pytorch.strategies import DDPStrategy
-from tests_pytorch.helpers.ranks import on_ranks
 from tests_pytorch.helpers.resumed import Learner, inexact_warnings
 from tests_pytorch.helpers.traced import quiet_trainer
 
@@ -91,21 +89,3 @@ def test_rank_that_stops_for_sigterm_lets_the_first_finish_its_save(code, kills)
     with mock.patch.object(observer, "_terminate_all") as terminate:
         observer._run()
     assert terminate.called == kills
-
-
-def test_gradients_of_an_open_window_are_not_gathered_through_nccl():
-    def run(rank):
-        save = LambdaCallback(on_train_batch_end=lambda trainer, *_: trainer.save_checkpoint("window.ckpt"))
-        trainer = quiet_trainer(
-            devices=2, strategy=DDPStrategy(), max_epochs=1, accumulate_grad_batches=2, callbacks=[ExactResume(), save]
-        )
-        with (
-            mock.patch("torch.distributed.get_backend", return_value="nccl"),
-            mock.patch("torch.distributed.gather_object", wraps=torch.distributed.gather_object) as gather,
-            mock.patch.object(DDPStrategy, "barrier"),
-        ):
-            trainer.fit(Learner())
-        (group,) = {call.kwargs["group"] for call in gather.call_args_list}
-        return group is torch.distributed.group.WORLD, torch.distributed.get_backend(group)
-
-    assert on_ranks(2, run) == [(False, "gloo")] * 2

@@ -7,7 +7,6 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """A model whose loss couples its samples, on a device that counts the activations whose memory is still in use."""
 
-import pytest
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -16,7 +15,6 @@ from torch.utils.data import DataLoader
 
 from lightning.pytorch import LightningModule
 from tests_pytorch.helpers.blocks import run_out_above
-from tests_pytorch.helpers.capped import needs_cuda
 
 ROOMY = 10**9
 REPORT = (
@@ -24,8 +22,6 @@ REPORT = (
     r" activations [1-9].*MiB in `net`"
 )
 ROWS = 256
-
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 
 
 def images(batches, rows=ROWS):

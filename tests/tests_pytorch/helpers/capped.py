@@ -7,7 +7,6 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Real memory caps."""
 
-import contextlib
 import ctypes
 import gc
 import multiprocessing
@@ -57,15 +56,4 @@ def in_child(function):
     return value
 
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_cpu_scaler = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="needs torch 2.3")
-
-
-@contextlib.contextmanager
-def cuda_cap(size):
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(size / torch.cuda.get_device_properties(0).total_memory)
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -18,6 +18,7 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
+from tests_pytorch.helpers.devices import DEVICE
 from tests_pytorch.helpers.traced import TracedModel, quiet_trainer
 
 needs_fsdp2 = pytest.mark.skipif(not hasattr(torch.distributed.fsdp, "fully_shard"), reason="needs torch 2.6")
@@ -34,13 +35,13 @@ def run_rank(function, rank, port, sender):
         sender.send((None, traceback.format_exc()))
 
 
-def on_ranks(count, function, seconds=100, start_method="fork"):
+def on_ranks(count, function, seconds=100):
     """Returns ``function(rank)`` from each of ``count`` processes.
 
-    A process that has used CUDA cannot fork, so ranks on GPUs need ``"spawn"``, and a function that can be pickled.
+    On an accelerator they are spawned, so the function has to be one that can be pickled.
 
     """
-    context = multiprocessing.get_context(start_method)
+    context = multiprocessing.get_context(DEVICE.start_method)
     port = str(find_free_network_port())
     pipes = [context.Pipe(duplex=False) for _ in range(count)]
     processes = [

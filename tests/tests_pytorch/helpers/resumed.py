@@ -46,7 +46,7 @@ class Learner(LightningModule):
     def training_step(self, batch, batch_idx):
         batch = (torch.cat(batch) if isinstance(batch, list) else torch.as_tensor(batch)).reshape(-1)
         self.seen.append(batch.tolist())
-        return (self(self.w * torch.ones(len(batch))) - batch / 12).square().mean()
+        return (self(self.w * torch.ones(len(batch), device=batch.device)) - batch / 12).square().mean()
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=self.lr, momentum=0.5)

@@ -7,12 +7,15 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Models that run out of memory, really or by pretence, and a finder that searches from any hook."""
 
+import contextlib
+
 import torch
 from torch.utils.data import DataLoader
 
 from lightning.pytorch.callbacks import BatchSizeFinder
+from lightning.pytorch.tuner import Tuner
 from tests_pytorch.helpers.capped import MIB
-from tests_pytorch.helpers.traced import TracedModel
+from tests_pytorch.helpers.traced import TracedModel, quiet_trainer
 
 
 class Limited(TracedModel):
@@ -83,3 +86,28 @@ class Hungry(Limited):
     def check(self, stage, batch, fits):
         super().check(stage, batch, fits)
         torch.ones(len(batch), MIB, dtype=torch.uint8, device=self.device)
+
+
+class WithState(Limited):
+    """Fits 64 samples until its optimizer has state, and 16 from then on.
+
+    Its first gradients overflow.
+
+    """
+
+    def loss(self, batch):
+        self.check("train", batch, 16 if self.trainer.optimizers[0].state else 64)
+        return 1e36 * super().loss(batch + 100)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+def search(model, flags=None, steps=3, **options):
+    """Returns the report, after training has gone on at the size found."""
+    trainer = quiet_trainer(**{"max_steps": steps, "limit_val_batches": 0, **(flags or {})})
+    tuner = Tuner(trainer)
+    with model.fake.in_use() if hasattr(model, "fake") else contextlib.nullcontext():
+        tuner.scale_batch_size(model, **options)
+    trainer.fit(model)
+    return tuner.batch_size_report

@@ -107,12 +107,12 @@ def variational(model, batch):
 
 def diffusion(model, batch):
     noise = torch.randn_like(batch[0])
-    share = torch.randint(1, 100, (len(noise), 1)) / 100
+    share = torch.randint(1, 100, (len(noise), 1), device=noise.device) / 100
     return F.mse_loss(model.net(batch[0] * (1 - share) + noise * share), noise)
 
 
 def numpy_noise(model, batch):
-    return squared_error(model, [batch[0] + torch.tensor(np.random.randn(len(batch[0]), 4), dtype=batch[0].dtype)])
+    return squared_error(model, [batch[0] + batch[0].new_tensor(np.random.randn(len(batch[0]), 4))])
 
 
 def gumbel(model, batch):

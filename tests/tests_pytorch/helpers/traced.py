@@ -23,12 +23,13 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
+from tests_pytorch.helpers.devices import DEVICE
 
 
-def quiet_trainer(**kwargs):
+def quiet_trainer(ranks=None, **kwargs):
+    """Returns a Trainer for the tests' device, and with ``ranks`` for DDP."""
     defaults = {
-        "accelerator": "cpu",
-        "devices": 1,
+        **DEVICE.trainer_flags(ranks),
         "logger": False,
         "enable_checkpointing": False,
         "enable_progress_bar": False,

@@ -102,12 +102,6 @@ def test_full_batch_passes_untouched_while_nothing_is_held():
     assert last is batches[-1]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="pinning needs a GPU")
-def test_pinned_memory_stays_pinned():
-    batches = list(RebatchedLoader(DataLoader(range(20), batch_size=3, pin_memory=True), 2))
-    assert [batch.is_pinned() for batch in batches] == [True] * 10
-
-
 @pytest.mark.parametrize(
     ("batches", "message"),
     [

@@ -7,15 +7,17 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Gathers objects from the ranks, and notices when a user's code communicates with them."""
 
+import pickle
 import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, Callable
 
 import torch.distributed as dist
 
+_STAGED_BYTES = 2**22  # of all ranks together, at a time
 # the methods of a process group that communicate. Each version of torch has other variants of them
 _COLLECTIVE = re.compile(
     r"_?(all_?(gather|reduce|to_?all)|(monitored_)?barrier|broadcast|gather|reduce|scatter|send|recv)"
@@ -28,14 +30,21 @@ def _from_all_ranks(value: Any, group: Any = None) -> list[Any]:
     return gathered
 
 
-@lru_cache(maxsize=1)
-def _host_group(world: Any) -> Any:
-    """Returns a group of all ranks whose messages stay in host memory.
+def _on_first_rank(value: Any) -> list[Any]:
+    """Returns each rank's value on rank 0, and nothing on the others.
 
-    NCCL would stage each on the receiver's GPU.
+    NCCL stages pickled objects on the GPU, so a large one goes in chunks. It takes ``all_gather``, since ``gather`` would
+    open connections of its own between pairs of ranks, with their buffers.
 
     """
-    return world if "gloo" in dist.get_backend(world) else dist.new_group(backend="gloo")
+    data = pickle.dumps(value)
+    size = max(_STAGED_BYTES // dist.get_world_size(), 1)
+    received = [bytearray() for _ in range(dist.get_world_size()) if dist.get_rank() == 0]
+    for start in range(0, max(_from_all_ranks(len(data))), size):
+        chunks = _from_all_ranks(data[start : start + size])
+        for own, chunk in zip(received, chunks):
+            own += chunk
+    return list(map(pickle.loads, received))
 
 
 @cache

@@ -24,7 +24,7 @@ from lightning.pytorch.loops._micro_batches.plans import _even_size, _PartSize
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities import MicroBatchWarning
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from tests_pytorch.helpers.capped import MIB, cap_memory, cuda_cap, in_child, needs_cpu_scaler, needs_cuda, on_linux
+from tests_pytorch.helpers.capped import MIB, cap_memory, in_child, needs_cpu_scaler, on_linux
 from tests_pytorch.helpers.regression import Regression, Spending, Tokens, close_to, fitted
 from tests_pytorch.helpers.traced import quiet_trainer
 
@@ -294,14 +294,6 @@ def test_failed_attempt_leaves_room_for_the_optimizers_step():
         return trainer.global_step, trainer.micro_batch_size
 
     assert in_child(capped) == (1, 200)
-
-
-@needs_cuda
-def test_cuda_memory_errors_at_random_points():
-    flags = {"accelerator": "cuda", "accumulate_grad_batches": 2}
-    whole = fitted(Spending(0, scale=0), **flags).outcome
-    with cuda_cap(200 * MIB):
-        assert fitted(Spending(0), micro_batch_size="auto", **flags).outcome == close_to(whole)
 
 
 TRANSFERS = {

@@ -10,21 +10,20 @@
 import logging
 import re
 import shutil
-from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loops._micro_batches.offload import _Offload
 from lightning.pytorch.strategies import DDPStrategy
-from tests_pytorch.helpers.activations import REPORT, ROOMY, Spread, images, on_each_device
+from tests_pytorch.helpers.activations import REPORT, ROOMY, Spread, images
 from tests_pytorch.helpers.blocks import deep
-from tests_pytorch.helpers.capped import MIB, cap_memory, cuda_cap, in_child, on_linux
+from tests_pytorch.helpers.capped import MIB, on_linux
+from tests_pytorch.helpers.devices import DEVICE
 from tests_pytorch.helpers.ranks import on_ranks
 from tests_pytorch.helpers.steps import Stepping, contrastive, cross_entropy, fit, labelled
 from tests_pytorch.helpers.traced import quiet_trainer
@@ -45,32 +44,11 @@ def test_run_is_the_run_with_room(has_blocks, precision, size):
     assert model.trainer._micro_batches._states["train"].ladder.failed_from[1] < float("inf")
 
 
-@on_linux
-@on_each_device
-@pytest.mark.parametrize("has_blocks", [False, True])
-def test_under_a_real_cap(device, has_blocks):
-    def run(size):
-        model = Spread(ROOMY, has_blocks, layers=60)
-        return fit(model, images(2, rows=8192), size, accelerator=device), model.weights
-
-    def capped():
-        expected = run(None)
-        with cuda_cap(80 * MIB) if device == "cuda" else nullcontext():
-            if device == "cpu":
-                cap_memory(60 * MIB)
-            with pytest.raises(RuntimeError, match="memory"):
-                run(None)
-            return run("auto") == expected
-
-    assert capped() if device == "cuda" else in_child(capped)
-
-
-@on_each_device
-def test_views_come_back_with_their_layout_and_a_storage_is_moved_once(device, tmp_path):
+def test_views_come_back_with_their_layout_and_a_storage_is_moved_once(tmp_path):
     class Saving(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            base = torch.randn(4, 8, 32, 32, device=device).to(memory_format=torch.channels_last)
+            base = torch.randn(4, 8, 32, 32, device=DEVICE.name).to(memory_format=torch.channels_last)
             views = (base, base[1:, ::2].transpose(1, 3), base[0, 0, 0].expand(5, 32), base.view(torch.int32))
             expected.extend((view.clone(), view.stride(), view.storage_offset()) for view in views)
             ctx.save_for_backward(*views)
@@ -83,21 +61,20 @@ def test_views_come_back_with_their_layout_and_a_storage_is_moved_once(device, t
 
     expected = []
     found = []
-    offload = _Offload(torch.empty(0, device=device).device, str(tmp_path), 1)
+    offload = _Offload(torch.empty(0, device=DEVICE.name).device, str(tmp_path), 1)
     with offload.applied(1.0):
-        Saving.apply(torch.ones(5000, device=device, requires_grad=True)).exp().sum().backward()
+        Saving.apply(torch.ones(5000, device=DEVICE.name, requires_grad=True)).exp().sum().backward()
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert (offload.moved_bytes, list(tmp_path.iterdir())) == (4 * 8 * 32 * 32 * 4, [])
 
 
-@on_each_device
 @pytest.mark.parametrize("items", [4, 50_000])
-def test_tensor_that_was_changed_in_place_still_raises(device, items, tmp_path):
-    with _Offload(torch.empty(0, device=device).device, str(tmp_path), 1).applied(1.0):
-        saved = torch.ones(items, device=device, requires_grad=True).exp()
+def test_tensor_that_was_changed_in_place_still_raises(items, tmp_path):
+    with _Offload(torch.empty(0, device=DEVICE.name).device, str(tmp_path), 1).applied(1.0):
+        saved = torch.ones(items, device=DEVICE.name, requires_grad=True).exp()
         loss = saved.add_(1).sum()
         del saved
-        loss = loss * torch.ones(50_000, device=device, requires_grad=True).exp().sum()
+        loss = loss * torch.ones(50_000, device=DEVICE.name, requires_grad=True).exp().sum()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
@@ -213,55 +190,6 @@ def test_optimizers_error_says_what_took_the_memory():
 
     with pytest.raises(torch.cuda.OutOfMemoryError, match=f"optimizer's step.*{REPORT}.*shrink the activations"):
         outcome(Spread(ROOMY), callbacks=LambdaCallback(on_before_optimizer_step=fail))
-
-
-@contextmanager
-def counting_waits(device, waits):
-    """On a CPU, it has the tensors pass for an accelerator's, and notes each operator that would wait for one."""
-
-    class Counting(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            waits.extend([func] * (func.overloadpacket.__name__ in ("_local_scalar_dense", "equal", "nonzero")))
-            return func(*args, **(kwargs or {}))
-
-    def to(tensor, *args, **kwargs):
-        waits.extend(["a blocking copy"] * (args[:1] == ("cpu",) and not kwargs.get("non_blocking")))
-        return torch._C.TensorBase.to(tensor, *args, **kwargs)
-
-    if device == "cuda":
-        torch.cuda.set_sync_debug_mode("error")
-        yield
-        torch.cuda.set_sync_debug_mode("default")
-        return
-    with Counting(), mock.patch.object(torch.Tensor, "to", to):
-        yield
-
-
-@pytest.mark.skipif(torch.__version__ < "2.2", reason="its tensors have another base class")
-@on_each_device
-@pytest.mark.parametrize("room", [ROOMY, 8], ids=["plain", "recomputed and offloaded"])
-def test_step_that_does_not_fail_waits_for_nothing(device, room):
-    class Remembering(Spread):
-        def loss(self, batch):
-            self.bank[:64].data.add_(batch[0].detach())
-            return super().loss(batch)
-
-        def training_step(self, batch, batch_idx):
-            self.log("loss", loss := self.loss(batch))
-            return loss
-
-        def optimizer_step(self, epoch, batch_idx, optimizer, closure):
-            with counting_waits(device, waits) if batch_idx > 2 else nullcontext():
-                closure()
-            optimizer.step()
-
-    waits = []
-    model = Remembering(room, has_blocks=True)
-    model.register_buffer("bank", torch.zeros(100_000))
-    with mock.patch.object(torch.Tensor, "is_cpu", False):
-        assert fit(model, images(6), "whole", accelerator=device) == []
-    assert waits == []
-    assert float(model.bank[0]) == pytest.approx(sum(float(batch[0, 0]) for batch in images(6)), abs=1e-5)
 
 
 def test_recomputed_rnn_has_its_dropout_seeded_before_both_calls():

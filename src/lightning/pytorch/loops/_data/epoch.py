@@ -255,8 +255,6 @@ class _EpochPosition(_Epoch):
     def teardown(self) -> None:
         loader = self.loop._combined_loader
         self.fetcher = None
-        if self.exact is not None:
-            self.exact.teardown()
         if loader is not None and self._running("iterators") and not self.loop.trainer.interrupted:
             self.states.before_teardown()
         self.states.takes_every_state = False

@@ -10,13 +10,12 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Optional, Union
 
-import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning.fabric.utilities.distributed import _distributed_is_initialized
 from lightning.pytorch.loops.accumulation import _WindowState
-from lightning.pytorch.utilities._collectives import _host_group
+from lightning.pytorch.utilities._collectives import _on_first_rank
 from lightning.pytorch.utilities._records import _NOT_SAVED, _damaged, _load_record, _require_counts
 from lightning.pytorch.utilities._state.rng import _GeneratorStates
 from lightning.pytorch.utilities._state.samplers import _SamplerState
@@ -257,9 +256,7 @@ def _gather_ranks(trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
     record = _fit_loop_state(checkpoint).get(_KEY, {"ranks": {}})  # a rank may have none, and the others wait for it
     # unpickling another rank's CUDA tensor would open a context on that rank's GPU
     own = apply_to_collection(record["ranks"], Tensor, lambda tensor: tensor.cpu())
-    gathered: Any = [None] * trainer.world_size if trainer.is_global_zero else None
-    torch.distributed.gather_object(own, gathered, dst=0, group=_host_group(torch.distributed.group.WORLD))
-    record["ranks"] = {rank: position for part in gathered or [own] for rank, position in part.items()}
+    record["ranks"] = {rank: position for part in _on_first_rank(own) or [own] for rank, position in part.items()}
 
 
 def _read_record(loop_state: dict[str, Any]) -> Optional[_PositionRecord]:

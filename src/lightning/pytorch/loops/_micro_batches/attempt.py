@@ -97,7 +97,7 @@ def _run_parts(
     is_joined = len(parts) > 1 or is_check
     metrics = stage.metrics if is_joined else []
     updates = _MetricUpdates(metrics, None if is_check else stage.joiner.rules)
-    attempt = _Attempt(parts, [], _HeldLogs(stage.trainer._results, metrics), updates)
+    attempt = _Attempt(parts, [], _HeldLogs(stage.trainer._results, metrics, is_joined), updates)
     for part in parts:
         if is_joined and _uses_cuda_graphs():
             torch.compiler.cudagraph_mark_step_begin()

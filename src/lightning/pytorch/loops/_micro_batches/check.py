@@ -30,6 +30,7 @@ from lightning.pytorch.loops._micro_batches.state_changes import _read_changes
 from lightning.pytorch.plugins.precision import MixedPrecision
 from lightning.pytorch.utilities._collectives import _before_each_collective
 from lightning.pytorch.utilities._compat.dispatch import _Observer
+from lightning.pytorch.utilities._compat.torch import _without_tf32
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory
 from lightning.pytorch.utilities._state.model import _step_tracker, _training_batch_norms
 from lightning.pytorch.utilities._state.rng import _RNGState
@@ -112,6 +113,7 @@ class _StepCheck:
             stack.enter_context(_override_attributes(trainer, _loggers=[DummyLogger()] if trainer.loggers else []))
             if self._method.is_precise and isinstance(trainer.precision_plugin, MixedPrecision):
                 stack.enter_context(_override_attributes(trainer.precision_plugin, forward_context=nullcontext))
+            stack.enter_context(_without_tf32())  # which has the precision of float16
             if stage.is_sharded:  # a forward pass that no backward pass follows would upset its bookkeeping
                 stack.enter_context(torch.no_grad())
             for module in _training_batch_norms(modules):  # it gets a warning of its own
@@ -219,6 +221,4 @@ class _StepCheck:
 
     def _tolerance(self) -> float:
         epsilons = [4 * torch.finfo(dtype).eps for dtype in self._observer.dtypes]
-        if self._trainer.strategy.root_device.type != "cpu":  # TF32 has the precision of float16
-            epsilons.append(torch.finfo(torch.float16).eps)
         return max([_MIN_TOLERANCE, *epsilons])

@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Optional
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torchmetrics import Metric
 
@@ -42,9 +43,10 @@ class _HeldLogs:
 
     """
 
-    def __init__(self, results: Optional[_ResultCollection], metrics: Iterable[Metric]) -> None:
+    def __init__(self, results: Optional[_ResultCollection], metrics: Iterable[Metric], is_split: bool) -> None:
         """``metrics`` are those of a model whose batch is split."""
         self._results = results
+        self._is_split = is_split
         self._calls: dict[tuple[str, str, int], list[_Call]] = {}
         self._counts: Counter = Counter()
         self._states_before = {id(metric): _metric_totals(metric) for metric in metrics}
@@ -65,7 +67,10 @@ class _HeldLogs:
     @torch.compiler.disable
     def _hold(self, fx: str, name: str, value: Any, **options: Any) -> None:
         self._counts[fx, name] += 1
-        call = _Call(value, options, self._part, _step_value(value))
+        metric_value = _step_value(value)
+        if self._is_split:  # under CUDA graphs, the next micro-batch overwrites the outputs of this one
+            value, options, metric_value = apply_to_collection((value, options, metric_value), Tensor, Tensor.clone)
+        call = _Call(value, options, self._part, metric_value)
         self._calls.setdefault((fx, name, self._counts[fx, name]), []).append(call)
 
     @property

@@ -11,6 +11,7 @@ import mmap
 import os
 import shutil
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -31,11 +32,13 @@ from lightning.pytorch.utilities._state.tensor_store import (
     _SHARE_OF_HOST,
     _as_bytes,
     _bytes_of,
+    _has_own_memory,
     _is_plain,
     _nameless_file,
 )
 
 _SMALL_BYTES = 2**14  # not worth the trip
+_PINNED_BLOCK_BYTES = 2**22  # larger tensors are cut to this size, so that the same blocks serve any shape
 
 
 class _ModifiedInPlace(RuntimeError):
@@ -64,13 +67,18 @@ class _Offload:
         self._device = device
         self._folder = folder if os.path.isdir(folder) else os.curdir
         self._processes = processes
-        self.is_usable = True
+        self.is_usable = device.type == "cpu" or _has_own_memory(device)
+        self._cached_blocks: Counter = Counter()  # how many pinned ones of each size torch holds
         self.has_found_activations = False  # in the latest step
         self.moved_bytes = 0  # in the latest step
 
     @cached_property
     def _budget(self) -> float:
-        """It is read once, since torch keeps pinned memory for the next step."""
+        """Bytes of host memory or disk that offloading may use.
+
+        It is read once, since the pinned memory that torch keeps for the next step would no longer count as free.
+
+        """
         free = shutil.disk_usage(self._folder).free if self._device.type == "cpu" else host._system_headroom()
         return float("inf") if free is None else _SHARE_OF_HOST * free / self._processes
 
@@ -80,7 +88,7 @@ class _Offload:
         self._waiting: weakref.WeakValueDictionary[int, _SavedStorage] = weakref.WeakValueDictionary()
         self._file: Optional[IO[bytes]] = None
         self._movable_bytes = 0
-        self._used_bytes = 0
+        self._used_blocks: Counter = Counter()
         self.has_found_activations = False
         self.moved_bytes = 0
         try:
@@ -114,23 +122,49 @@ class _Offload:
                 continue
             del self._waiting[address]
             size = saved.storage.nbytes()
-            room = size if self._device.type == "cpu" else 2 ** (size - 1).bit_length()  # as pinned blocks are rounded
             self._movable_bytes += size
-            if self.moved_bytes < self._share * self._movable_bytes and self._used_bytes + room <= self._budget:
+            if self.moved_bytes < self._share * self._movable_bytes and self._reserve(size):
                 saved.load = self._move(saved.load())
                 saved.storage = None
                 self.moved_bytes += size
-                self._used_bytes += room
+
+    def _reserve(self, size: int) -> bool:
+        """Returns whether the budget has room for ``size`` more bytes, and if so takes it.
+
+        torch rounds a pinned block up to a power of two, and keeps it for requests of that size alone. So the most blocks
+        that any step has used of each size count.
+
+        """
+        if self._device.type == "cpu":
+            return self.moved_bytes + size <= self._budget
+        whole, rest = divmod(size, _PINNED_BLOCK_BYTES)
+        used = self._used_blocks + Counter({_PINNED_BLOCK_BYTES: whole})
+        if rest:
+            used[2 ** (rest - 1).bit_length()] += 1
+        cached = self._cached_blocks | used
+        if sum(block * count for block, count in cached.items()) > self._budget:
+            return False
+        self._used_blocks = used
+        self._cached_blocks = cached
+        return True
 
     def _move(self, data: Tensor) -> Callable[[], Tensor]:
         """Returns a function that brings ``data`` back."""
         if self._device.type != "cpu":  # both copies are queued on the step's own stream, so nothing has to wait
-            return partial(data.to("cpu", non_blocking=True).to, self._device, non_blocking=True)
+            blocks = [block.to("cpu", non_blocking=True) for block in data.split(_PINNED_BLOCK_BYTES)]
+            return partial(_to_device, blocks, self._device)
         self._file = self._file or _nameless_file(self._folder)
         offset = self._file.seek(-self._file.tell() % mmap.ALLOCATIONGRANULARITY, os.SEEK_CUR)
         self._file.write(_bytes_of(data))
         self._file.flush()
         return partial(_map, self._file, offset, len(data))
+
+
+def _to_device(blocks: list[Tensor], device: torch.device) -> Tensor:
+    data = torch.empty(sum(map(len, blocks)), dtype=torch.uint8, device=device)
+    for target, block in zip(data.split(_PINNED_BLOCK_BYTES), blocks):
+        target.copy_(block, non_blocking=True)
+    return data
 
 
 def _map(file: IO[bytes], offset: int, size: int) -> Tensor:

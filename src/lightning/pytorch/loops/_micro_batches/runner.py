@@ -134,7 +134,7 @@ class _Runner:
         stage = self.stage
         device = self._trainer.strategy.root_device
         assert job.start is not None
-        self._learn(job)
+        self._learn(job, has_failed=True)
         stage.tracker.verify()
         if lost := stage.restore(job.start) | job.batch.restore():
             stage.warn_once(
@@ -151,9 +151,9 @@ class _Runner:
             job.after_roll_back.pop(0)()
         stage.state.retries += 1
 
-    def _learn(self, job: _Job) -> None:
+    def _learn(self, job: _Job, has_failed: bool = False) -> None:
         assert job.start is not None
-        self.stage.tracker.learn(job.start)
+        self.stage.tracker.learn(job.start, has_failed)
         self._writes_batch = self._writes_batch or job.batch.was_written()
 
     def _next_plan(self, job: _Job, failure: _Failure, error: Exception) -> _Plan:

@@ -131,7 +131,7 @@ class _WindowRunner:
         if self.has_gradients and trainer.world_size > 1:
             if trainer.scaler is not None:  # it starts in its first `scale`, and this rank may have skipped every batch
                 trainer.scaler.scale(torch.zeros((), device=trainer.strategy.root_device))
-            if frees_cache and trainer.strategy.root_device.type == "cuda":  # NCCL allocates outside torch's cache
+            if frees_cache and trainer.strategy.root_device.type != "cpu":  # NCCL allocates outside torch's cache
                 gauge._gauge_for(trainer.strategy.root_device, trainer.num_devices).release()
             _reduce_across_ranks(trainer.model)
 
@@ -218,6 +218,8 @@ class _WindowRunner:
     def _backward(self, job: _Job, output: Optional[dict[str, Any]], part: _Part, parts: list[_Part]) -> None:
         trainer = self._trainer
         stage = self._stage
+        assert job.start is not None
+        stage.tracker.free_replaced(job.start)
         self._zero_gradients(job, parts)
         if output is None and stage.is_sharded:
             raise RuntimeError(

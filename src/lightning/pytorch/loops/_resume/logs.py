@@ -76,7 +76,11 @@ def _load_logged_state(trainer: "pl.Trainer", state: _LoggedState) -> None:
     if not has_same_metrics:
         trainer.fit_loop._position.inexact.append("the model has other torchmetrics, so they start anew")
     for metric, values in zip(metrics, state.metrics) if has_same_metrics else ():
-        _set_metric_states(metric, _decode(values, trainer.strategy.root_device))
+        states = _decode(values, trainer.strategy.root_device)
+        for name, own in _metric_states(metric).items():  # 2.6.6+tuner.4 saved them from the CPU once `fit` had ended
+            if isinstance(own, Tensor) and isinstance(states.get(name), Tensor):
+                states[name] = states[name].to(own.device)
+        _set_metric_states(metric, states)
     for key, saved in state.results.items():
         if saved.metric is not None and not has_same_metrics:
             continue

@@ -128,7 +128,9 @@ class _Ranks:
                     stack.enter_context(_override_attributes(module, forward=partial(_unsynced_batch_norm, module)))
             is_local = collectives._HAS_LOCAL_COLLECTIVES
             stack.enter_context(
-                collectives._local_collectives() if is_local else _local_lightning_collectives(self._trainer)
+                collectives._local_collectives(strategy.root_device)
+                if is_local
+                else _local_lightning_collectives(self._trainer)
             )
             yield
 

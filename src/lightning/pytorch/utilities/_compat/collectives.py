@@ -101,19 +101,20 @@ def _run_locally(schema: Any, kernel: Callable[..., Any], *args: Any, **_: Any) 
 
 
 @contextmanager
-def _local_kernels() -> Iterator[None]:
+def _local_kernels(device: torch.device) -> Iterator[None]:
     """Overrides the c10d operators, which the functional collectives and those of objects call too."""
     library = torch.library.Library("c10d", "IMPL")
     try:
         with _needs_private_names("A search on several ranks"), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that a kernel is being overridden
+            keys = {"CPU", "CUDA", "SparseCPU", "SparseCUDA", torch._C._dispatch_key_for_device(device.type)}
             for name in torch._C._dispatch_get_all_op_names():
                 namespace, _, name = name.partition("::")
                 if namespace == "c10d" and name != "check_for_nan":
                     schema = getattr(torch.ops.c10d, name).default._schema
                     kernel = _KERNELS.get(name, partial(_refuse, f"torch.ops.c10d.{name}"))
-                    for device in ("CPU", "CUDA", "SparseCPU", "SparseCUDA"):
-                        library.impl(name, partial(_run_locally, schema, kernel), device)
+                    for key in keys:
+                        library.impl(name, partial(_run_locally, schema, kernel), key)
         yield
     finally:
         library._destroy()
@@ -131,14 +132,14 @@ def _scatter_objects(
 
 
 @contextmanager
-def _local_collectives() -> Iterator[None]:
+def _local_collectives(device: torch.device) -> Iterator[None]:
     replacements = {
         dist.broadcast_object_list: _keep_objects,
         dist.scatter_object_list: _scatter_objects,
         dist.recv_object_list: partial(_refuse, "torch.distributed.recv_object_list"),
         dist.new_group: partial(_refuse, "torch.distributed.new_group"),
     }
-    with _local_kernels(), _replaced(replacements):
+    with _local_kernels(device), _replaced(replacements):
         yield
 
 

@@ -35,8 +35,12 @@ def _groups(state: Any) -> list[Any]:
 
 def _reset_fsdp2(model: Module) -> None:
     """Ends a step that stopped anywhere, and frees the gathered parameters and their gradients."""
-    states = [module._get_fsdp_state() for module in _instances(model, "FSDPModule")]
-    for state in states:
+    modules = _instances(model, "FSDPModule")
+    for module in modules:
+        # this waits for the collectives that are under way, whose events the loop below only drops
+        if hasattr(module, "reset_iter_state") and module._get_fsdp_state()._is_root:
+            module.reset_iter_state()
+    for state in (module._get_fsdp_state() for module in modules):
         state._training_state = type(state._training_state).IDLE
         state._modules_to_run_forward.clear()
         state._state_ctx.iter_forward_root = None

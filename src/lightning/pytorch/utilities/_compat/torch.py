@@ -10,7 +10,7 @@
 import inspect
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from operator import attrgetter
 from typing import Any, Callable, Optional
 
@@ -162,6 +162,40 @@ def _run_eagerly() -> AbstractContextManager:
 
     """
     return torch.compiler.set_stance("force_eager") if hasattr(torch.compiler, "set_stance") else nullcontext()
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Has float32 kernels keep their full precision.
+
+    From 2.9 on, torch has a second set of switches, and refuses to read the older ones while the two disagree.
+
+    """
+    cudnn = torch.backends.cudnn
+    operators = ("matmul", "conv", "rnn")
+    owners = (
+        getattr(each, name, None) for each in (torch.backends.cuda, cudnn, torch.backends.mkldnn) for name in operators
+    )
+    switches = [(owner, owner.fp32_precision) for owner in owners if hasattr(owner, "fp32_precision")]
+    with ExitStack() as stack:
+        for owner, precision in switches:
+            stack.callback(_set_fp32_precision, owner, precision)
+        with suppress(RuntimeError):
+            if (precision := torch.get_float32_matmul_precision()) != "highest":
+                stack.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = False
+        for owner, _ in switches:
+            if owner.fp32_precision != "none":
+                _set_fp32_precision(owner, "ieee")
+        yield
+
+
+def _set_fp32_precision(owner: Any, precision: str) -> None:
+    if owner.fp32_precision != precision:  # setting it also ends its inheritance from the backend's own switch
+        owner.fp32_precision = precision
 
 
 def _uses_cuda_graphs() -> bool:

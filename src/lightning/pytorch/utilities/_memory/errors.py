@@ -51,6 +51,8 @@ _AMBIGUOUS = (
     "SOLVER_STATUS_INTERNAL_ERROR",
     "Unable to find a valid cuDNN algorithm",
     "unable to find an engine to execute this computation",  # cuDNN
+    # on a MIG slice or a Jetson, the allocator asserts while it puts its message together (pytorch/pytorch#112377)
+    "NVML_SUCCESS == r INTERNAL ASSERT FAILED",
     "is killed by signal: Killed",  # a worker, by the kernel
     "is killed by signal: Bus error",  # a worker without shared memory
     "exited unexpectedly",  # the same two, when the main process notices first

@@ -68,7 +68,7 @@ class _Gauge:
 
 
 class _AllocatorGauge(_Gauge):
-    """Reads the caching allocator of CUDA, ROCm or XPU."""
+    """Reads an accelerator's caching allocator through its module, such as ``torch.cuda``."""
 
     def __init__(self, api: Any, device: torch.device) -> None:
         self._api = api
@@ -78,7 +78,7 @@ class _AllocatorGauge(_Gauge):
             self._has_statistics = True
         except (AttributeError, RuntimeError):  # pluggable allocators such as RMM keep none, and neither do some XPUs
             self._has_statistics = False
-        properties = api.get_device_properties(device)
+        properties = api.get_device_properties(device) if hasattr(api, "get_device_properties") else None
         # these drivers go on in host memory when the device's is full
         is_windows = sys.platform == "win32" or "microsoft" in platform.release().lower()
         self._spills = is_windows or bool(getattr(properties, "is_integrated", False))
@@ -202,9 +202,10 @@ class _HostGauge(_Gauge):
 
 
 def _gauge_for(device: torch.device, processes_on_host: int) -> _Gauge:
-    if device.type in ("cuda", "xpu"):
-        return _AllocatorGauge(getattr(torch, device.type), device)
+    if device.type == "cpu":
+        is_readable = set(host._STATUS_FIELDS) <= host._process_status().keys()
+        return _HostGauge(processes_on_host) if is_readable else _Gauge()
     if device.type == "mps":
         return _MPSGauge()
-    is_readable = device.type == "cpu" and set(host._STATUS_FIELDS) <= host._process_status().keys()
-    return _HostGauge(processes_on_host) if is_readable else _Gauge()
+    api = getattr(torch, device.type, None)
+    return _AllocatorGauge(api, device) if hasattr(api, "empty_cache") else _Gauge()

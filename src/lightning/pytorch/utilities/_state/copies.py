@@ -7,7 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Copies what each single object holds, so that it can be compared with that later, and put back in place."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import partial
 from operator import is_
 from typing import Any, Callable, NamedTuple, Optional
@@ -19,14 +19,14 @@ from torch.nn.parameter import is_lazy
 from typing_extensions import override
 
 from lightning.pytorch.utilities._compat.torch import _is_view_of_parameter, _parameter_hooks, _tensor_version
+from lightning.pytorch.utilities._memory.errors import _is_out_of_memory
 from lightning.pytorch.utilities._state.rng import _generator_state, _is_generator, _plain_state, _set_generator_state
 from lightning.pytorch.utilities._state.serialize import _fingerprint, _is_numpy
-from lightning.pytorch.utilities._state.tensor_store import _bytes_of, _distinct, _is_plain
+from lightning.pytorch.utilities._state.tensor_store import _bytes_of, _distinct, _has_own_memory, _is_plain
 from lightning.pytorch.utilities._state.walk import _MISSING, _container_type, _field, _field_names, _Node
 
 _SMALL_ITEMS = 2**12  # an array of up to this many is cheap enough to copy for every step
 _SAMPLED_ITEMS = 64  # by which an array that has no version is watched
-_MAX_ON_DEVICE = 2**23  # items. A larger tensor is copied to the host
 
 
 class _Copy:
@@ -216,7 +216,8 @@ class _GeneratorCopy(_Copy):
 class _ArrayCopy(_Copy):
     """Copies the values of a tensor or a NumPy array, or only watches it for writes.
 
-    It never waits for an accelerator, so there it sees only the writes that raise a tensor's version.
+    The copy takes none of an accelerator's memory. It never waits for one either, so there it sees only the writes that
+    raise a tensor's version.
 
     """
 
@@ -226,13 +227,16 @@ class _ArrayCopy(_Copy):
         self.target = target
         self.is_on_host = not isinstance(target, Tensor) or target.is_cpu
         self.values: Any = None
-        if with_values and isinstance(target, Tensor) and _is_plain(target):
-            source = _distinct(target)
-            device = "cpu" if source.numel() > _MAX_ON_DEVICE else source.device
-            self.values = source.to(device, non_blocking=True, copy=True)
-            self._shape = target.shape
-        elif with_values and not isinstance(target, Tensor):
-            self.values = target.copy()
+        try:
+            if with_values and isinstance(target, Tensor) and _is_plain(target):
+                source = _distinct(target)
+                self.values = source.to("cpu", non_blocking=True) if _has_own_memory(source.device) else source.clone()
+                self._shape = target.shape
+            elif with_values and not isinstance(target, Tensor):
+                self.values = target.copy()
+        except Exception as error:
+            if not _is_out_of_memory(error):  # the step may fit all the same, and the array is then only watched
+                raise
         self.can_restore = self.values is not None
         self._mark = self._read_mark()
 
@@ -240,6 +244,13 @@ class _ArrayCopy(_Copy):
         if isinstance(self.target, Tensor) and not self.target.is_inference():
             return _tensor_version(self.target)
         return _fingerprint(self.target, _SAMPLED_ITEMS) if self.is_on_host and not self.can_restore else None
+
+    def stand_in(self) -> "_ArrayCopy":
+        """Returns a copy whose target is a new, empty tensor, which `restore` fills."""
+        copy = self if self.can_restore else _ArrayCopy(self.target)
+        if copy.can_restore:
+            copy.target = self.target.new_empty(0)
+        return copy
 
     def was_written(self) -> bool:
         """Also sees a write that has left the values as they were."""
@@ -263,7 +274,26 @@ class _ArrayCopy(_Copy):
         with torch.inference_mode(self.target.is_inference()):
             if self.target.shape != self._shape:
                 self.target.data = self.target.new_empty(self._shape)
-            _distinct(self.target).copy_(self.values, non_blocking=True)
+            _distinct(self.target).copy_(self.values, non_blocking=_has_own_memory(self.target.device))
+
+
+class _LateComparison:
+    """Compares a tensor on an accelerator with an earlier copy of it, without waiting for the device."""
+
+    def __init__(self, before: _ArrayCopy) -> None:
+        self._before = before
+        self._after = _ArrayCopy(before.target)
+        self._has_arrived = torch.ones(())
+        if _has_own_memory(device := before.target.device):
+            # the device works in order, so once it has set this flag, both copies are on the host
+            self._has_arrived = torch.zeros((), pin_memory=True)
+            self._has_arrived.copy_(torch.ones((), device=device), non_blocking=True)
+
+    def is_equal(self) -> Optional[bool]:
+        """Returns ``None`` while the copies are on their way."""
+        if self._has_arrived != 1:
+            return None
+        return self._after.can_restore and _have_same_bits(self._before.values, self._after.values)
 
 
 def _have_same_bits(first: Tensor, second: Tensor) -> bool:
@@ -318,6 +348,18 @@ class _Copies:
 
     def changed(self) -> list[_Entry]:
         return [entry for entry in self.entries if entry.copy.has_changed()]
+
+    def let_go(self, ids: Container[int]) -> None:
+        """Keeps only the values of these tensors, so that their memory on the device can be freed."""
+        stand_ins = {}
+        for index, (node, copy) in enumerate(self.entries):
+            if (key := id(node.value)) in ids:
+                self.entries[index] = _Entry(node, copy.stand_in())
+                node.value = self.entries[index].copy.target
+                stand_ins[key] = node.value
+        for _, copy in self.entries:
+            if isinstance(copy, _ItemsCopy):
+                copy.values = [stand_ins.get(id(value), value) for value in copy.values]
 
     def restore(self, with_generators: bool = True) -> set[str]:
         """Puts all objects back, and returns the paths of those that have changed and cannot be put back."""

@@ -27,6 +27,16 @@ _CHUNK_BYTES = 2**24  # pass through the host at a time
 _SHARE_OF_HOST = 0.5  # of its free memory. The rest is for dataloader workers and pinned batches
 
 
+def _has_own_memory(device: torch.device) -> bool:
+    """Returns whether moving a tensor from the device to the host frees memory.
+
+    MPS shares the host's. Its non-blocking copies are also unsafe, since they do not keep their source alive
+    (pytorch/pytorch#139550).
+
+    """
+    return device.type not in ("cpu", "mps")
+
+
 def _is_plain(tensor: Tensor) -> bool:
     special = tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_conj()
     return type(tensor.data) is Tensor and not special
@@ -82,7 +92,7 @@ class _OffloadingStore(_TensorStore):
         self._folder = folder
         self._file: Optional[IO[bytes]] = None
         self._available: float = 0
-        if device.type not in ("cpu", "mps"):  # on these two, host memory is what is being searched
+        if _has_own_memory(device):  # or else host memory is what is being searched
             headroom = host._system_headroom()
             self._available = float("inf") if headroom is None else _SHARE_OF_HOST * headroom / processes_on_host
 

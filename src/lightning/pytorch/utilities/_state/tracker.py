@@ -25,7 +25,14 @@ import torch
 from typing_extensions import override
 
 from lightning.pytorch.utilities._compat.torch import _parameter_flags
-from lightning.pytorch.utilities._state.copies import _SMALL_ITEMS, _ArrayCopy, _Copies, _Entry, _item_count
+from lightning.pytorch.utilities._state.copies import (
+    _SMALL_ITEMS,
+    _ArrayCopy,
+    _Copies,
+    _Entry,
+    _item_count,
+    _LateComparison,
+)
 from lightning.pytorch.utilities._state.rng import _RNGState
 from lightning.pytorch.utilities._state.walk import _ATTRIBUTES, _MISSING, _is_state, _Node, _roots, _walk
 
@@ -118,6 +125,10 @@ class _Tracker:
         self._includes = includes
         self._changing: set[tuple[int, Any]] = set()  # the places of the objects that have ever changed
         self._written: set[str] = set()  # the paths of the arrays that a step has written to
+        # large tensors on an accelerator count as written until a comparison shows that a step has left them alone
+        self._uncompared: list[_Entry] = []
+        self._comparisons: dict[_Node, _LateComparison] = {}
+        self._judged: set[str] = set()  # the paths that need no further comparison
         self._forget()
 
     def _forget(self) -> None:
@@ -144,6 +155,8 @@ class _Tracker:
         Without ``verifies``, the constants are compared only when that is due.
 
         """
+        if self._comparisons:
+            self._read_comparisons()
         cost = self._constants.cost
         self._unverified_steps += 1
         if verifies or cost <= _SMALL_COST or cost <= _COST_PER_STEP * self._unverified_steps:
@@ -167,17 +180,45 @@ class _Tracker:
             self._extra_copies += len(copies.entries) - self._fewest_copies
         return _State(copies, self._constants, self._unverified_steps == 0, _RNGState(self._device))
 
-    def learn(self, state: _State) -> None:
-        """Notes what the step has changed that began at ``state``."""
+    def free_replaced(self, state: _State) -> None:
+        """Stops ``state`` from holding on the device the large tensors that the step has replaced, as a kept output."""
+        arrays = (
+            node.value for node, copy in state.copies.entries if isinstance(copy, _ArrayCopy) and not copy.is_on_host
+        )
+        if held := {id(tensor) for tensor in arrays if tensor.numel() > _SMALL_ITEMS}:
+            held -= {id(node.value) for node in _walk(self._starts, self._includes, self._constants.ids)}
+        if held:
+            state.copies.let_go(held)
+
+    def _read_comparisons(self) -> None:
+        for node, comparison in list(self._comparisons.items()):
+            if (is_equal := comparison.is_equal()) is not None:
+                del self._comparisons[node]
+            if is_equal:
+                self._written.discard(node.path)
+                self._changing.discard(_place(node))
+                self._forget()
+
+    def learn(self, state: _State, has_failed: bool = False) -> None:
+        """Notes what the step has changed that began at ``state``. One that has failed may not have done all."""
         is_full = not state.constants.entries
         for node, copy in state.copies.entries:
             if not is_full and copy.can_restore:
                 continue
-            if isinstance(copy, _ArrayCopy) and (copy.was_written() or _may_change_unseen(node, copy)):
+            if isinstance(copy, _ArrayCopy) and copy.was_written():
                 self._written.add(node.path)
+                self._judged.add(node.path)
+            elif isinstance(copy, _ArrayCopy) and _may_change_unseen(node, copy) and node.path not in self._judged:
+                self._written.add(node.path)
+                if _item_count(node.value) > _SMALL_ITEMS:
+                    self._judged.add(node.path)
+                    self._uncompared.append(_Entry(node, copy))
             elif not copy.has_changed():
                 continue
             self._changing.add(_place(node))
+        while self._uncompared and not has_failed:
+            node, copy = self._uncompared.pop()
+            self._comparisons[node] = _LateComparison(copy)
         if not is_full:
             return
         alive = {id(node.value) for node in _walk(_roots(self.roots), self._includes)}
@@ -203,7 +244,7 @@ def _place(node: _Node) -> tuple[int, Any]:
 
 
 def _may_change_unseen(node: _Node, copy: _ArrayCopy) -> bool:
-    """Returns whether it is a tensor on an accelerator, which could only be compared by waiting for that.
+    """Returns whether it is a tensor on an accelerator, which cannot be compared at once without waiting.
 
     BatchNorm writes without raising a version. The items of a list, such as a metric's, are too many to copy each time.
 
