@@ -128,6 +128,16 @@ def test_counters_that_a_hook_has_reset_win_over_the_position(hook):
     assert sum(fit(make(), at=2, max_epochs=1).seen, []) == list(range(12))
 
 
+def test_epoch_counter_that_is_set_back_gives_all_epochs_again():
+    class Again(Learner):
+        def on_load_checkpoint(self, checkpoint):
+            counters = checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]
+            counters.update(dict.fromkeys(counters, 0))
+
+    whole = fit(Learner(), max_epochs=2)
+    assert len(fit(Again(), at=len(whole.seen), max_epochs=2).seen) == len(whole.seen)
+
+
 def test_checkpoint_whose_optimizer_has_other_options():
     class WithAdamW(Learner):
         def configure_optimizers(self):

@@ -19,7 +19,7 @@ from tests_pytorch.helpers.blocks import run_out_above
 ROOMY = 10**9
 REPORT = (
     r"weights 0\.\d MiB, gradients 0\.\d MiB, optimizer state \d\.\d MiB, batch 0\.1 MiB,"
-    r" activations [1-9].*MiB in `net`"
+    r" activations [1-9].*MiB\. To shrink the activations"
 )
 ROWS = 256
 

@@ -114,6 +114,39 @@ def test_schedule_that_was_planned_from_the_first_epoch_does_not_end_the_run(pla
     assert rates[-1] == min(rates) > 0
 
 
+def test_one_cycle_that_the_step_advances_is_held_at_its_end():
+    def configure_optimizers():
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        return [optimizer], [torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 5 * len(packed(0)))]
+
+    def training_step(batch):
+        model.optimizers().step()
+        model.lr_schedulers().step()
+
+    model = budgeted()
+    model.automatic_optimization = False
+    model.configure_optimizers = configure_optimizers
+    model.training_step = training_step
+    trainer = quiet_trainer(max_epochs=5)
+    with pytest.warns(UserWarning, match="The epochs differ in length"):
+        trainer.fit(model)
+    assert trainer.global_step == sum(len(packed(epoch)) for epoch in range(5))
+
+
+def test_schedule_goes_on_where_reloads_make_the_epochs_grow():
+    def configure_optimizers():
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        planned = model.trainer.estimated_stepping_batches
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5 ** (step / planned))
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    model = TracedModel(loader=lambda model: DataLoader(range(2 + 2 * model.current_epoch)))
+    model.configure_optimizers = configure_optimizers
+    trainer = quiet_trainer(max_epochs=3, reload_dataloaders_every_n_epochs=1)
+    trainer.fit(model)
+    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.1 * 0.5**2)
+
+
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_take_turns_from_one_order(ranks):
     def run(rank):

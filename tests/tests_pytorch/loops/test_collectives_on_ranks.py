@@ -19,7 +19,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, OnExcept
 from lightning.pytorch.strategies import DDPStrategy
 from tests_pytorch.helpers.packing import loader, packed
 from tests_pytorch.helpers.ranks import on_ranks
-from tests_pytorch.helpers.traced import TracedModel, quiet_trainer
+from tests_pytorch.helpers.traced import Stream, TracedModel, quiet_trainer
 
 
 def trainer_of_two(*callbacks, **flags):
@@ -61,6 +61,16 @@ def test_ranks_with_other_kinds_of_loaders():
         return trainer.global_step
 
     assert on_ranks(2, run) == [12, 12]
+
+
+def test_ranks_with_different_numbers_of_iterable_datasets_to_validate():
+    def run(rank):
+        model = TracedModel()
+        model.validation_step = lambda batch, batch_idx, dataloader_idx=0: model.val_seen.append(dataloader_idx)
+        trainer_of_two().validate(model, [DataLoader(Stream(2)) for _ in range(rank + 1)], verbose=False)
+        return model.val_seen
+
+    assert on_ranks(2, run) == [[0, 0], [0, 0, 1, 1]]
 
 
 def test_callback_that_only_rank_zero_has():

@@ -117,7 +117,7 @@ def test_reload_on_ranks_of_uneven_length():
         ("indexed", {"micro_batch_size": 1, "accumulate_grad_batches": 2}),
     ],
 )
-def test_a_batch_has_one_collective_besides_ddps(loader, flags):
+def test_a_batch_has_one_vote_and_micro_batches_add_one_reduction(loader, flags):
     def run(_):
         def count(steps):
             names = ("all_reduce", "broadcast", "all_gather", "barrier", "all_gather_object", "broadcast_object_list")
@@ -134,7 +134,8 @@ def test_a_batch_has_one_collective_besides_ddps(loader, flags):
         return lambda *args, **kwargs: calls.update([name]) or original(*args, **kwargs)
 
     quiet = {"barebones": True, **flags}
-    assert on_ranks(2, run) == [{"all_reduce": 5 * flags.get("accumulate_grad_batches", 1)}] * 2
+    per_batch = 2 if "micro_batch_size" in flags else 1
+    assert on_ranks(2, run) == [{"all_reduce": 5 * flags.get("accumulate_grad_batches", 1) * per_batch}] * 2
 
 
 def sending(number, rank, hook, batch):

@@ -8,10 +8,19 @@
 """However the ranks are seeded, and whether or not a sampler shards itself, an epoch has each sample once."""
 
 import random
+from itertools import cycle, islice
+from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SubsetRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from lightning.pytorch.callbacks import ExactResume, LambdaCallback
 from lightning.pytorch.strategies import DDPStrategy
@@ -94,7 +103,7 @@ def test_each_sample_once_in_training_and_validation(ranks, mode):
         for name, (_, make) in LOADERS.items():
             model = TracedModel(loader=make)
             model.val_dataloader = model.train_dataloader
-            with warnings_with("overlap") as said:
+            with warnings_with("different indices") as said:
                 quiet_trainer(max_epochs=2, use_distributed_sampler=mode, **ddp(ranks)).fit(model)
             assert said == [], name
             seen[name] = [model.order(0), model.order(1), *(event[-1] for event in model.events if event[0] == "val")]
@@ -123,7 +132,7 @@ def test_short_shard_is_padded_and_a_small_draw_is_no_shard():
 def test_shards_that_overlap_are_reported():
     def run(rank):
         model = TracedModel(loader=lambda _: DataLoader(ALL, sampler=ALL[8 * rank :][:16]))
-        with warnings_with("different indices that overlap") as said:
+        with warnings_with("samplers give different indices") as said:
             quiet_trainer(max_epochs=1, **ddp()).fit(model)
         return len(said)
 
@@ -143,6 +152,81 @@ def test_hook_may_change_the_sampler_and_read_the_loader_on_one_rank():
         return model.order(0), model.order(1)
 
     assert [sorted(first + second) for first, second in zip(*on_ranks(2, run))] == [ALL[1:9], ALL[2:10]]
+
+
+@pytest.mark.parametrize(("method", "hook"), [("validate", "on_validation_start"), ("predict", "on_predict_start")])
+def test_hook_that_starts_an_evaluation_may_change_the_sampler(method, hook):
+    def run(_):
+        sampler = Indices(ALL[:8])
+        model = TracedModel()
+        seen = []
+        model.validation_step = model.predict_step = lambda batch: seen.extend(batch.tolist())
+        change = LambdaCallback(**{hook: lambda *_: setattr(sampler, "indices", ALL[8:16])})
+        getattr(quiet_trainer(callbacks=[change], **ddp()), method)(model, DataLoader(ALL, 2, sampler=sampler))
+        return seen
+
+    assert sorted(sum(on_ranks(2, run), [])) == ALL[8:16]
+
+
+def test_rank_draws_by_its_own_weights():
+    def run(rank):
+        sampler = WeightedRandomSampler([index % 12 < 8 if rank else index % 12 > 3 for index in ALL], 24)
+        model = TracedModel(loader=lambda _: DataLoader(ALL, 2, sampler=sampler))
+        quiet_trainer(max_epochs=3, **ddp()).fit(model)
+        return [index for index in model.order() if not sampler.weights[index]]
+
+    assert on_ranks(2, run) == [[], []]
+
+
+class Windows:
+    """Each pass takes the next eight indices, by a cursor in an object of its own."""
+
+    def __init__(self):
+        self.cursor = SimpleNamespace(start=0)
+
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        self.cursor.start += 8
+        return iter(ALL[self.cursor.start - 8 : self.cursor.start])
+
+
+class Cycling(Windows):
+    def __init__(self):
+        self.indices = cycle(ALL)
+
+    def __iter__(self):
+        return islice(self.indices, 8)
+
+
+@pytest.mark.parametrize("kind", [Windows, Cycling])
+def test_comparing_the_ranks_does_not_use_up_a_pass(kind):
+    def run(_):
+        model = TracedModel(loader=lambda _: DataLoader(ALL, 2, sampler=kind()))
+        quiet_trainer(max_epochs=3, **ddp()).fit(model)
+        return [model.order(epoch) for epoch in range(3)]
+
+    assert [sorted(first + second) for first, second in zip(*on_ranks(2, run))] == [ALL[:8], ALL[8:16], ALL[16:]]
+
+
+def test_sampler_that_only_one_rank_has():
+    def run(rank):
+        model = TracedModel(loader=lambda _: DataLoader(ALL, 2, sampler=Indices(ALL) if rank else None))
+        quiet_trainer(max_epochs=1, **ddp()).fit(model)
+        return len(model.order())
+
+    assert on_ranks(2, run, seconds=20) == [12, 12]
+
+
+def test_padded_shards_are_reported_under_unpadded():
+    def run(rank):
+        with warnings_with("shards itself and pads") as said:
+            trainer = quiet_trainer(use_distributed_sampler="unpadded", **ddp())
+            trainer.validate(TracedModel(), DataLoader(ALL[:7], 2, sampler=[*ALL[:7], 0][rank::2]), verbose=False)
+        return len(said)
+
+    assert on_ranks(2, run) == [1, 0]
 
 
 @pytest.mark.parametrize(

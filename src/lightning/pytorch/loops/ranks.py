@@ -50,17 +50,12 @@ class _VotingIterator(_DataFetcherWrapper):
 def _fetch_together(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> Any:
     """Fetches a batch, and tells the other ranks whether it was this rank's last, in the vote on signals."""
     trainer = loop.trainer
-    position = trainer.fit_loop._position
-    has_voted = position.has_voted and loop.val_loop._validated_step != loop.global_step  # validation may take long
-    position.has_voted = False
     signals = trainer._signal_connector
-    if signals.stop_awaits_vote and not has_voted and trainer.fit_loop._has_met_minimum:
+    if signals.stop_awaits_vote and trainer.fit_loop._has_met_minimum:
         signals.act_on_signals(False, False)  # without fetching a batch that would be left out
         loop._stop_if_agreed(fetcher)
     fetched: Any = next(fetcher, fetcher)
     is_exhausted = fetched is fetcher
-    if has_voted and not is_exhausted and fetched[0] is not None:  # no vote would follow a batch that is `None`
-        return fetched
     dry, done = signals.act_on_signals(is_exhausted, fetcher.done)
     loop._stop_if_agreed(fetcher)
     _end_together(loop, fetcher, dry, done)

@@ -23,7 +23,7 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities._collectives import _from_all_ranks
 from lightning.pytorch.utilities._shared_order import (
     _can_compare,
-    _is_same_on_all_ranks,
+    _have_same_indices,
     _key,
     _order_of_first_rank,
     _preview,
@@ -127,11 +127,7 @@ def _takes_no_sampler(loader: DataLoader) -> bool:
 
 def _is_sharded(trainer: "pl.Trainer", loader: DataLoader, stage: RunningStage) -> bool:
     """Returns whether the loader's batch sampler gives each rank other samples already."""
-    if not _can_compare(trainer):
-        return False
     samples = sized_len(loader.dataset)
-    if not _is_same_on_all_ranks(samples):  # each rank has a dataset of its own
-        return True
     batches: Any = loader.batch_sampler
 
     def list_pass() -> list[Any]:
@@ -150,7 +146,19 @@ def _is_sharded(trainer: "pl.Trainer", loader: DataLoader, stage: RunningStage) 
 
     own = _preview(trainer, batches, list_pass)
     first = _order_of_first_rank(trainer, own)
-    return first is not own and _shards_itself(trainer, own, first, loader)
+    if first is own:
+        return False
+    if _shards_itself(trainer, own, first, stage):
+        return True
+    _have_same_indices(list(chain.from_iterable(own)), list(chain.from_iterable(first)), samples)
+    return False
+
+
+def _deal_anew(trainer: "pl.Trainer", loader: Any) -> None:
+    """Draws the batches for another evaluation. Training draws in ``set_epoch``."""
+    is_together = trainer._is_unpadded or trainer._logger_connector.ranks_are_in_step
+    if is_together and isinstance(batches := getattr(loader, "batch_sampler", None), _DealtBatches):
+        batches.draw(trainer)
 
 
 def _with_last_batch(loader: DataLoader) -> Any:
@@ -166,15 +174,15 @@ def _with_last_batch(loader: DataLoader) -> Any:
     return [*listed, tail] if 0 < len(tail) < max(map(len, listed), default=len(tail) + 1) else listed
 
 
-def _deal_batches(trainer: "pl.Trainer", loader: DataLoader, stage: RunningStage) -> DataLoader:
-    """Returns a loader with this rank's share of the batches."""
+def _deal_batches(trainer: "pl.Trainer", loader: DataLoader, stage: RunningStage, are_alike: bool) -> DataLoader:
+    """Returns a loader with this rank's share of the batches. Unless their loaders ``are_alike``, each has its own."""
     batches: Any = _with_last_batch(loader) if stage == RunningStage.PREDICTING else loader.batch_sampler
+    needs_shards = trainer._data_connector._requires_distributed_sampler(loader) and trainer.world_size > 1
     if isinstance(batches, _DealtBatches):  # an earlier run has prepared this loader
         batches = _DealtBatches(batches.source, trainer, stage)
-    elif trainer._data_connector._requires_distributed_sampler(loader) and trainer.world_size > 1:
-        batches = batches if _is_sharded(trainer, loader, stage) else _DealtBatches(batches, trainer, stage)
-    is_dealt = isinstance(batches, _DealtBatches)
-    if is_dealt and batches.order is None:
+    elif needs_shards and (not _can_compare(trainer) or (are_alike and not _is_sharded(trainer, loader, stage))):
+        batches = _DealtBatches(batches, trainer, stage)
+    if isinstance(batches, _DealtBatches) and batches.order is None:
         rank_zero_warn(
             f"`{type(batches.source).__name__}` has no `len()`, so each rank shards its own copy of the batches. Seed"
             " it alike on all ranks. If it yields only this rank's share already, pass `use_distributed_sampler=False`."
@@ -184,9 +192,7 @@ def _deal_batches(trainer: "pl.Trainer", loader: DataLoader, stage: RunningStage
     if batches is loader.batch_sampler:
         return loader
     changed = copy(loader)  # which needs none of the arguments with which the loader was built
-    # training draws in `set_epoch`, since the epoch's length is needed before its hooks
-    shared = batches if is_dealt and stage.evaluating else None
-    vars(changed).update(batch_sampler=batches, _iterator=None, _shared_order=shared)
+    vars(changed).update(batch_sampler=batches, _iterator=None)
     return changed
 
 

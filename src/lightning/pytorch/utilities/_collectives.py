@@ -13,9 +13,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
+import torch
 import torch.distributed as dist
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 _STAGED_BYTES = 2**22  # of all ranks together, at a time
 # the methods of a process group that communicate. Each version of torch has other variants of them
@@ -33,8 +37,8 @@ def _from_all_ranks(value: Any, group: Any = None) -> list[Any]:
 def _on_first_rank(value: Any) -> list[Any]:
     """Returns each rank's value on rank 0, and nothing on the others.
 
-    NCCL stages pickled objects on the GPU, so a large one goes in chunks. It takes ``all_gather``, since ``gather`` would
-    open connections of its own between pairs of ranks, with their buffers.
+    NCCL stages pickled objects on the GPU, so a large one goes in chunks. It takes ``all_gather``, since ``gather``
+    would open connections of its own between pairs of ranks, with their buffers.
 
     """
     data = pickle.dumps(value)
@@ -73,3 +77,11 @@ def _before_each_collective(callback: Callable[[], None]) -> Iterator[None]:
     finally:
         for name, method in methods.items():
             setattr(dist.ProcessGroup, name, method)
+
+
+def _mean_over_ranks(trainer: "pl.Trainer", values: list[float]) -> list[float]:
+    if trainer.world_size == 1:
+        return values
+    total = torch.tensor(values, dtype=torch.float64, device=trainer.strategy.root_device)
+    dist.all_reduce(total)  # `Strategy.reduce` would add a barrier
+    return [value / trainer.world_size for value in total.tolist()]

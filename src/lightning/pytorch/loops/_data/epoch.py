@@ -66,16 +66,6 @@ class _EpochPosition(_Epoch):
         self.pending_accumulation: Optional[int] = None  # a new `accumulate_grad_batches` that comes with the reload
         self.cycled: list[bool] = []  # the parts of `max_size_cycle` that are only being repeated
         self.ignored: frozenset[str] = frozenset()  # what the resumed run does not take from its checkpoint
-        self.has_voted = False  # the ranks have agreed on the next batch already, with `micro_batch_size`
-
-    def certain_batches(self) -> int:
-        """Returns how many more batches this epoch is sure to have, since a ``len()`` may be wrong."""
-        fetcher = self.fetcher
-        assert fetcher is not None
-        parts = zip(self.parts, fetcher.combined_loader.limits or [])
-        if fetcher.length is None or not all(part.surely_yields(batches) for part, batches in parts):
-            return len(self.read_ahead())
-        return fetcher.length - fetcher.fetched
 
     @property
     def indexed(self) -> list[_IndexedPosition]:
@@ -201,7 +191,6 @@ class _EpochPosition(_Epoch):
     def begin(self, fetcher: _DataFetcher) -> None:
         """Starts the epoch, once ``fetcher`` is running and knows how many batches the epoch has had."""
         self.fetcher = fetcher
-        self.has_voted = False
         consumed = self.loop.batch_idx + 1
         for part in self.parts:
             part.first_batch = (

@@ -110,12 +110,6 @@ class _IndexedPosition(_Position):
     def _consumed(self) -> int:
         return self._pass.samples_consumed + self._batches_in_pass * self._pass.batch_size
 
-    @override
-    def surely_yields(self, batches: _Count) -> bool:
-        is_plain = type(self.loader).__iter__ is DataLoader.__iter__
-        is_stateful = internals._is_torchdata(self.loader, "StatefulDataLoader")
-        return (is_plain or is_stateful) and orders._has_true_length(self.sampler) and len(self.loader) >= batches
-
     def _new_pass(self, cycle: int = 0) -> _IndexedPlace:
         return _IndexedPlace(0, math.inf, None, *self.batching, is_own_order=True, cycle=cycle)
 

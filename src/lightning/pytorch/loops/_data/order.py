@@ -130,12 +130,6 @@ def _is_drawn_at_once(sampler: Any) -> bool:
     return type(_inner_sampler(sampler)) in _DRAWN_AT_ONCE
 
 
-def _has_true_length(sampler: Any) -> bool:
-    """Returns whether it is a sampler of torch's or the Trainer's, and so yields as many indices as it says."""
-    kinds = (*_UNSHUFFLED, *_DRAWN_AT_ONCE, RandomSampler, DistributedSamplerWrapper)
-    return type(sampler) in kinds or _is_torchdata(sampler, "RandomSampler")
-
-
 def _is_replayable(sampler: Any) -> bool:
     """Returns whether it is a sampler of torch's whose order follows from one generator's state as the pass began."""
     inner = _inner_sampler(sampler)

@@ -76,10 +76,6 @@ class _Position(Iterable):
         """Asks the loader for its ``len()``, before the epoch's pass or once that has begun."""
         return sized_len(self.loader)
 
-    def surely_yields(self, batches: _Count) -> bool:
-        """Returns whether a whole pass is sure to have this many batches."""
-        return False
-
     def __iter__(self) -> Iterator[Any]:
         if self._epoch.is_deferring:
             return iter(())

@@ -249,7 +249,7 @@ def _gather_ranks(trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
     After an exception the others may never get here, so this rank's has to do.
 
     """
-    if "loops" not in checkpoint or trainer.world_size == 1 or not _distributed_is_initialized():
+    if trainer.world_size == 1 or not _distributed_is_initialized() or "loops" not in checkpoint:
         return
     if trainer.interrupted and not trainer._signal_connector.ranks_are_together:
         return

@@ -24,6 +24,7 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities._batch_size import _BatchSizeSetting, _given_loaders
 from lightning.pytorch.utilities._compat.loaders import _cached_iterator, _reset_loader, _stop_workers
 from lightning.pytorch.utilities._compat.torch import _nested_schedulers
+from lightning.pytorch.utilities._shared_order import _draw_orders
 from lightning.pytorch.utilities._state.snapshot import _Snapshot
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr
@@ -169,6 +170,7 @@ class _Reloader:
         expected = loop.max_batches
         interval = trainer.val_check_batch
         self.rebuild()
+        _draw_orders(trainer, loop._combined_loader, is_preview=True)  # for a loader that has to start again
         left, reasons = position.seek(places)
         if reasons:
             rank_zero_warn(
@@ -250,6 +252,7 @@ class _Reloader:
                 if isinstance(position, _IndexedPosition) and not as_at_setup:
                     position.take_over_generator(before)
             if as_at_setup and loop._data_fetcher is not None:
+                _draw_orders(trainer, loop._combined_loader, early=True)
                 iter(loop._data_fetcher)
         finally:
             kept.restore()
@@ -277,27 +280,40 @@ class _StepPlan:
             self.steps = steps
             self._can_plan_again = hook == "configure_optimizers"
 
-    @property
-    def is_spent(self) -> bool:
-        """Whether epochs that were longer than the first are taking the run past the end of its schedule."""
+    def _is_passed(self, is_at_end: bool) -> bool:
+        """Returns whether epochs that were longer than the first take the run past a schedule that ``is_at_end``."""
         loop = self._loop
         trainer = loop.trainer
-        if not any(_length_may_change(part.loader) and loop.max_batches != math.inf for part in loop._position.parts):
+        if not is_at_end or not any(_length_may_change(part.loader) for part in loop._position.parts):
             return False
-        configs = (config for config in trainer.lr_scheduler_configs if config.interval == "step")
-        schedulers = (inner for config in configs for inner in _nested_schedulers(config.scheduler))
-        # past its end, `OneCycleLR` first gives a negative learning rate under linear annealing, and then raises
-        is_at_end = any(isinstance(own, OneCycleLR) and own.last_epoch + 1 >= own.total_steps for own in schedulers)
-        is_at_end |= self.steps is not None and loop.epoch_loop._batches_that_stepped + 1 >= self.steps
         is_last_batch = loop.epoch_loop._num_ready_batches_reached() and trainer.current_epoch + 1 == trainer.max_epochs
-        if not is_at_end or is_last_batch or trainer.global_step == trainer.max_steps:
+        if is_last_batch or 0 <= trainer.max_steps <= loop.epoch_loop._batches_that_stepped + 1:
             return False
         loop.epoch_loop._warning_cache.warn(
             "The epochs differ in length, and the run has passed the steps that its learning rate schedule was planned"
-            " for. Schedulers that step with the optimizer keep their last learning rate. For a run of a known length,"
-            " pass `Trainer(max_steps=..., max_epochs=-1)`."
+            " for. It keeps its last learning rate. For a run of a known length, pass `Trainer(max_steps=...,"
+            " max_epochs=-1)`."
         )
         return True
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether the Trainer stops stepping schedulers that were planned from ``estimated_stepping_batches``."""
+        trainer = self._loop.trainer
+        # with reloads, epochs may differ on stock too, and the program has planned for that
+        if self.steps is None or trainer.reload_dataloaders_every_n_epochs:
+            return False
+        is_at_end = self._loop.epoch_loop._batches_that_stepped + 1 >= self.steps
+        return self._is_passed(is_at_end and trainer.lightning_module.automatic_optimization)
+
+    def hold_one_cycle(self) -> None:
+        """Has a ``OneCycleLR`` at its end repeat its last step, whoever steps it. It would raise otherwise."""
+        trainer = self._loop.trainer
+        is_manual = not trainer.lightning_module.automatic_optimization
+        for config in trainer.lr_scheduler_configs:
+            for own in _nested_schedulers(config.scheduler) if is_manual or config.interval == "step" else ():
+                if isinstance(own, OneCycleLR) and self._is_passed(own.last_epoch + 1 >= own.total_steps):
+                    own.last_epoch = own.total_steps - 2
 
     def _plan_again(self) -> None:
         """Calls ``configure_optimizers`` once more, unless a callback has added to the optimizers since."""

@@ -7,7 +7,6 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Notices what a step does to the things that are not put back: parameters, iterators and gradients."""
 
-import io
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning.pytorch.utilities._compat.torch import _is_view_of_parameter
 from lightning.pytorch.utilities._state.tensor_store import _distinct, _is_plain
-from lightning.pytorch.utilities._state.walk import _children, _is_state_type, _Node
+from lightning.pytorch.utilities._state.walk import _children, _is_opaque_iterator, _Node
 
 _IDEMPOTENT = ("clamp", "clip", "embedding_renorm", "set_")  # doing these for each part changes nothing
 _MAX_COMPARED = 2**16  # items of a tensor
@@ -125,12 +124,6 @@ def _watch_iterators(nodes: Iterable[_Node], before_next: Callable[[str], None])
                     node.value[key] = _WatchedIterator(value, partial(before_next, _Node(value, node, key).path))
                     stack.callback(put_back, node.value, node.value[key])
         yield
-
-
-def _is_opaque_iterator(value: Any) -> bool:
-    """An iterator that keeps its position in attributes is put back like any other object."""
-    is_iterator = hasattr(type(value), "__next__") and not isinstance(value, io.IOBase)
-    return is_iterator and not (_is_state_type(type(value)) and _children(value))
 
 
 class _OnGradientUse(TorchFunctionMode):

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning.pytorch.loops._micro_batches.attempt import _Attempt, _Job, _OutOfMemory, _RunAgain
 from lightning.pytorch.loops._micro_batches.runner import _Runner
 from lightning.pytorch.loops._micro_batches.training import _reduce_across_ranks
-from lightning.pytorch.loops._micro_batches.vote import _mean_over_ranks
+from lightning.pytorch.utilities._collectives import _mean_over_ranks
 from lightning.pytorch.utilities._compat.ddp import _broadcast_buffers, _bypass_ddp
 from lightning.pytorch.utilities._compat.torch import _tensor_version
 from lightning.pytorch.utilities._state.model import _keep_weights

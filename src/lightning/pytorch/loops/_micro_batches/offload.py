@@ -131,8 +131,8 @@ class _Offload:
     def _reserve(self, size: int) -> bool:
         """Returns whether the budget has room for ``size`` more bytes, and if so takes it.
 
-        torch rounds a pinned block up to a power of two, and keeps it for requests of that size alone. So the most blocks
-        that any step has used of each size count.
+        torch rounds a pinned block up to a power of two, and keeps it for requests of that size alone. So the most
+        blocks that any step has used of each size count.
 
         """
         if self._device.type == "cpu":

@@ -322,14 +322,14 @@ class _Runner:
         state = self.stage.tracker.capture()
         job.plan = _Plan(job.plan.size)
         job.failures = []
-        with _measure_activations(model) as activations, _bypass_ddp(trainer.strategy), ExitStack() as stack:
+        with _measure_activations() as activations, _bypass_ddp(trainer.strategy), ExitStack() as stack:
             if trainer.world_size > 1:
                 stack.enter_context(_before_each_collective(stop))
             if self.stage.is_training and not self.stage.is_sharded:
                 with torch.enable_grad():
                     self.run_parts(job, stop)
         state.restore()
-        return _describe_memory(model, trainer.optimizers, _bytes_in(job.batch.on_host), activations)
+        return _describe_memory(model, trainer.optimizers, _bytes_in(job.batch.on_host), sum(activations.values()))
 
     def _report(self, job: _Job, earlier_limit: Optional[int]) -> None:
         """Tells the user and the loggers how batches now run."""

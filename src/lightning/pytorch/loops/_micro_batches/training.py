@@ -21,10 +21,10 @@ from lightning.pytorch.loops._micro_batches.guards import _accumulators, _OnGrad
 from lightning.pytorch.loops._micro_batches.outputs import _WEIGHTS
 from lightning.pytorch.loops._micro_batches.runner import _Runner
 from lightning.pytorch.loops._micro_batches.split import _Part
-from lightning.pytorch.loops._micro_batches.vote import _mean_over_ranks, _vote_after_batch
 from lightning.pytorch.loops._resume.model_state import _load_gradients, _pending_gradients
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities._collectives import _mean_over_ranks
 from lightning.pytorch.utilities._compat.ddp import _broadcast_buffers, _bypass_ddp, _reduce_gradients
 from lightning.pytorch.utilities._compat.dispatch import _Observer
 from lightning.pytorch.utilities._compat.torch import _REGISTRIES, _uses_cuda_graphs
@@ -118,7 +118,7 @@ class _WindowRunner:
         skipped_share = skipped / sum(part.samples for part in ran.parts) if ran.parts else 1.0
         synced = ran.logs.synced_steps
         own = [weight, skipped_share, synced, synced**2]
-        weight, skipped_share, mean, mean_square = _vote_after_batch(trainer, own)
+        weight, skipped_share, mean, mean_square = _mean_over_ranks(trainer, own)
         if self._window.weighed_batch != trainer.fit_loop.total_batch_idx:  # LBFGS runs a batch several times
             self._window.weighed_batch = trainer.fit_loop.total_batch_idx
             self._window.weight += weight if self._stage.has_weights else 0.0

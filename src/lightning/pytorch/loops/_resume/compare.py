@@ -84,7 +84,7 @@ def _attribute_fingerprints(trainer: "pl.Trainer") -> dict[str, int]:
         "datamodule": trainer.datamodule,
         **({"": model} if _is_sharded(trainer) else dict(model.named_modules())),
     }
-    internal = vars(pl.LightningModule()).keys() - {"_hparams"}
+    internal = vars(pl.LightningModule()).keys() - {"_hparams"} | {"forward"}  # which DDP redirects in each step
     by_id: dict[int, int] = {}  # all layers of a model may hold one configuration
     found = {}
     for prefix, owner in owners.items():

@@ -68,7 +68,7 @@ def _saved_at(loop: "_FitLoop", stays_stopped: bool) -> _SavedAt:
     epochs: Any = loop.epoch_progress.current
     batches: Any = loop.epoch_loop.batch_progress.current
     # in `on_train_epoch_start`, or before it if the program has set the counters back
-    if epochs.ready > epochs.started or (epochs.ready == epochs.completed and batches.ready == 0):
+    if epochs.ready > epochs.started or (epochs.ready == epochs.completed and 0 in (epochs.ready, batches.ready)):
         return _SavedAt.EPOCH_END
     is_in_batch = batches.ready > batches.processed or batches.ready == 0
     is_after_batch = batches.started == batches.processed > batches.completed
@@ -97,7 +97,7 @@ class _Resume:
         self._batches: Any = loop.epoch_loop.batch_progress
         self._stepped = loop.epoch_loop._batches_that_stepped
         self._batches_before = self._batches.total.processed
-        self._batches_at_start = self._batches.current.completed
+        self._counters_at_start = _counters(loop)
         self._was_last_batch = (
             self._batches.is_last_batch and self._batches.current.ready == self._batches.current.processed
         )
@@ -170,7 +170,7 @@ class _Resume:
             self._close_batch()
         else:
             batches.reset_on_run()
-        self._batches_at_start = batches.current.completed
+        self._counters_at_start = _counters(loop)
         # the fit loop's own setter would turn `False` into `True` whenever `max_steps` is set
         _Loop.restarting.fset(loop, self.mid_epoch)
         if loop._data_fetcher is None:
@@ -196,7 +196,7 @@ class _Resume:
             self.position.seek(epoch, batches_remain=not self._was_last_batch)
 
     def before_epoch(self) -> None:
-        if self._batches.current.completed != self._batches_at_start:  # `on_train_start` has edited the counters
+        if _counters(self._loop) != self._counters_at_start:  # `on_train_start` has edited the counters
             self._loop._position.reset_for_new_epoch()
         if self._run is not None and self.position.own.window is not None:
             self._epoch_loop._window.restore_size(self.position.own.window)

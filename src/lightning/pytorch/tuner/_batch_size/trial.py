@@ -122,9 +122,9 @@ class _SizeTrials:
     def describe_memory(self, batch_bytes: int) -> str:
         """Measures the forward pass at size 1, and says what takes the memory."""
         model = self._trainer.lightning_module
-        with _measure_activations(model) as activations:
+        with _measure_activations() as activations:
             self.run(_Try(1))
-        return _describe_memory(model, self._trainer.optimizers, batch_bytes, activations)
+        return _describe_memory(model, self._trainer.optimizers, batch_bytes, sum(activations.values()))
 
     def _attempt(self, wanted: _Try) -> _Result:
         result = _Result()

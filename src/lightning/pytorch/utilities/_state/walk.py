@@ -11,6 +11,7 @@ Snapshots, comparisons and fingerprints are built on this walk.
 
 """
 
+import io
 from collections import OrderedDict, deque
 from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import dataclass
@@ -145,6 +146,12 @@ def _children(value: Any, max_items: float = _MAX_ITEMS) -> list[tuple[Any, Any]
         return children + [(index, _field(cell, "cell_contents")) for index, cell in enumerate(value.__closure__ or ())]
     attributes = _field(value, "__dict__")
     return children + [(_ATTRIBUTES, attributes)] if isinstance(attributes, dict) else children
+
+
+def _is_opaque_iterator(value: Any) -> bool:
+    """An iterator that keeps its position in attributes is put back like any other object."""
+    is_iterator = hasattr(type(value), "__next__") and not isinstance(value, io.IOBase)
+    return is_iterator and not (_is_state_type(type(value)) and _children(value))
 
 
 def _field_names(value: Any) -> Collection[str]:
