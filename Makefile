@@ -99,11 +99,10 @@ ecosystem: build/ecosystem/installed
 	CUDA_VISIBLE_DEVICES= build/ecosystem/bin/python ecosystem/compare.py
 
 # installs and downloads nothing: see docs/maintaining.md
+gpu: TEST_DEVICE ?= cuda
 gpu:
-	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'make gpu needs a GPU'"
 	$(PYTHON) tools/fork.py assemble
-	PYTHONPATH=$(CURDIR)/build/tree/src $(PYTHON) -m pytest -q -o timeout=600 tests -k "cuda or nccl or pinned"
-	PYTHONPATH=$(CURDIR)/build/tree/src $(PYTHON) benchmarks/search.py --models convnet lstm
+	TEST_DEVICE=$(TEST_DEVICE) PYTHONPATH=$(CURDIR)/build/tree/src $(PYTHON) -m pytest -q --tb=short tests/tests_pytorch/devices
 
 benchmark: setup
 	$(BIN)/python benchmarks/overhead.py

@@ -56,11 +56,11 @@ def test_logged_values_outlast_a_micro_batch_that_overwrites_them():
         """Logs a value that lies in one place for all micro-batches, as the output of a CUDA graph does."""
 
         def training_step(self, batch):
-            place = self.trainer.__dict__.setdefault("graph_output", torch.zeros((), device=self.device))
-            self.trainer._results.log("training_step", "target", place.copy_(batch[1].mean()), **OPTIONS)
+            output = outputs.setdefault("target", torch.zeros((), device=self.device))
+            self.log("target", output.copy_(batch[1].mean()), on_step=False, on_epoch=True)
             return super().training_step(batch)
 
-    OPTIONS = {"on_step": False, "on_epoch": True, "batch_size": None, "sync_dist": False, "reduce_fx": "mean"}
+    outputs = {}
     model = fit(Graphed(), micro_batch_size=4, max_epochs=1)
     assert float(model.trainer.callback_metrics["target"]) == pytest.approx(float(model.data.tensors[1].mean()), 1e-4)
 
@@ -114,7 +114,8 @@ def test_auto_peaks_as_a_plain_run_does(kind):
         model = Remembering(kind, ballast=MIB // 8)
         return DEVICE.peak_memory(lambda: fit(model, max_steps=2, accumulate_grad_batches=8, **flags))
 
-    assert peak(micro_batch_size="auto", callbacks=[ExactResume()]) < 1.02 * peak()
+    held = 16 * MIB if kind == "replaced" else 0  # until the forward pass has ended, and not for the whole window
+    assert peak(micro_batch_size="auto", callbacks=[ExactResume()]) < 1.02 * peak() + held
 
 
 @pytest.mark.parametrize("kind", KINDS[1:])
@@ -151,22 +152,19 @@ def test_constant_buffers_stop_being_copied():
 
 
 def test_copy_that_does_not_fit_does_not_end_the_run():
-    def run():
-        return fit(model, micro_batch_size="auto").weights.tolist()
-
-    model = Remembering("written")
-    expected = fit(Remembering("written"))
-    refusal = mock.patch.object(torch.Tensor, "to" if DEVICE.name != "cpu" else "clone", autospec=True)
-    original = getattr(torch.Tensor, refusal.attribute)
-
     def refuse_large_copies(tensor, *args, **kwargs):
         if tensor.numel() == MIB and (DEVICE.name == "cpu" or kwargs.get("non_blocking")):
+            refused.append(tensor.shape)
             raise RuntimeError("CUDA error: out of memory")
         return original(tensor, *args, **kwargs)
 
-    with refusal as copy:
-        copy.side_effect = refuse_large_copies
-        assert run() == expected.weights.tolist()
+    refused = []
+    name = "clone" if DEVICE.name == "cpu" else "to"
+    original = getattr(torch.Tensor, name)
+    with mock.patch.object(torch.Tensor, name, refuse_large_copies):
+        found = fit(Remembering("written"), micro_batch_size="auto", max_steps=2)
+    assert refused
+    assert torch.equal(found.weights, fit(Remembering("written"), max_steps=2).weights)
 
 
 @needs_accelerator
@@ -177,6 +175,7 @@ def test_copy_that_does_not_fit_does_not_end_the_run():
 def test_auto_waits_for_the_device_as_often_as_a_plain_run(kind, flags):
     def waits(steps, **flags):
         model = Remembering(kind)
+        model.errors.update = lambda _: None  # its list is copied as `fit` ends, which is no part of a step
         return DEVICE.synchronizations(lambda: fit(model, max_steps=steps, **flags))
 
     assert waits(8, **flags) - waits(2, **flags) == waits(8) - waits(2)

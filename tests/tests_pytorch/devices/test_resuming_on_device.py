@@ -90,6 +90,10 @@ def test_resumed_run_goes_on_offloading(tmp_path):
     assert run() == run(tmp_path / "step=2.ckpt")
 
 
+def new_group(*_, **__):
+    raise RuntimeError("gloo cannot connect")
+
+
 def train_search_and_resume(_):
     def under_the_cap():
         for size in (4, "auto"):
@@ -99,8 +103,7 @@ def train_search_and_resume(_):
 
     ranks = DEVICE.ranks
     expected = fit(Wide(), ranks=ranks)
-    no_second_group = mock.patch("torch.distributed.new_group", side_effect=RuntimeError("gloo cannot connect"))
-    with no_second_group, DEVICE.capped(ROOM_FOR_FIVE):
+    with mock.patch("torch.distributed.new_group", new_group), DEVICE.capped(ROOM_FOR_FIVE):
         return under_the_cap()
 
 

@@ -19,7 +19,7 @@ from lightning.pytorch.tuner._trial.ranks import _Ranks
 from lightning.pytorch.utilities import RebatchedLoader
 from tests_pytorch.helpers.capped import MIB, on_linux
 from tests_pytorch.helpers.devices import DEVICE, needs_accelerator, only_on
-from tests_pytorch.helpers.searching import Hungry, Limited, WithState, finder_at, search
+from tests_pytorch.helpers.searching import Limited, WithState, finder_at, search
 from tests_pytorch.helpers.traced import quiet_trainer
 from tests_pytorch.helpers.wide import Ballast, Wide, fit
 
@@ -29,7 +29,7 @@ pytestmark = [pytest.mark.device, on_linux]
 @pytest.mark.parametrize("mode", ["power", "binsearch", "estimate"])
 def test_search_under_a_cap(mode):
     search(Limited(4), mode=mode)  # so that the cap does not count what the first search loads
-    assert 256 <= DEVICE.run_capped(400 * MIB, lambda: search(Hungry(), steps=20, mode=mode).batch_size) < 400
+    assert 256 <= DEVICE.run_capped(400 * MIB, lambda: search(Heavy(), steps=20, mode=mode).batch_size) < 400
 
 
 @needs_accelerator

@@ -20,6 +20,9 @@ from lightning.pytorch.utilities._memory.host import _process_status
 
 MIB = 2**20
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs `setrlimit` and /proc")
+if sys.platform == "linux":
+    # M_ARENA_MAX: after a failed allocation, glibc would open a second arena, whose holes `cap_memory` cannot fill
+    ctypes.CDLL(None).mallopt(-8, 1)
 
 
 def cap_memory(headroom):

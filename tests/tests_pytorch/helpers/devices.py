@@ -62,6 +62,7 @@ class Accelerator(CPU):
 
 class Simulated(Accelerator):
     name = "sim"
+    description = "the simulated device"
 
     def __init__(self):
         from sim import accelerator, backend
@@ -97,7 +98,12 @@ class CUDA(Accelerator):
     name = "cuda"
 
     def __init__(self):
-        self.ranks = min(torch.cuda.device_count(), 2)  # NCCL wants a GPU for each
+        if not torch.cuda.is_available():
+            raise pytest.UsageError(f"torch {torch.__version__} finds no GPU. Without one, run `make test-device`.")
+        count = torch.cuda.device_count()
+        self.ranks = min(count, 2)  # NCCL wants a GPU for each
+        gpu = torch.cuda.get_device_properties(0)
+        self.description = f"{count} x {gpu.name} with {gpu.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}"
 
     def _start_libraries(self):
         """Has cuBLAS take its workspaces, one for each thread, which would otherwise count as the test's memory."""

@@ -16,6 +16,7 @@ import pickle
 import warnings
 import zlib
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -61,7 +62,7 @@ def _progress_bar():
     ``BAR=rich`` chooses for all.
 
     """
-    bars = {"none": None, "tqdm": TQDMProgressBar, "rich": RichProgressBar}
+    bars = {"none": None, "tqdm": TQDMProgressBar, "rich": RichProgressBar if find_spec("rich") else None}
     turn = zlib.crc32(os.environ.get("PYTEST_CURRENT_TEST", "").rpartition("::")[2].encode()) % len(bars)
     return bars[os.environ.get("BAR") or list(bars)[turn]]
 

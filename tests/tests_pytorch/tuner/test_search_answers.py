@@ -20,7 +20,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tests_pytorch.helpers.activations import REPORT, Spread, images
 from tests_pytorch.helpers.searching import Limited, finder_at
 from tests_pytorch.helpers.steps import Stepping
-from tests_pytorch.helpers.traced import Stream, quiet_trainer
+from tests_pytorch.helpers.traced import Stream, quiet_trainer, warnings_with
 
 
 def search(model, flags=None, **options):
@@ -133,12 +133,14 @@ def test_other_methods(method):
 
 @pytest.mark.parametrize("method", ["test", "predict"])
 @pytest.mark.parametrize(
-    ("hook", "sizes"), [("start", [20, 20, 8]), ("epoch_start", [20, 20, 8]), ("batch_end", [2, 20, 20, 6])]
+    ("hook", "sizes"), [("start", [20, 20, 8]), ("epoch_start", [20, 20, 8]), ("batch_end", [2] * 24)]
 )
 def test_inside_an_evaluation_each_sample_counts_once(method, hook, sizes):
     model = Limited(20, 48)
-    getattr(quiet_trainer(callbacks=finder_at(f"on_{method}_{hook}", **EXACT)), method)(model)
-    assert (model.sizes(), model.order()) == (sizes, list(range(48)))
+    with warnings_with("applies from the next run on") as said:
+        getattr(quiet_trainer(callbacks=finder_at(f"on_{method}_{hook}", **EXACT)), method)(model)
+    assert (model.sizes(), model.order(), model.batch_size) == (sizes, list(range(48)), 20)
+    assert len(said) == (hook == "batch_end")
 
 
 def test_evaluation_data_from_the_models_setup():

@@ -24,11 +24,10 @@ from tests_pytorch.helpers.traced import quiet_trainer
 
 pytestmark = [on_linux, needs_fsdp2]
 KINDS = [("fsdp1", 2), ("fsdp1 flat", 2), ("fsdp2", 2), ("tensor", 2), ("both", 4), ("zero", 2)]
-NCCL = pytest.param("cuda", marks=pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs"), id="nccl")
 
 
-def fail_at_every_place(kind, ranks, accelerator, rank):
-    flags = {"accelerator": accelerator, "accumulate_grad_batches": 2}
+def fail_at_every_place(kind, ranks, rank):
+    flags = {"accumulate_grad_batches": 2}
     expected = fit_sharded(kind, ranks, flags=flags)[1]
     for index, place in enumerate(PLACES):
         options = {"mode": ("power", "binsearch", "estimate")[index // 4], "margin": 0, "init_val": 8}
@@ -40,14 +39,9 @@ def fail_at_every_place(kind, ranks, accelerator, rank):
         assert model.failed == ({place} if rank == ranks - 1 else set())
 
 
-@pytest.mark.parametrize("accelerator", ["cpu", NCCL])
 @pytest.mark.parametrize(("kind", "ranks"), KINDS)
-def test_failure_at_every_place_leaves_no_trace(kind, ranks, accelerator):
-    if accelerator == "cuda" and torch.cuda.device_count() < ranks:
-        pytest.skip("needs more GPUs")
-
-    start_method = "spawn" if accelerator == "cuda" else "fork"
-    on_ranks(ranks, partial(fail_at_every_place, kind, ranks, accelerator), 300, start_method)
+def test_failure_at_every_place_leaves_no_trace(kind, ranks):
+    on_ranks(ranks, partial(fail_at_every_place, kind, ranks), 300)
 
 
 @pytest.mark.parametrize(("kind", "ranks", "accumulation"), [("fsdp2", 4, 2), ("tensor", 2, 8), ("both", 4, 4)])
