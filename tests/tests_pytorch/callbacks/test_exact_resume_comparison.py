@@ -23,8 +23,11 @@ from torchmetrics import MeanMetric
 from lightning.pytorch import Callback, LightningDataModule
 from lightning.pytorch.callbacks import ExactResume, LambdaCallback, OnExceptionCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.utilities._state.serialize import _decode, _encode
+from tests_pytorch.helpers.devices import only_on
 from tests_pytorch.helpers.resumed import Learner, assert_resumes_exactly, fit, inexact_warnings
 from tests_pytorch.helpers.traced import quiet_trainer
+
+pytestmark = pytest.mark.device
 
 
 @pytest.fixture(autouse=True)
@@ -123,6 +126,7 @@ class Averaging(Learner):
 
 
 @pytest.mark.parametrize("at", [4, 6])
+@only_on("cpu")
 def test_attributes_with_a_state_dict_come_back(at):
     whole, model, said = resumed(Averaging, at)
     assert model.outcome == whole.outcome
@@ -130,6 +134,7 @@ def test_attributes_with_a_state_dict_come_back(at):
     assert containing("Training had changed", said) == containing("changed `seen`, which", said)
 
 
+@only_on("cpu")
 def test_attribute_of_a_datamodule():
     class Data(LightningDataModule):
         def __init__(self):
@@ -308,6 +313,7 @@ def test_stream_that_draws_random_numbers_and_fails(stop_at, is_own):
     assert (model.seen, model.weight, said) == (whole.seen[stop_at:], whole.weight, [])
 
 
+@only_on("cpu")
 def test_stream_of_batch_objects_that_does_not_repeat():
     class Batch:
         def __init__(self, samples):

@@ -30,9 +30,12 @@ from lightning.pytorch.loops._data.record import _read_record
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tests_pytorch.helpers.capped import on_linux
+from tests_pytorch.helpers.devices import only_on
 from tests_pytorch.helpers.ranks import on_ranks
 from tests_pytorch.helpers.resumed import Learner, assert_resumes_exactly, fit, inexact_warnings
 from tests_pytorch.helpers.traced import quiet_trainer
+
+pytestmark = pytest.mark.device
 
 
 def saved_position(name):
@@ -128,7 +131,7 @@ def test_buffers_that_are_not_persistent():
 
         def forward(self, x):
             self.bank.data[-1] += 0.1
-            self.cache = torch.zeros(1) if self.cache is None else torch.cat([self.cache, torch.ones(1)])
+            self.cache = self.bank[:1] * 0 if self.cache is None else torch.cat([self.cache, self.constant[:1]])
             return x + self.bank[-1] + self.cache.mean()
 
     assert_resumes_exactly(Banks, at=6)
@@ -334,6 +337,7 @@ def test_manual_step_that_had_stepped_before_its_exception():
 
 
 @on_linux
+@only_on("cpu")
 def test_positions_go_to_the_writer_alone_and_from_the_host():
     class OnDevice(torch.Tensor):
         def __reduce_ex__(self, protocol):

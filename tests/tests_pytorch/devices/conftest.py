@@ -7,7 +7,11 @@ from tests_pytorch.helpers.devices import DEVICE
 
 
 def pytest_terminal_summary(terminalreporter):
-    """Ends a run on an accelerator with what a bug report needs. pytest adds the failures and the counts."""
+    """Ends a run on an accelerator with what a bug report needs.
+
+    pytest adds the failures and the counts.
+
+    """
     if DEVICE.name != "cpu":
         terminalreporter.section("For a bug report, paste from here on")
         terminalreporter.line(f"lightning {lightning.__version__}, torch {torch.__version__}")

@@ -25,7 +25,11 @@ class CPU:
     ranks = 2
 
     def trainer_flags(self, ranks=None):
-        """Returns the Trainer's arguments for this device. With ``ranks``, it runs DDP in a process of `on_ranks`."""
+        """Returns the Trainer's arguments for this device.
+
+        With ``ranks``, it runs DDP in a process of `on_ranks`.
+
+        """
         return {"accelerator": self.name, "devices": ranks or 1, "strategy": DDPStrategy() if ranks else "auto"}
 
     @contextmanager

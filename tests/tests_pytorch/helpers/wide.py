@@ -39,7 +39,11 @@ class Ballast(torch.autograd.Function):
 
 
 class Wide(LightningModule):
-    """Keeps ``ballast`` bytes for each sample, on its last rank. It gets SIGTERM in the batch ``stop_at``."""
+    """Keeps ``ballast`` bytes for each sample, on its last rank.
+
+    It gets SIGTERM in the batch ``stop_at``.
+
+    """
 
     def __init__(self, ballast=0, dropout=0.0, stop_at=None, samples=96):
         super().__init__()

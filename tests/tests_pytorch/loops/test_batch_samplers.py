@@ -15,6 +15,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
 from lightning.pytorch.callbacks import BasePredictionWriter, BatchSizeScheduler, ExactResume, TQDMProgressBar

@@ -22,6 +22,8 @@ from tests_pytorch.helpers.searching import Limited, finder_at
 from tests_pytorch.helpers.steps import Stepping
 from tests_pytorch.helpers.traced import Stream, quiet_trainer, warnings_with
 
+pytestmark = pytest.mark.device
+
 
 def search(model, flags=None, **options):
     return Tuner(quiet_trainer(**{"max_epochs": 1, **(flags or {})})).scale_batch_size(model, **options)

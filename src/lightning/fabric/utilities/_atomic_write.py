@@ -79,7 +79,11 @@ def _atomic_write(path: str, mode: str = "wb", **kwargs: Any) -> Iterator[IO]:
 
 
 def _is_abandoned(partial: Path) -> bool:
-    """Returns whether the file's writer was killed. Other runs may be saving into the same folder."""
+    """Returns whether the file's writer was killed.
+
+    Other runs may be saving into the same folder.
+
+    """
     if partial.name.startswith(f".{_machine_id()}-") and sys.platform != "win32":
         try:
             os.kill(int(partial.name.split("-")[1]), 0)  # signal 0 only asks whether the process exists

@@ -64,7 +64,11 @@ class _DealtBatches:
             self.draw(self._trainer)
 
     def draw(self, trainer: "pl.Trainer") -> None:
-        """Takes rank 0's batches for the next pass. All ranks must call it at the same point."""
+        """Takes rank 0's batches for the next pass.
+
+        All ranks must call it at the same point.
+
+        """
         if self._is_finite:
             own = self._list_pass()
             self.order = _order_of_first_rank(trainer, own) if _can_compare(trainer) else own
@@ -155,7 +159,11 @@ def _is_sharded(trainer: "pl.Trainer", loader: DataLoader, stage: RunningStage) 
 
 
 def _deal_anew(trainer: "pl.Trainer", loader: Any) -> None:
-    """Draws the batches for another evaluation. Training draws in ``set_epoch``."""
+    """Draws the batches for another evaluation.
+
+    Training draws in ``set_epoch``.
+
+    """
     is_together = trainer._is_unpadded or trainer._logger_connector.ranks_are_in_step
     if is_together and isinstance(batches := getattr(loader, "batch_sampler", None), _DealtBatches):
         batches.draw(trainer)
@@ -175,7 +183,11 @@ def _with_last_batch(loader: DataLoader) -> Any:
 
 
 def _deal_batches(trainer: "pl.Trainer", loader: DataLoader, stage: RunningStage, are_alike: bool) -> DataLoader:
-    """Returns a loader with this rank's share of the batches. Unless their loaders ``are_alike``, each has its own."""
+    """Returns a loader with this rank's share of the batches.
+
+    Unless their loaders ``are_alike``, each has its own.
+
+    """
     batches: Any = _with_last_batch(loader) if stage == RunningStage.PREDICTING else loader.batch_sampler
     needs_shards = trainer._data_connector._requires_distributed_sampler(loader) and trainer.world_size > 1
     if isinstance(batches, _DealtBatches):  # an earlier run has prepared this loader

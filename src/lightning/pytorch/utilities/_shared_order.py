@@ -54,7 +54,11 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 
 def _can_compare(trainer: "pl.Trainer") -> bool:
-    """Returns whether there are other ranks to wait for. In a trial of a search, one may have run out of memory."""
+    """Returns whether there are other ranks to wait for.
+
+    In a trial of a search, one may have run out of memory.
+
+    """
     return trainer._signal_connector.has_other_ranks and not trainer._tuning
 
 
@@ -112,7 +116,11 @@ def _seeded_as_first_rank(trainer: "pl.Trainer", sampler: Any) -> Iterator[None]
 
 
 def _preview(trainer: "pl.Trainer", sampler: Any, list_pass: Callable[[], list[Any]]) -> list[Any]:
-    """Lists a pass, and restores all that the sampler holds. Returns nothing where that cannot be done."""
+    """Lists a pass, and restores all that the sampler holds.
+
+    Returns nothing where that cannot be done.
+
+    """
     nodes = list(_walk_data({"sampler": sampler}))
     # a dataset may hold a cursor, but its arrays are data
     before = _Copies.of(nodes, lambda node: not any(isinstance(owner.value, Dataset) for owner in node.owners()))
@@ -190,7 +198,11 @@ class _SharedOrder(_DatasetSamplerWrapper):
         self.generator_state: Optional[Tensor] = None  # from which it was drawn, for a sampler of torch's
 
     def draw(self, trainer: "pl.Trainer", is_preview: bool = False) -> None:
-        """Draws the order of the next pass. All ranks must call it at the same point."""
+        """Draws the order of the next pass.
+
+        All ranks must call it at the same point.
+
+        """
         self.order = None
         if (generator := _torch_generator(self._sampler)) is not None:
             if self.follows_seed and _is_same_on_all_ranks(generator.get_state()):

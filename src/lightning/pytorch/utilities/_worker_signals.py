@@ -89,7 +89,11 @@ if sys.platform == "linux":  # other systems lack SIGRTMAX and `sigtimedwait`
 
 
 def _shield_workers(loader: object, acts_on_sigterm: bool) -> None:
-    """Shields the workers for a loop that stops after SIGTERM. For any other, undoes an earlier run's shield."""
+    """Shields the workers for a loop that stops after SIGTERM.
+
+    For any other, undoes an earlier run's shield.
+
+    """
     if not isinstance(loader, DataLoader) or getattr(loader, "num_workers", 0) == 0:
         return
     own = loader.multiprocessing_context or multiprocessing.get_context()

@@ -14,8 +14,11 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from tests_pytorch.helpers.activations import ROOMY, Spread, images
 from tests_pytorch.helpers.capped import needs_cpu_scaler, on_linux
+from tests_pytorch.helpers.devices import only_on
 from tests_pytorch.helpers.ranks import on_ranks
 from tests_pytorch.helpers.steps import fit
+
+pytestmark = pytest.mark.device
 
 
 class Adversarial(Spread):
@@ -100,6 +103,7 @@ def test_optimizers_step_that_runs_out_under_a_profiler():
 
 @on_linux
 @pytest.mark.timeout(120)
+@only_on("cpu")
 def test_one_rank_runs_out_alone():
     def run(size, room):
         return outcome(Adversarial(room), size, 8, devices=2, strategy=DDPStrategy(find_unused_parameters=True))

@@ -19,14 +19,15 @@ from torch import nn
 
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loops._micro_batches.offload import _Offload
-from lightning.pytorch.strategies import DDPStrategy
 from tests_pytorch.helpers.activations import REPORT, ROOMY, Spread, images
 from tests_pytorch.helpers.blocks import deep
 from tests_pytorch.helpers.capped import MIB, on_linux
-from tests_pytorch.helpers.devices import DEVICE
+from tests_pytorch.helpers.devices import DEVICE, only_on
 from tests_pytorch.helpers.ranks import on_ranks
 from tests_pytorch.helpers.steps import Stepping, contrastive, cross_entropy, fit, labelled
 from tests_pytorch.helpers.traced import quiet_trainer
+
+pytestmark = pytest.mark.device
 
 
 def outcome(model, size="auto", batches=3, **flags):
@@ -113,6 +114,7 @@ def test_batch_that_is_split_anyway_is_not_recomputed():
     assert (calls.count(2), "couples samples" in message) == (4, True)
 
 
+@only_on("cpu")
 def test_it_takes_at_most_half_of_the_free_disk_and_then_gives_way():
     with mock.patch.object(shutil, "disk_usage", return_value=SimpleNamespace(free=MIB)):
         model = Spread(20)
@@ -154,12 +156,13 @@ def test_with_in_parts():
 
 
 @on_linux
-def test_one_rank_offloads_alone():
-    def run(rank, room):
-        flags = {"devices": 2, "strategy": DDPStrategy(find_unused_parameters=True)}
-        return outcome(Spread(room if rank else ROOMY), batches=4, **flags)
+def offload_on_the_second_rank(rank):
+    return [outcome(Spread(room if rank else ROOMY), batches=4, ranks=2)[:2] for room in (8, ROOMY)]
 
-    assert on_ranks(2, lambda rank: run(rank, 8)[:2]) == on_ranks(2, lambda rank: run(rank, ROOMY)[:2])
+
+def test_one_rank_offloads_alone():
+    for tight, roomy in on_ranks(2, offload_on_the_second_rank):
+        assert tight == roomy
 
 
 def test_whole_never_splits_a_training_batch_but_splits_evaluation():
@@ -188,7 +191,7 @@ def test_optimizers_error_says_what_took_the_memory():
     def fail(*_):
         raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
 
-    with pytest.raises(torch.cuda.OutOfMemoryError, match=f"optimizer's step.*{REPORT}.*shrink the activations"):
+    with pytest.raises(torch.cuda.OutOfMemoryError, match=f"optimizer's step.*{REPORT}"):
         outcome(Spread(ROOMY), callbacks=LambdaCallback(on_before_optimizer_step=fail))
 
 

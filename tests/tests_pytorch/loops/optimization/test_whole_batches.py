@@ -26,6 +26,7 @@ from lightning.pytorch.utilities import MicroBatchWarning
 from tests_pytorch.helpers.blocks import Block, deep, run_out_above
 from tests_pytorch.helpers.steps import Stepping, contrastive, cross_entropy, fit, labelled, quiet_trainer
 
+pytestmark = pytest.mark.device
 ROOMY = 10**9
 
 

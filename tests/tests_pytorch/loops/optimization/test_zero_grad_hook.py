@@ -17,6 +17,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities import MicroBatchWarning
 from tests_pytorch.helpers.regression import Regression, close_to, fitted
 
+pytestmark = pytest.mark.device
+
 
 class Distilling(Regression):
     """Updates a moving-average teacher where BYOL does."""

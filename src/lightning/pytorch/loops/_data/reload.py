@@ -307,7 +307,11 @@ class _StepPlan:
         return self._is_passed(is_at_end and trainer.lightning_module.automatic_optimization)
 
     def hold_one_cycle(self) -> None:
-        """Has a ``OneCycleLR`` at its end repeat its last step, whoever steps it. It would raise otherwise."""
+        """Has a ``OneCycleLR`` at its end repeat its last step, whoever steps it.
+
+        It would raise otherwise.
+
+        """
         trainer = self._loop.trainer
         is_manual = not trainer.lightning_module.automatic_optimization
         for config in trainer.lr_scheduler_configs:

@@ -181,7 +181,8 @@ class _Tracker:
         return _State(copies, self._constants, self._unverified_steps == 0, _RNGState(self._device))
 
     def free_replaced(self, state: _State) -> None:
-        """Stops ``state`` from holding on the device the large tensors that the step has replaced, as a kept output."""
+        """Stops ``state`` from holding on the device the large tensors that the step has replaced, as a kept
+        output."""
         arrays = (
             node.value for node, copy in state.copies.entries if isinstance(copy, _ArrayCopy) and not copy.is_on_host
         )
@@ -200,7 +201,11 @@ class _Tracker:
                 self._forget()
 
     def learn(self, state: _State, has_failed: bool = False) -> None:
-        """Notes what the step has changed that began at ``state``. One that has failed may not have done all."""
+        """Notes what the step has changed that began at ``state``.
+
+        One that has failed may not have done all.
+
+        """
         is_full = not state.constants.entries
         for node, copy in state.copies.entries:
             if not is_full and copy.can_restore:
