@@ -228,7 +228,7 @@ class _UnpaddedSampler(DistributedSamplerWrapper):
 
     @override
     def __len__(self) -> int:
-        return len(range(self.rank, len(self.dataset), self.num_replicas))
+        return len(range(self.rank, len(self.dataset), self.num_replicas))  # type: ignore[arg-type]
 
     @override
     def __iter__(self) -> Iterator[Any]:

@@ -141,7 +141,7 @@ class _Offload:
         used = self._used_blocks + Counter({_PINNED_BLOCK_BYTES: whole})
         if rest:
             used[2 ** (rest - 1).bit_length()] += 1
-        cached = self._cached_blocks | used
+        cached: Counter = self._cached_blocks | used
         if sum(block * count for block, count in cached.items()) > self._budget:
             return False
         self._used_blocks = used

@@ -173,7 +173,7 @@ def _without_tf32() -> Iterator[None]:
     """
     cudnn = torch.backends.cudnn
     operators = ("matmul", "conv", "rnn")
-    owners = (
+    owners: Any = (
         getattr(each, name, None) for each in (torch.backends.cuda, cudnn, torch.backends.mkldnn) for name in operators
     )
     switches = [(owner, owner.fp32_precision) for owner in owners if hasattr(owner, "fp32_precision")]
