@@ -9,10 +9,8 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from ctypes import CDLL
 from functools import partial
-from itertools import product
 from pathlib import Path
 from statistics import quantiles
-from tempfile import TemporaryDirectory
 from time import perf_counter, process_time
 from typing import Any
 
@@ -24,7 +22,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import lightning as L
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
-from lightning.pytorch.callbacks import ExactResume, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import ExactResume
 
 BATCH = 128
 STEPS = 10
@@ -182,11 +180,9 @@ def speed(ours: dict[str, Any], base: dict[str, Any], count: int = ROUNDS) -> st
 
 def short_steps() -> None:
     print(f"A short step takes {1000 * run(model=ShortStep) / ShortStep.steps:.0f} ms")
-    with TemporaryDirectory() as folder:
-        for model, more in product((ShortStep, FrozenModules, ConstantData), ([], [OnExceptionCheckpoint(folder)])):
-            ours = {"model": model, "micro_batch_size": "auto", "callbacks": [ExactResume(), *more]}
-            name = f"{model.__name__} with ExactResume{' and OnExceptionCheckpoint' * len(more)}:"
-            print(name, speed(ours, {"model": model}, ROUNDS // 3), flush=True)
+    for model in (ShortStep, FrozenModules, ConstantData):
+        ours = {"model": model, "micro_batch_size": "auto", "callbacks": [ExactResume()]}
+        print(f"{model.__name__} with ExactResume:", speed(ours, {"model": model}, ROUNDS // 3), flush=True)
 
 
 def best_by_hand(**flags: Any) -> dict[str, Any]:

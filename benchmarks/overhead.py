@@ -53,7 +53,6 @@ def trainer(**flags: Any) -> Trainer:
 def step_seconds(kind: str, folder: str) -> float:
     """Of one fit, which may save checkpoints and never comes to it."""
     chosen = [callbacks.ModelCheckpoint(folder, every_n_train_steps=2 * STEPS)]
-    chosen += [callbacks.OnExceptionCheckpoint(folder)] if "exception" in kind else []
     chosen += [callbacks.ExactResume()] if "exact" in kind else []
     model = Timed()
     loader = StatefulDataLoader if kind == "stateful" else DataLoader
@@ -114,7 +113,6 @@ def ratios() -> dict[str, float]:
             "DataLoader, fork / stock": ratio((stock, "plain"), (fork, "plain")),
             "StatefulDataLoader, fork / stock": ratio((stock, "stateful"), (fork, "stateful")),
             "ExactResume, with / without": ratio((twin, "plain"), (fork, "exact")),
-            "The same beside OnExceptionCheckpoint": ratio((twin, "exception"), (fork, "exact exception")),
             "DDP on two ranks, fork / stock": in_turns(stock, fork),
         }
 

@@ -16,7 +16,6 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from lightning.pytorch.callbacks import ExactResume, LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from tests_pytorch.helpers.capped import on_linux
 from tests_pytorch.helpers.exact_runs import case, fit
 from tests_pytorch.helpers.ranks import orders_on_ranks
@@ -54,14 +53,13 @@ def fail_at(hook, batches, action):
         ("on_train_batch_start", 8),
         ("on_before_backward", 11),
         ("on_train_batch_start", 12),
-        ("on_validation_batch_end", 10),
+        ("on_validation_batch_start", 10),
         ("on_validation_epoch_end", 10),
     ],
 )
-def test_checkpoint_from_an_exception(tmp_path, loader, hook, batches):
-    crash = [OnExceptionCheckpoint(tmp_path), fail_at(hook, batches, lambda: 1 / 0)]
-    with pytest.raises(ZeroDivisionError):
-        fit(plain_case(loader), tmp_path, 1, callbacks=crash)
+def test_checkpoint_from_sigterm(tmp_path, loader, hook, batches):
+    stop = [OnExceptionCheckpoint(tmp_path), fail_at(hook, batches, lambda: signal.raise_signal(signal.SIGTERM))]
+    fit(plain_case(loader), tmp_path, 1, callbacks=stop)
     (resumed,) = fit(plain_case(loader), tmp_path, 2, tmp_path / "on_exception.ckpt")
     assert resumed["end"] == fit(plain_case(loader), tmp_path / "whole", 1)[0]["end"]
 
@@ -72,8 +70,7 @@ def test_checkpoint_from_sigterm_in_an_open_window(tmp_path):
         OnExceptionCheckpoint(tmp_path),
         fail_at("on_train_batch_start", 9, lambda: os.kill(os.getpid(), signal.SIGTERM)),
     ]
-    with pytest.raises(SIGTERMException):
-        fit(plain_case(), tmp_path, 1, callbacks=stop)
+    fit(plain_case(), tmp_path, 1, callbacks=stop)
     path = tmp_path / "on_exception.ckpt"
     assert torch.load(path, weights_only=True)["loops"]["fit_loop"]["state_dict"]["position"]["ranks"][0]["run"][
         "gradients"
@@ -99,7 +96,7 @@ def test_gradients_that_hold_half_a_batch_are_reported(tmp_path):
     crash = [OnExceptionCheckpoint(tmp_path), fail_at("on_after_backward", 1, interrupt)]
     (first,) = fit(plain_case(), tmp_path, 1, callbacks=crash)
     (resumed,) = fit(plain_case(), tmp_path, 2, tmp_path / "on_exception.ckpt")
-    assert [["a part of the batch" in message for message in run["inexact"]] for run in (first, resumed)] == [
+    assert [["saved on an exception" in message for message in run["inexact"]] for run in (first, resumed)] == [
         [True]
     ] * 2
 

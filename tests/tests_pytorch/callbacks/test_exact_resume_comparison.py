@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics import MeanMetric
 
 from lightning.pytorch import Callback, LightningDataModule
-from lightning.pytorch.callbacks import ExactResume, LambdaCallback, OnExceptionCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import ExactResume, LambdaCallback, StochasticWeightAveraging
 from lightning.pytorch.utilities._state.serialize import _decode, _encode
 from tests_pytorch.helpers.devices import only_on
 from tests_pytorch.helpers.resumed import Learner, assert_resumes_exactly, fit, inexact_warnings
@@ -297,19 +297,19 @@ class Drawn(IterableDataset):
         return (self.draw() for _ in range(12))
 
 
-@pytest.mark.parametrize("stop_at", [0, 4, 5, 8])
+@pytest.mark.parametrize("stop_at", [1, 4, 5, 8])
 @pytest.mark.parametrize("is_own", [False, True])
-def test_stream_that_draws_random_numbers_and_fails(stop_at, is_own):
+def test_stream_that_draws_random_numbers(stop_at, is_own):
     def run(stop_at=None, at=None):
         generator = random.Random(5) if is_own else random
         stream = Drawn(lambda: generator.randrange(12) + int(torch.randint(3, ())))
         model = Learner(lambda: DataLoader(stream, 3), stop_at)
-        return fit(model, ExactResume(), OnExceptionCheckpoint("saved", "failed"), at=at, seed=0 if at is None else 1)
+        return fit(model, ExactResume(), at=at, seed=0 if at is None else 1)
 
     whole = run()
     run(stop_at)
     with inexact_warnings() as said:
-        model = run(at="failed")
+        model = run(at=stop_at)
     assert (model.seen, model.weight, said) == (whole.seen[stop_at:], whole.weight, [])
 
 

@@ -26,7 +26,6 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.loops._data.record import _read_record
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tests_pytorch.helpers.capped import on_linux
@@ -333,7 +332,7 @@ def test_manual_step_that_had_stepped_before_its_exception():
     with inexact_warnings() as caught:
         fit(model, ExactResume(), OnExceptionCheckpoint("saved", "stop"))
         fit(Manual(), ExactResume(), at="stop")
-    assert ["already begun its optimizer step" in message for message in caught] == [True, True]
+    assert ["saved on an exception" in message for message in caught] == [True, True]
 
 
 @on_linux
@@ -366,27 +365,6 @@ def test_positions_go_to_the_writer_alone_and_from_the_host():
     assert on_ranks(2, run) == [[0, 1], [1]]
 
 
-def damages(value, path=()):
-    """Yields the path of each value in a record."""
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        yield (*path, key)
-        if isinstance(item, dict) or key in ("places", "samplers"):
-            yield from damages(item, (*path, key)) if key not in ("random", "logged") else ()
-
-
-def test_damaged_position_is_named():
-    fit(Learner(), ExactResume(), max_epochs=1)
-    paths = list(damages(saved_position(2)))
-    assert len(paths) > 40
-    for *parents, key in paths:
-        record = holder = saved_position(2)
-        for parent in parents:
-            holder = holder[parent]
-        holder[key] = {1} if key != "samples_consumed" else holder[key] + 3
-        with pytest.raises(MisconfigurationException, match="damaged: `position"):
-            _read_record({"position": record})
-
-
 @pytest.mark.parametrize(
     ("key", "damage", "message"),
     [
@@ -395,6 +373,7 @@ def test_damaged_position_is_named():
             lambda record: record["ranks"][0]["places"][0].pop("samples_consumed"),
             r"places\.0\.samples_consumed` is missing",
         ),
+        ("position", lambda record: record["ranks"][0]["places"][0].update(samples_consumed=9), "its checksum"),
         ("position", lambda record: record.update(version=3), "`position` has format 3"),
         (
             "position",

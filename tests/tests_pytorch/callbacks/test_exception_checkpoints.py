@@ -57,12 +57,12 @@ def job(folder, model, *callbacks):
 
 
 @pytest.mark.parametrize("place", ["backward", "optimizer", "scheduler", "batch end"])
-def test_checkpoint_is_exact_or_says_that_it_is_not(place):
+def test_checkpoint_from_an_exception_says_that_it_is_not_exact(place):
     with pytest.raises(InterruptedError):
         job("stopped", Failing(place))
     with inexact_warnings() as caught:
-        is_same = job("stopped", Failing()) == job("whole", Failing())
-    assert (is_same, any("is not exact" in message for message in caught)) == (place == "backward", place != "backward")
+        job("stopped", Failing())
+    assert any("is not exact" in message for message in caught)
 
 
 @pytest.mark.parametrize("place", ["optimizer", "scheduler", "batch end"])

@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning.pytorch.callbacks import ExactResume
+from lightning.pytorch.callbacks import ExactResume, LambdaCallback
 from lightning.pytorch.loops._micro_batches.offload import _Offload
 from lightning.pytorch.utilities import MicroBatchWarning
 from lightning.pytorch.utilities._state.copies import _ArrayCopy
@@ -114,8 +114,29 @@ def test_auto_peaks_as_a_plain_run_does(kind):
         model = Remembering(kind, ballast=MIB // 8)
         return DEVICE.peak_memory(lambda: fit(model, max_steps=2, accumulate_grad_batches=8, **flags))
 
-    held = 16 * MIB if kind == "replaced" else 0  # until the forward pass has ended, and not for the whole window
+    held = 16 * MIB if kind == "replaced" else 0  # until the first forward pass has ended
     assert peak(micro_batch_size="auto", callbacks=[ExactResume()]) < 1.02 * peak() + held
+
+
+@needs_accelerator
+def test_earlier_batches_of_a_window_leave_the_device_with_a_batch_hook_too():
+    def peak(**flags):
+        model = Spread(ROOMY, layers=2)
+        hook = LambdaCallback(on_train_batch_start=lambda *_: None)
+        trainer = quiet_trainer(max_steps=1, accumulate_grad_batches=16, callbacks=[hook], **flags)
+        return DEVICE.peak_memory(lambda: trainer.fit(model, images(16)))
+
+    assert peak(micro_batch_size="auto") < 1.02 * peak()
+
+
+@only_on("sim")
+def test_queue_that_the_step_replaces_fits_where_a_plain_run_does():
+    def run(**flags):
+        model = fit(Remembering("replaced", ballast=2 * MIB), max_steps=2, accumulate_grad_batches=1, **flags)
+        return model.weights.tolist(), model.bank0[0].item()
+
+    room = DEVICE.peak_memory(run) + MIB
+    assert DEVICE.run_capped(room, lambda: run(micro_batch_size="whole")) == run()
 
 
 @pytest.mark.parametrize("kind", KINDS[1:])

@@ -10,6 +10,7 @@
 import itertools
 import random
 import re
+import signal
 import warnings
 from pathlib import Path
 
@@ -39,6 +40,7 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from tests_pytorch.helpers.ranks import on_ranks
 from tests_pytorch.helpers.resizing import StatefulStream
 from tests_pytorch.helpers.traced import quiet_trainer
@@ -181,8 +183,8 @@ def case(seed):
         "saving": pick([{"every_n_train_steps": 1}, {"every_n_train_steps": 2}, {}, {"save_on_train_epoch_end": True}]),
         "saves_first": pick([True, False]),
         "plateau": pick(["step", "epoch"]),
-        # each is a checkpoint among those that were saved, or an exception in one of the next batches
-        "interrupts": [(pick(["checkpoint", "exception"][: 3 - ranks]), pick(range(100)) / 100) for _ in range(2)],
+        # each is a checkpoint among those that were saved, or SIGTERM in one of the next batches
+        "interrupts": [(pick(["checkpoint", "signal"]), pick(range(100)) / 100) for _ in range(2)],
         "flags": {
             "accumulate_grad_batches": pick([1, 1, 2, 3]),
             "micro_batch_size": micro,
@@ -275,7 +277,7 @@ def fit(case, folder, seed, ckpt_path=None, callbacks=(), interrupt_after=None):
 
     def interrupt(*_):
         if next(batches) == interrupt_after:
-            raise InterruptedError
+            signal.raise_signal(signal.SIGTERM)
 
     def run(_):
         seed_everything(seed, verbose=False)
@@ -310,7 +312,7 @@ def fit(case, folder, seed, ckpt_path=None, callbacks=(), interrupt_after=None):
             warnings.filterwarnings("ignore", ".*before torchdata 0.11")  # most such runs are exact all the same
             try:
                 trainer.fit(model, ckpt_path=ckpt_path, weights_only=True)
-            except InterruptedError:
+            except (InterruptedError, SIGTERMException):
                 saver.saved = [(Path(folder, "on_exception.ckpt"), len(logger.rows))]
             finally:
                 Augmented.is_seeded = False
@@ -332,7 +334,7 @@ def check(case, folder):
     logs = [[] for _ in whole]
     path = None
     for number, (kind, when) in enumerate(case["interrupts"]):
-        after = int(when * 12) if kind == "exception" else None
+        after = int(when * 12) if kind == "signal" else None
         ranks = whole if path is None and after is None else fit(case, folder, number + 1, path, interrupt_after=after)
         assert not any(rank["inexact"] for rank in ranks), ranks[0]["inexact"]
         if ranks[0]["saved"]:

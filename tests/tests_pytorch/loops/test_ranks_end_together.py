@@ -242,7 +242,7 @@ def test_batch_that_an_uneven_epoch_left_out_does_not_begin_the_resumed_one():
 
 
 @pytest.mark.parametrize(
-    ("hook", "batches"), [("on_before_backward", 2), ("on_train_batch_end", 3), ("on_validation_batch_start", 2)]
+    ("hook", "batches"), [("on_before_backward", 2), ("on_train_batch_end", 2), ("on_validation_batch_start", 2)]
 )
 def test_where_micro_batches_stop_after_a_signal(hook, batches):
     def run(_):

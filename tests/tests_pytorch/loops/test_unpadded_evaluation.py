@@ -336,8 +336,6 @@ def test_loaders_that_cannot_give_each_sample_once_are_reported():
             ("the same first batch", DataLoader(Stream(data), 2)),
             ("the same first batch", Stream(data.split(2))),
             ("the same dataset", DataLoader(data[rank:])),
-            ("'max_size_cycle'", CombinedLoader([DataLoader(data[:3]), DataLoader(data[:4])], "max_size_cycle")),
-            ("'min_size'", CombinedLoader([DataLoader(data[:3]), DataLoader(data)], "min_size")),
             (None, CombinedLoader([DataLoader(data), DataLoader(data)], "min_size")),
             (None, DataLoader(Stream(data[rank::2]), 2)),
             (None, DataLoader(torch.ones(5), 2)),

@@ -7,7 +7,6 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 import functools
 import signal
-import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -210,36 +209,6 @@ def test_metric_counts_only_the_real_test_run():
             super().test_step(batch, batch_idx)
 
     assert quiet_trainer(callbacks=BatchSizeFinder()).test(Counting(), verbose=False) == [{"count": 48}]
-
-
-@pytest.mark.parametrize("change", [None, "added", "removed", "left by a failed step"])
-def test_module_hooks_that_trials_change_are_reported(change):
-    class Hooking(Limited):
-        def on_train_start(self):
-            if change == "added":
-                self.hook()
-
-        def training_step(self, batch, batch_idx):
-            if change != "left by a failed step":
-                return super().training_step(batch, batch_idx)
-            handle = self.hook()
-            loss = super().training_step(batch, batch_idx)
-            handle.remove()
-            return loss
-
-        def on_train_end(self):
-            if change == "removed":
-                first.remove()
-
-        def hook(self):
-            return self.layer.register_forward_hook(lambda module, inputs, output: 2 * output)
-
-    model = Hooking(8, 64)
-    first = model.hook()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        Tuner(quiet_trainer(max_epochs=1)).scale_batch_size(model)
-    assert sum("hooks on `self.layer`" in str(warning.message) for warning in caught) == (change is not None)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

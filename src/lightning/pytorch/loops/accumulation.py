@@ -10,8 +10,6 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Optional
 
-from lightning.pytorch.utilities._records import _require_counts
-
 if TYPE_CHECKING:
     from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
@@ -26,10 +24,6 @@ class _WindowState:
     weight: float
     scale: float
     skipped: float = 0.0
-
-    def __post_init__(self) -> None:
-        _require_counts(self, "size", "initial_size", minimum=1)
-        _require_counts(self, "weight", "scale", "skipped")
 
 
 class _AccumulationWindow:

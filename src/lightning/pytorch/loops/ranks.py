@@ -7,12 +7,13 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Ends a training epoch on all ranks as soon as one of them has no batch left."""
 
-from typing import TYPE_CHECKING, Any, Union
+from typing import TYPE_CHECKING, Any
 
 import torch
 from typing_extensions import override
 
 from lightning.pytorch.loops._data.length import _end_together, _fewest_batches
+from lightning.pytorch.loops._data.record import _Count
 from lightning.pytorch.loops.fetchers import _DataFetcherWrapper, _DataLoaderIterDataFetcher
 from lightning.pytorch.utilities.rebatched_loader import RebatchedLoader
 
@@ -20,8 +21,6 @@ if TYPE_CHECKING:
     import lightning.pytorch as pl
     from lightning.pytorch.loops.fetchers import _DataFetcher
     from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
-
-_Count = Union[int, float]
 
 
 class _VotingIterator(_DataFetcherWrapper):
@@ -51,12 +50,14 @@ def _fetch_together(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> Any:
     """Fetches a batch, and tells the other ranks whether it was this rank's last, in the vote on signals."""
     trainer = loop.trainer
     signals = trainer._signal_connector
-    if signals.stop_awaits_vote and trainer.fit_loop._has_met_minimum:
+    # fetching draws random numbers, so a run that is to resume exactly has to stop before it
+    is_exact = trainer.fit_loop._position.exact is not None
+    if is_exact or (signals.stop_awaits_vote and trainer.fit_loop._has_met_minimum):
         signals.act_on_signals(False, False)  # without fetching a batch that would be left out
         loop._stop_if_agreed(fetcher)
-    fetched: Any = next(fetcher, fetcher)
-    is_exhausted = fetched is fetcher
-    dry, done = signals.act_on_signals(is_exhausted, fetcher.done)
+    fetched = next(fetcher, fetcher)
+    flags = [fetched is fetcher, fetcher.done]
+    dry, done = signals._count_ranks(flags) if is_exact else signals.act_on_signals(*flags)
     loop._stop_if_agreed(fetcher)
     _end_together(loop, fetcher, dry, done)
     if dry:

@@ -32,7 +32,6 @@ from lightning.pytorch.utilities._compat.ddp import _broadcast_buffers
 from lightning.pytorch.utilities._compat.metrics import _mark_as_updated, _syncing_uneven_states, _was_updated
 from lightning.pytorch.utilities._shared_order import _UnpaddedSampler
 from lightning.pytorch.utilities._state.serialize import _fingerprint
-from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.data import _sampler_of
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
@@ -107,13 +106,6 @@ def _count_batches(trainer: "pl.Trainer", stage: RunningStage, loader: Iterable)
     length = math.inf if (found := sized_len(loader)) is None else found
     limit = getattr(trainer, f"limit_{stage.dataloader_prefix}_batches")
     return min(length, _parse_num_batches(stage, max(_from_all_ranks(length)), limit))
-
-
-def _check_combined_loader(combined: CombinedLoader) -> None:
-    if combined._mode in ("min_size", "max_size_cycle"):
-        lengths = {sized_len(loader) for loader in combined.flattened}
-        if any(_from_all_ranks(len(lengths) > 1)):
-            _warn_of_loader(f"{combined._mode!r} combines loaders of different lengths", "Use the mode 'sequential'")
 
 
 def _check_gathered_shapes(data: Any, group: Any) -> None:

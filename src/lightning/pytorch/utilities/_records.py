@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Converts the dataclasses that describe our checkpoint keys to plain data, and back with validation."""
+"""Converts the dataclasses that describe our checkpoint keys to plain data, and back."""
 
 import dataclasses
 from functools import cache
@@ -29,17 +29,13 @@ def _saved_fields(kind: Any) -> dict[str, tuple[Any, bool]]:
     }
 
 
-def _version(kind: type) -> int:
-    return getattr(kind, "VERSION", 1)
-
-
 def _dump_record(record: Any) -> dict[str, Any]:
     """Returns a dataclass as versioned plain data.
 
     Optional fields that are ``None`` are left out.
 
     """
-    return {"version": _version(type(record)), **_dump(record)}
+    return {"version": getattr(record, "VERSION", 1), **_dump(record)}
 
 
 def _dump(value: Any) -> Any:
@@ -68,11 +64,11 @@ def _load_record(kind: type[_T], plain: Any, key: str) -> _T:
             If it is damaged, or has a newer format. The message names ``key``.
 
     """
-    _load(dict, plain, key)
-    version = _load(int, plain.get("version"), f"{key}.version")
-    if version > _version(kind):
+    if not isinstance(plain, dict) or not isinstance(version := plain.get("version"), int):
+        raise _damaged(f"{key}.version", "is missing")
+    if version > (newest := getattr(kind, "VERSION", 1)):
         raise MisconfigurationException(
-            f"The checkpoint's `{key}` has format {version}, and this release reads format {_version(kind)}."
+            f"The checkpoint's `{key}` has format {version}, and this release reads format {newest}."
             " Upgrade Lightning to load it."
         )
     return _load(kind, plain, key)
@@ -86,25 +82,17 @@ def _damaged(path: str, problem: str) -> MisconfigurationException:
 
 
 def _load(kind: Any, value: Any, path: str) -> Any:
-    if kind is Any:
+    """Builds the dataclasses that ``kind`` holds, and takes all other values as they are."""
+    if value is None or not _holds_records(kind):
         return value
     if get_origin(kind) is Union:
-        return _load(max(get_args(kind), key=lambda option: _match_score(option, value)), value, path)
-    if not _match_score(kind, value):
-        raise _damaged(path, "is missing" if value is None else f"holds a {type(value).__name__}")
+        return _load(max(get_args(kind), key=lambda option: _fields_in_common(option, value)), value, path)
     if dataclasses.is_dataclass(kind):
         return _load_fields(kind, value, path)
-    container = get_origin(kind)
-    items = get_args(kind)
-    if container is dict:
-        return {_load(items[0], key, path): _load(items[1], item, f"{path}.{key}") for key, item in value.items()}
-    if container is list:
-        return [_load(items[0], item, f"{path}.{index}") for index, item in enumerate(value)]
-    if container is tuple:
-        if len(value) != len(items):
-            raise _damaged(path, f"has {len(value)} items in place of {len(items)}")
-        return tuple(_load(item_kind, item, path) for item_kind, item in zip(items, value))
-    return value
+    item_kind = get_args(kind)[-1]
+    if isinstance(value, dict):
+        return {key: _load(item_kind, item, f"{path}.{key}") for key, item in value.items()}
+    return [_load(item_kind, item, f"{path}.{index}") for index, item in enumerate(value)]
 
 
 def _load_fields(kind: Any, value: dict[str, Any], path: str) -> Any:
@@ -114,24 +102,8 @@ def _load_fields(kind: Any, value: dict[str, Any], path: str) -> Any:
             fields[name] = _load(field_kind, value[name], f"{path}.{name}")
         elif is_required:
             raise _damaged(f"{path}.{name}", "is missing")
-    try:
-        return kind(**fields)
-    except ValueError as error:  # from `__post_init__`
-        raise _damaged(path, f"has {error}") from None
+    return kind(**fields)
 
 
-def _match_score(kind: Any, value: Any) -> int:
-    """Returns 0 if ``value`` cannot be of that type, and more for each field of a dataclass that it has."""
-    accepted: Any = get_origin(kind) or kind
-    if dataclasses.is_dataclass(kind):
-        return 1 + len(value.keys() & _saved_fields(accepted).keys()) if isinstance(value, dict) else 0
-    accepted = {float: (int, float), tuple: (list, tuple)}.get(accepted, accepted)
-    return int(isinstance(value, accepted))
-
-
-def _require_counts(record: Any, *names: str, minimum: int = 0) -> None:
-    """Checks, for a ``__post_init__``, that fields which count something are in range."""
-    for name in names:
-        value = getattr(record, name)
-        if value is not None and not value >= minimum:
-            raise ValueError(f"`{name}` = {value}")
+def _fields_in_common(kind: Any, value: Any) -> int:
+    return len(_saved_fields(kind).keys() & value) if dataclasses.is_dataclass(kind) else 0

@@ -37,6 +37,7 @@ from lightning.fabric.utilities.data import has_iterable_dataset, sized_len
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper, _DatasetSamplerWrapper
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities._collectives import _from_all_ranks
+from lightning.pytorch.utilities._compat.loaders import _is_torchdata
 from lightning.pytorch.utilities._state.copies import _Copies
 from lightning.pytorch.utilities._state.data import _walk_data
 from lightning.pytorch.utilities._state.rng import (
@@ -97,7 +98,8 @@ def _key(index: Any) -> Any:
 
 def _torch_generator(sampler: Any) -> Optional[torch.Generator]:
     """Returns the generator of a random sampler of torch's."""
-    if type(sampler) in (RandomSampler, SubsetRandomSampler, WeightedRandomSampler):
+    kinds = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+    if type(sampler) in kinds or _is_torchdata(sampler, "RandomSampler"):
         return sampler.generator or torch.default_generator
     return None
 

@@ -20,7 +20,7 @@ from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.utilities._arguments import _flag
 from lightning.pytorch.utilities._batch import _Layout
 from lightning.pytorch.utilities._collator import _Collator
-from lightning.pytorch.utilities._records import _dump_record, _load_record, _require_counts
+from lightning.pytorch.utilities._records import _dump_record, _load_record
 from lightning.pytorch.utilities._state.rng import _RNGState
 from lightning.pytorch.utilities._state.serialize import _fingerprint
 
@@ -32,9 +32,6 @@ class _RebatchedRecord:
     """Describes the key ``rebatched_loader`` in a loader's state."""
 
     skip: int  # samples of the wrapped loader's next batch that were already yielded
-
-    def __post_init__(self) -> None:
-        _require_counts(self, "skip")
 
 
 @dataclass

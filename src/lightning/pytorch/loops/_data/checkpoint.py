@@ -10,7 +10,7 @@
 import math
 from copy import deepcopy
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Optional
+from typing import TYPE_CHECKING, Any, Optional
 
 from lightning.fabric.utilities.data import _set_batch_sampler_epoch, _set_sampler_epoch, sized_len
 from lightning.pytorch.loops._data.indexed import _IndexedPosition, _listed_indices
@@ -32,8 +32,8 @@ from lightning.pytorch.loops._data.record import (
 from lightning.pytorch.loops._data.streams import _NO_STATE, _StatefulPosition
 from lightning.pytorch.utilities._compat import loaders as internals
 from lightning.pytorch.utilities._records import _dump_record
-from lightning.pytorch.utilities._state.rng import _generator_states, _GeneratorStates
 from lightning.pytorch.utilities._state.serialize import _is_plain_data
+from lightning.pytorch.utilities._state.snapshot import _override_attributes
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
@@ -42,22 +42,10 @@ if TYPE_CHECKING:
 _END = object()
 
 
-class _LoaderPositions(NamedTuple):
-    """Holds the loaders' places, and the batches that were prefetched from them and not trained on."""
-
-    places: list[_Place]
-    generators: list[_GeneratorStates]
-    read_ahead: list[Any]
-
-
-def _current_positions(loop: "_FitLoop", read_ahead: list[Any], generators: list[dict[str, Any]]) -> _LoaderPositions:
-    position = loop._position
-    before = position.ahead
-    position.ahead = len(read_ahead)
-    try:
-        return _LoaderPositions(position.places(), list(map(_generator_states, generators)), deepcopy(read_ahead))
-    finally:
-        position.ahead = before
+def _places_after(loop: "_FitLoop", read_ahead: list[Any]) -> list[_Place]:
+    """Returns the loaders' places behind the batches that were prefetched from them and not trained on."""
+    with _override_attributes(loop._position, ahead=len(read_ahead)):
+        return loop._position.places()
 
 
 def _save_position(loop: "_FitLoop") -> dict[str, Any]:
@@ -68,8 +56,7 @@ def _save_position(loop: "_FitLoop") -> dict[str, Any]:
         return {}
     if [id(part.loader) for part in position.parts] != list(map(id, loop._combined_loader.flattened)):
         return {"combined_loader": states} if (states := loop._combined_loader._state_dicts()) else {}
-    moment = position.exact and position.exact.batch.positions_at_start()
-    read_ahead = moment.read_ahead if moment else _read_ahead_to_save(loop)
+    read_ahead = _read_ahead_to_save(loop)
     states = position.states.states_at(position.consumed() + len(read_ahead))
 
     own = _RankPosition(read_ahead=read_ahead or None, states=states if states and trainer.world_size > 1 else None)
@@ -77,10 +64,9 @@ def _save_position(loop: "_FitLoop") -> dict[str, Any]:
     known = [needs_all or _needs_saved_place(loop, part) for part in position.parts]
     needs_places = any(known)
     if needs_places or own.states:
-        now = moment or _current_positions(loop, read_ahead, [])
         places = [
             part.place_to_save(place) if is_known or part in position.stateful else _UnknownPlace(place.is_cycled)
-            for part, place, is_known in zip(position.parts, now.places, known)
+            for part, place, is_known in zip(position.parts, _places_after(loop, read_ahead), known)
         ]
         own.places_for_other_ranks = None if needs_places else places
     if needs_places:
@@ -88,10 +74,9 @@ def _save_position(loop: "_FitLoop") -> dict[str, Any]:
         own.places = places
         own.window = loop.epoch_loop._window.state()
         # these come second, because saving a user's order has let the sampler draw the rest of its pass
-        own.generators = moment.generators if moment else [part.generator_states() for part in position.parts]
+        own.generators = [part.generator_states() for part in position.parts]
         if position.records_order:
-            pairs = zip(position.parts, places)
-            own.samplers = [part.sampler_states(place) for part, place in pairs if isinstance(part, _IndexedPosition)]
+            own.samplers = [position.samplers.save(part.sampler) for part in position.indexed]
     if position.exact is not None:
         own.run = position.exact.state()
         for reason in own.run.inexact:

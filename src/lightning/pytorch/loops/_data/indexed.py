@@ -30,7 +30,6 @@ from lightning.pytorch.utilities._batch_samplers import _batches_of_unseen
 from lightning.pytorch.utilities._compat import loaders as internals
 from lightning.pytorch.utilities._state.data import _leaving_untouched
 from lightning.pytorch.utilities._state.rng import _RNGState
-from lightning.pytorch.utilities._state.samplers import _SamplerState
 from lightning.pytorch.utilities._state.serialize import _decode, _encode, _fingerprint, _NotPlain
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
@@ -358,13 +357,6 @@ class _IndexedPosition(_Position):
         if order.stop < reach:  # the pass was shorter than its length
             place.end = min(place.end, order.stop)
         return order.take(place.samples_consumed, int(min(reach, place.end)))
-
-    def sampler_states(self, place: Any) -> list[_SamplerState]:
-        """Returns what the samplers need to give the passes after ``place``."""
-        order = self._pass.order
-        if order is not None and order is not place.order and order.pass_start is not None:
-            return order.pass_start.samplers  # an exception came in the first batch of a new pass
-        return self._epoch.samplers.save(self.sampler)
 
     @override
     def seek(self, place: _Place) -> Optional[str]:

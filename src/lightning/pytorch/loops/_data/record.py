@@ -16,7 +16,7 @@ from torch import Tensor
 from lightning.fabric.utilities.distributed import _distributed_is_initialized
 from lightning.pytorch.loops.accumulation import _WindowState
 from lightning.pytorch.utilities._collectives import _on_first_rank
-from lightning.pytorch.utilities._records import _NOT_SAVED, _damaged, _load_record, _require_counts
+from lightning.pytorch.utilities._records import _NOT_SAVED, _damaged, _load_record
 from lightning.pytorch.utilities._state.rng import _GeneratorStates
 from lightning.pytorch.utilities._state.samplers import _SamplerState
 from lightning.pytorch.utilities._state.serialize import _fingerprint
@@ -90,10 +90,6 @@ class _IndexedPlace:
     holds_batches: bool = field(default=False, metadata=_NOT_SAVED)  # that order is a custom batch sampler's
     obstacle: Optional[str] = field(default=None, metadata=_NOT_SAVED)  # why no other loader can go on from here
 
-    def __post_init__(self) -> None:
-        _require_counts(self, "samples_consumed", "end", "length")
-        _require_counts(self, "batch_size", minimum=1)
-
     @property
     def batching(self) -> tuple[int, bool]:
         return self.batch_size, self.drop_last
@@ -117,9 +113,6 @@ class _StatefulPlace:
     later_batches: int = 0  # that were consumed after that share
     state: Any = field(default=None, metadata=_NOT_SAVED)  # for a reload
 
-    def __post_init__(self) -> None:
-        _require_counts(self, "share", "share_per_batch")
-
 
 @dataclass
 class _CountedPlace:
@@ -132,9 +125,6 @@ class _CountedPlace:
     last_batch: Optional[int] = None  # its fingerprint
     last_objects: Optional[int] = None  # and that of the objects in it
     is_cycled: bool = False
-
-    def __post_init__(self) -> None:
-        _require_counts(self, "batches")
 
 
 @dataclass
@@ -188,7 +178,7 @@ class _ExactState:
     part_sizes: dict[str, Any] = field(default_factory=dict)  # for `micro_batch_size`, a record for each stage
     step_before_batch: Optional[int] = None
     csv_rows: Optional[list[int]] = None
-    in_validation: bool = False  # an exception cut a validation run short
+    in_validation: bool = False  # an exception cut a validation run short, in a checkpoint of 2.6.6+tuner.4 or before
     objects: dict[str, Any] = field(default_factory=dict)  # the `state_dict()` of each attribute that has one
     fingerprints: dict[str, int] = field(default_factory=dict)  # of what the resumed run has to find
     changed_attributes: dict[str, int] = field(default_factory=dict)  # the fingerprints of those that are not saved
@@ -209,10 +199,6 @@ class _RankPosition:
     read_ahead: Optional[list[Any]] = None  # batches that were fetched and not trained on
     run: Optional[_ExactState] = None
 
-    def __post_init__(self) -> None:
-        if (self.places is None) != (self.batches is None) or (self.run is not None and self.places is None):
-            raise ValueError("no `places`" if self.places is None else "no `batches`")
-
 
 @dataclass
 class _PositionRecord:
@@ -226,11 +212,6 @@ class _PositionRecord:
     reload_is_pending: bool
     pending_accumulation: Optional[int] = None
     counters: Optional[list[int]] = None  # the loop's, as `_counters` gives them
-
-    def __post_init__(self) -> None:
-        _require_counts(self, "world_size", "pending_accumulation", minimum=1)
-        if not self.ranks:
-            raise ValueError("no `ranks`")
 
 
 def _fit_loop_state(checkpoint: dict[str, Any]) -> dict[str, Any]:

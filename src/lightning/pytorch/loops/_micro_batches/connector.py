@@ -53,10 +53,6 @@ class _SizesRecord:
     sizes: dict[str, int]  # by stage and dataloader
     ladder: Optional[_Ladder] = None  # of training, once a batch that stays whole has run out of memory
 
-    def __post_init__(self) -> None:
-        if min(self.sizes.values(), default=1) < 1:
-            raise ValueError(f"`sizes` = {self.sizes}")
-
 
 class _PartsClosure(Closure):
     """Runs a training batch in parts, each with its own backward pass."""
@@ -180,6 +176,7 @@ class _MicroBatches:
         """
         trainer = self._trainer
         batch = self._take_batch()
+        kwargs = OrderedDict(kwargs, batch=None)  # the step outlasts the batch, which may be on the device
 
         def step(part: Any) -> Optional[dict[str, Any]]:
             output = call._call_strategy_hook(trainer, "training_step", *OrderedDict(kwargs, batch=part).values())

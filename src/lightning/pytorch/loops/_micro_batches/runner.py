@@ -104,6 +104,7 @@ class _Runner:
         while True:
             job.start = stage.tracker.capture(verifies=job.may_fail or stage.is_manual or self._has_failed)
             hook_id = _next_hook_id()
+            replaced = len(stage.tracker.replaced)
             try:
                 with torch.set_grad_enabled(torch.is_grad_enabled()):  # the step may fail while it has switched it
                     result = attempt()
@@ -114,7 +115,8 @@ class _Runner:
                 _drop_frames(error)
                 cause = error
             self._roll_back(job)
-            job.plan = self._next_plan(job, failure, cause)
+            if len(stage.tracker.replaced) == replaced:  # or it may have failed for an old tensor that was held for it
+                job.plan = self._next_plan(job, failure, cause)
         self._finish(job, result, has_lost_hooks=stage.has_undone_hooks and _next_hook_id() == hook_id)
         return result
 
@@ -135,6 +137,7 @@ class _Runner:
         device = self._trainer.strategy.root_device
         assert job.start is not None
         self._learn(job, has_failed=True)
+        gc.collect(1)  # the failed step's cycles are young, and a full collection can cost more than the step
         stage.tracker.verify()
         if lost := stage.restore(job.start) | job.batch.restore():
             stage.warn_once(
@@ -144,7 +147,6 @@ class _Runner:
         job.start = None
         job.may_fail = True
         self._has_failed = True
-        gc.collect(1)  # the failed step's cycles are young, and a full collection can cost more than the step
         _limit_heap_growth(device)  # the rlimit may be new
         gauge._gauge_for(device, self._trainer.num_devices).release()
         while job.after_roll_back:
@@ -153,6 +155,7 @@ class _Runner:
 
     def _learn(self, job: _Job, has_failed: bool = False) -> None:
         assert job.start is not None
+        self.stage.tracker.free_replaced(job.start)
         self.stage.tracker.learn(job.start, has_failed)
         self._writes_batch = self._writes_batch or job.batch.was_written()
 
@@ -256,12 +259,11 @@ class _Runner:
         """Warns if a step that runs again writes to what is not put back, draws from an iterator or communicates."""
         stage = self.stage
         assert job.start is not None
-        nodes = stage.tracker.nodes()
-        restored = job.restored_parameters | job.start.restorable_arrays()
-        tensors = [node for node in _tensor_nodes(nodes) if id(node.value) not in restored]
-        before = [
-            _fingerprint(node.value, _FINGERPRINT_ITEMS) for node in tensors
-        ]  # a write through `data` has no sign
+        restored = job.start.restorable_arrays()
+        nodes = [node for node in stage.tracker.nodes() if node.path not in restored]
+        tensors = [node for node in _tensor_nodes(nodes) if id(node.value) not in job.restored_parameters]
+        # a write through `data` leaves no other sign
+        before = [_fingerprint(node.value, _FINGERPRINT_ITEMS) for node in tensors]
         changed = self.checker.result.changed & {node.path for node in tensors}
         warn = partial(stage.warn_once, f"A batch runs again after memory has run out, and {_COMMUNICATES}.")
         is_alone = stage.fixed is None and self._trainer.world_size > 1 and not stage.is_manual

@@ -112,9 +112,9 @@ class _Stage:
 
         """
         model = self.trainer.lightning_module
-        before = 0 if _next_hook_id() == self.hook_id else sum(_count_hooks(model).values())
+        before = 0 if _next_hook_id() == self.hook_id else _count_hooks(model)
         lost = state.restore(with_generators)
-        self.has_undone_hooks |= before > 0 and before > sum(_count_hooks(model).values())
+        self.has_undone_hooks |= before > 0 and before > _count_hooks(model)
         return lost
 
     def weigh(self, batch: Any) -> float:

@@ -56,11 +56,11 @@ def _checksums(tensors: Iterable[Tensor]) -> list[int]:
     return [int(total) for total in sums]
 
 
-def _fingerprints(trainer: "pl.Trainer", with_weights: bool = True) -> dict[str, int]:
+def _fingerprints(trainer: "pl.Trainer") -> dict[str, int]:
     """Returns those of the weights, the buffers, the optimizers and the schedulers, by path."""
     model = trainer.lightning_module
-    tensors: dict[str, Tensor] = dict(model.named_parameters()) if with_weights else {}
-    if with_weights and trainer.is_global_zero and not _is_sharded(trainer):  # DDP gives the others these
+    tensors: dict[str, Tensor] = dict(model.named_parameters())
+    if trainer.is_global_zero and not _is_sharded(trainer):  # DDP gives the others these
         tensors.update(model.named_buffers())
     found = dict(zip(tensors, _checksums(tensors.values())))
     for index, optimizer in enumerate(trainer.optimizers):

@@ -14,11 +14,9 @@ from typing import TYPE_CHECKING, Any, Optional
 import torch
 
 import lightning.pytorch as pl
-from lightning.pytorch.loops._data.epoch import _saves_on_exception
 from lightning.pytorch.loops._data.indexed import _IndexedPosition
 from lightning.pytorch.loops._data.record import _ExactState, _fit_loop_state, _IndexedPlace, _read_record
 from lightning.pytorch.loops._resume import compare, model_state
-from lightning.pytorch.loops._resume.batch_start import _part_sizes, _RunningBatch
 from lightning.pytorch.loops._resume.logs import _logged_state
 from lightning.pytorch.loops._resume.restore import _is_stopped_early, _Restorer
 from lightning.pytorch.loops._resume.savers import _saver_states
@@ -51,12 +49,10 @@ class _ExactRun:
     def __init__(self, loop: "_FitLoop", seeds_samples: bool) -> None:
         self._loop = loop
         self._trainer = loop.trainer
-        self._saves_batch_starts = _saves_on_exception(loop.trainer)
         self._initial: Optional[model_state._InitialModel] = None
         self._last: Optional[_ExactState] = None  # as `fit` left it
         self._step_hooks: list[Any] = []
         self.attributes: Optional[compare._Attributes] = None
-        self.batch = _RunningBatch(loop)
         self.restorer = _Restorer(loop, self)
         self.workers = _Workers(seeds_samples)
         self.sample_seed = int(os.environ.get("PL_GLOBAL_SEED") or torch.initial_seed()) if seeds_samples else None
@@ -66,13 +62,11 @@ class _ExactRun:
         self._initial = model_state._InitialModel(self._trainer.lightning_module)
         if not self._trainer.lightning_module.automatic_optimization:
             for optimizer in filter(_accepts_step_hooks, self._trainer.optimizers):
-                self._step_hooks.append(optimizer.register_step_pre_hook(self.batch.note_optimizer_step))
                 self._step_hooks.append(optimizer.register_step_post_hook(model_state._mark_gradients_as_applied))
 
     def teardown(self) -> None:
         if self._loop._data_fetcher is not None:
-            with self.batch.taken_back():
-                self._last = self.state()
+            self._last = self.state()
         self.restorer.teardown()
         while self._step_hooks:
             self._step_hooks.pop().remove()
@@ -85,11 +79,8 @@ class _ExactRun:
         key = (self.sample_seed, self._trainer.current_epoch, self._trainer.global_rank, loader, place.cycle)
         return _SeededSource(source, part.loader, key, place.samples_consumed, is_batched)
 
-    def note_start(self) -> None:
-        """Notes that a batch or a validation run begins."""
+    def before_batch(self) -> None:
         self.attributes = self.attributes or compare._Attributes(self._trainer)
-        if self._saves_batch_starts:
-            self.batch.note_start()
 
     def state(self) -> _ExactState:
         trainer = self._trainer
@@ -98,12 +89,9 @@ class _ExactRun:
         if self._loop._data_fetcher is None and self._last is not None:
             return self._last
         self.workers.warn()
-        start = self.batch.start
-        is_validating = start is None and (trainer.validating or trainer.sanity_checking)
+        is_validating = trainer.validating or trainer.sanity_checking
         initial = self._initial or model_state._InitialModel(model)
         attributes = self.attributes or compare._Attributes(trainer)
-        # during validation, a callback may have put averaged weights in the place of those that are saved
-        fingerprints = compare._fingerprints(trainer, with_weights=not (start and start.in_validation))
         return _ExactState(
             random=_RNGState(trainer.strategy.root_device).state_dict(),
             generators=_generator_states(compare._generators(trainer)),
@@ -118,29 +106,26 @@ class _ExactRun:
             requires_grad=initial.changed_requires_grad(),
             dataset_lengths=self._loop._position.dataset_lengths,
             sample_seed=self.sample_seed,
-            part_sizes=_part_sizes(trainer) if start is None else start.part_sizes,
-            step_before_batch=None if start else loop._step_before_batch,
+            part_sizes={} if trainer._micro_batches is None else trainer._micro_batches.policy_states(),
+            step_before_batch=loop._step_before_batch,
             csv_rows=_count_csv_rows(trainer),
-            in_validation=start is not None and start.in_validation,
             objects=attributes.states(),
-            fingerprints=fingerprints,
+            fingerprints=compare._fingerprints(trainer),
             changed_attributes=attributes.changed(),
             inexact=[reason] if (reason := self._why_inexact()) else [],
         )
 
     def _why_inexact(self) -> Optional[str]:
         """Returns the reason, if a checkpoint from this moment cannot resume exactly."""
-        if self.batch.start is not None:
-            return self.batch.why_inexact()
         trainer = self._trainer
         loop = self._loop.epoch_loop
         model = trainer.lightning_module
         progress = loop.batch_progress.current
         is_in_batch = progress.ready > progress.processed and self._loop._position.fetcher is not None
         if trainer.interrupted and not isinstance(sys.exc_info()[1], SIGTERMException):
-            return "an exception cut short a scheduler or a hook between two batches (an earlier checkpoint is exact)"
+            return "it was saved on an exception (an earlier checkpoint is exact)"
         if is_in_batch or (trainer.validating and model._current_fx_name != "on_validation_end"):
-            return "it was saved inside a batch or a validation run (on exceptions, use `OnExceptionCheckpoint`)"
+            return "it was saved inside a batch or a validation run (save from the hook that ends it)"
         if model._current_fx_name in _START_HOOKS or (trainer.validating and not loop.batch_progress.total.ready):
             return "it was saved just before an epoch's first batch (save at the end of the epoch before)"
         return None

@@ -7,8 +7,6 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """What training changes in a model that its ``state_dict()`` does not hold."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 from torch.nn import Module
@@ -108,11 +106,6 @@ def _mark_gradients_as_applied(optimizer: Optimizer, *_: object) -> None:
 
 def _is_applied(gradient: Tensor) -> bool:
     return getattr(gradient, "_applied_version", None) == _tensor_version(gradient)
-
-
-def _gradient_versions(parameters: Iterable[Tensor]) -> list[tuple[int, int]]:
-    gradients = (parameter.grad for parameter in parameters)
-    return [(id(gradient), _tensor_version(gradient)) for gradient in gradients if gradient is not None]
 
 
 def _pending_gradients(model: Module) -> dict[str, Tensor]:

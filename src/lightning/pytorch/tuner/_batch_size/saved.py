@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Optional
 from lightning.pytorch.tuner._trial.hyperparameters import _set_initial_hyperparameter
 from lightning.pytorch.tuner.report import BatchSizeReport
 from lightning.pytorch.utilities._batch_size import _BatchSizeSetting
-from lightning.pytorch.utilities._records import _dump_record, _load_record, _require_counts
+from lightning.pytorch.utilities._records import _dump_record, _load_record
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -28,9 +28,6 @@ class _Answer:
     batch_size: int
     accumulate_grad_batches: Optional[int]
     window_start: int
-
-    def __post_init__(self) -> None:
-        _require_counts(self, "batch_size", "accumulate_grad_batches", minimum=1)
 
 
 @dataclass

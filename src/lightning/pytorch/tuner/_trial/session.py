@@ -25,11 +25,10 @@ from lightning.pytorch.tuner._trial.loops import _TrialEvaluationLoop, _TrialFit
 from lightning.pytorch.tuner._trial.run_state import _preserve_device_rng, _RunState
 from lightning.pytorch.utilities._compat.ddp import _preserve_ddp_state
 from lightning.pytorch.utilities._compat.fsdp import _end_failed_step, _preserve_fsdp_state
-from lightning.pytorch.utilities._compat.torch import _count_hooks, _discard_compiled_graphs
+from lightning.pytorch.utilities._compat.torch import _discard_compiled_graphs
 from lightning.pytorch.utilities._state.snapshot import _override_attributes, _use_callbacks
 from lightning.pytorch.utilities._state.tensor_store import _OffloadingStore
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 if TYPE_CHECKING:
@@ -167,7 +166,6 @@ class _TrialSession:
             stack.enter_context(_pause_validation_clock(trainer))
             stack.enter_context(_preserve_ddp_state(trainer))
             stack.enter_context(_preserve_fsdp_state(self._wrapped, store))
-            stack.enter_context(_warn_of_changed_hooks(trainer.lightning_module))
             self._state = _RunState(trainer, store, self._with_weights)
             stack.callback(self._state.restore_all)
             stack.callback(_end_failed_step, self._wrapped)
@@ -242,23 +240,6 @@ def _pause_validation_clock(trainer: "pl.Trainer") -> Iterator[None]:
     finally:
         if hasattr(trainer, "_last_val_time"):
             trainer._last_val_time += time.monotonic() - start
-
-
-@contextmanager
-def _warn_of_changed_hooks(model: "pl.LightningModule") -> Iterator[None]:
-    """Warns if trials have added or removed hooks.
-
-    They cannot be put back, since the plain attributes in which the model keeps track of them are not.
-
-    """
-    before = _count_hooks(model)
-    yield
-    if changed := [name for name, count in _count_hooks(model).items() if count != before.get(name, 0)]:
-        rank_zero_warn(
-            f"The search's trials have added or removed forward or backward hooks on `{changed[0]}`, and these were not"
-            " put back. That is harmless if the model registers them only once. Otherwise, leave hooks alone while"
-            " `trainer.tuning` is True, and remove a step's own hooks in a `finally` block."
-        )
 
 
 @contextmanager

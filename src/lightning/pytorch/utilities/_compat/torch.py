@@ -94,14 +94,12 @@ def _non_persistent_names(module: Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
-def _count_hooks(model: Module) -> dict[str, int]:
-    """Returns how many forward and backward hooks each module has, with those of its own parameters."""
-    counts = {}
-    for name, module in model.named_modules(prefix="self"):
-        dicts = [vars(module).get(key) for key in _MODULE_ATTRIBUTES if key.startswith(("_forward_", "_backward_"))]
-        dicts += [hooks for parameter in module.parameters(recurse=False) for hooks in _parameter_hooks(parameter)]
-        counts[name] = sum(map(len, filter(None, dicts)))
-    return counts
+def _count_hooks(model: Module) -> int:
+    """Returns how many forward and backward hooks the modules and their parameters have."""
+    names = [name for name in _MODULE_ATTRIBUTES if name.startswith(("_forward_", "_backward_"))]
+    dicts = [vars(module).get(name) for module in model.modules() for name in names]
+    dicts += [hooks for parameter in model.parameters() for hooks in _parameter_hooks(parameter)]
+    return sum(map(len, filter(None, dicts)))
 
 
 def _next_hook_id() -> int:

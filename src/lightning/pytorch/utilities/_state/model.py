@@ -8,7 +8,7 @@
 """Finds what a step changes in a model and its optimizers."""
 
 from collections import deque
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from functools import partial
 from typing import Any, Optional
@@ -56,27 +56,20 @@ def _is_torch_optimizer(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.")
 
 
-def _step_tracker(
-    trainer: "pl.Trainer",
-    optimizers: Optional[Iterable[Optimizer]] = None,
-    more: Optional[dict[str, Any]] = None,
-    left_out: Container[int] = (),
-) -> _Tracker:
+def _step_tracker(trainer: "pl.Trainer", optimizers: Optional[Iterable[Optimizer]] = None) -> _Tracker:
     """Returns a tracker of all that a step may change.
 
     Args:
         trainer: Its model, datamodule, schedulers and the user's callbacks are covered.
         optimizers: Those whose rates and options are covered. By default they are torch's own, since another optimizer
             may note in its groups that it has changed the parameters, as schedule-free ones do.
-        more: Further roots.
-        left_out: The ids of objects that are not covered.
 
     """
     model = trainer.lightning_module
     is_sharded = _is_sharded(trainer)
     if optimizers is None:
         optimizers = list(filter(_is_torch_optimizer, trainer.optimizers))
-    roots: dict[str, Any] = {"": model, "datamodule": trainer.datamodule, **(more or {})}
+    roots: dict[str, Any] = {"": model, "datamodule": trainer.datamodule}
     for index, callback in enumerate(trainer.callbacks):
         name = type(callback).__name__
         if _package(type(callback)) != _LIGHTNING and callback is not trainer.progress_bar_callback:
@@ -91,7 +84,7 @@ def _step_tracker(
             is_submodule = isinstance(node.value, (Module, Parameter)) and not isinstance(node.value, Metric)
             if is_submodule or node.key in _MODULE_ATTRIBUTES:
                 return False
-        return _is_state(node) and id(node.value) not in left_out
+        return _is_state(node)
 
     return _Tracker(roots, trainer.strategy.root_device, includes)
 

@@ -89,10 +89,10 @@ class _State:
         """Returns the objects that are known to have changed since."""
         return self.copies.changed() + (self.constants.changed() if self.is_verified else [])
 
-    def restorable_arrays(self) -> set[int]:
-        """Returns the ids of the arrays whose values were copied."""
-        copies = (copy for _, copy in (*self.copies.entries, *self.constants.entries))
-        return {id(copy.target) for copy in copies if isinstance(copy, _ArrayCopy) and copy.can_restore}
+    def restorable_arrays(self) -> set[str]:
+        """Returns the paths of the arrays whose values were copied."""
+        entries = (*self.copies.entries, *self.constants.entries)
+        return {node.path for node, copy in entries if isinstance(copy, _ArrayCopy) and copy.can_restore}
 
     def restore(self, with_generators: bool = True) -> set[str]:
         """Puts the state back, and returns the paths of the objects that have changed and could not be put back.
@@ -125,6 +125,7 @@ class _Tracker:
         self._includes = includes
         self._changing: set[tuple[int, Any]] = set()  # the places of the objects that have ever changed
         self._written: set[str] = set()  # the paths of the arrays that a step has written to
+        self.replaced: set[str] = set()  # and of the large ones on an accelerator that a step has replaced
         # large tensors on an accelerator count as written until a comparison shows that a step has left them alone
         self._uncompared: list[_Entry] = []
         self._comparisons: dict[_Node, _LateComparison] = {}
@@ -178,18 +179,18 @@ class _Tracker:
         if self._constants.entries:
             self._fewest_copies = min(self._fewest_copies, len(copies.entries))
             self._extra_copies += len(copies.entries) - self._fewest_copies
+        if self.replaced:
+            copies.let_go({id(node.value) for node in _large_on_device(copies) if node.path in self.replaced})
         return _State(copies, self._constants, self._unverified_steps == 0, _RNGState(self._device))
 
     def free_replaced(self, state: _State) -> None:
-        """Stops ``state`` from holding on the device the large tensors that the step has replaced, as a kept
-        output."""
-        arrays = (
-            node.value for node, copy in state.copies.entries if isinstance(copy, _ArrayCopy) and not copy.is_on_host
-        )
-        if held := {id(tensor) for tensor in arrays if tensor.numel() > _SMALL_ITEMS}:
-            held -= {id(node.value) for node in _walk(self._starts, self._includes, self._constants.ids)}
-        if held:
-            state.copies.let_go(held)
+        """Stops this state and later ones from holding on the device the large tensors that the step has replaced."""
+        if held := _large_on_device(state.copies):
+            alive = {id(node.value) for node in _walk(self._starts, self._includes, self._constants.ids)}
+            replaced = [node for node in held if id(node.value) not in alive]
+            self.replaced.update(node.path for node in replaced)
+            self._judged |= self.replaced  # a comparison would hold them too
+            state.copies.let_go({id(node.value) for node in replaced})
 
     def _read_comparisons(self) -> None:
         for node, comparison in list(self._comparisons.items()):
@@ -246,6 +247,11 @@ class _Tracker:
 def _place(node: _Node) -> tuple[int, Any]:
     """Returns what identifies an object even if it is replaced, and does not keep it alive."""
     return id(node.owner and node.owner.value), node.key
+
+
+def _large_on_device(copies: _Copies) -> list[_Node]:
+    arrays = (node for node, copy in copies.entries if isinstance(copy, _ArrayCopy) and not copy.is_on_host)
+    return [node for node in arrays if node.value.numel() > _SMALL_ITEMS]
 
 
 def _may_change_unseen(node: _Node, copy: _ArrayCopy) -> bool:
