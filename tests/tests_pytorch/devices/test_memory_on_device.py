@@ -232,7 +232,7 @@ def test_pinned_memory_stays_within_the_budget_for_any_shapes(tmp_path):
     offload = _Offload(torch.device("sim:0"), str(tmp_path), 1)
     offload._budget = 32 * MIB
     for size in (5 * MIB, MIB, 3 * MIB, 11 * MIB, MIB // 3, 5 * MIB):
-        with offload.applied(1.0):
+        with offload.applied():
             value = torch.ones(1, device="sim", requires_grad=True)
             for _ in range(5):
                 value = Ballast.apply(value, size)

@@ -20,6 +20,15 @@ def run_out_above(limit, amount):
         raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
 
 
+def saves_activations():
+    """Returns whether activations are being recomputed or offloaded, which both take hooks for saved tensors."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("They are set."):
+            return False
+    except RuntimeError:
+        return True
+
+
 class Device:
     def __init__(self, room):
         self.room = room

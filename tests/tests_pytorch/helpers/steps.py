@@ -201,6 +201,28 @@ def shuffled(model, batch):
     return cross_entropy(model, (batch[0][order], batch[1][order]))
 
 
+def layer_drop(model, batch):
+    return cross_entropy(model, (batch[0] if random.random() < 0.5 else model.net(batch[0]), batch[1]))
+
+
+def coin(model, batch):
+    return contrastive(model, batch) if torch.rand(()) < 0.4 or len(batch[0]) > 4 else 0
+
+
+def loop_over_samples(model, batch):
+    return sum(F.cross_entropy(model.net(x), y) for x, y in zip(*batch)) / len(batch[0])
+
+
+def penalty_on_each_parameter(model, batch):
+    """Some of them start at zero, and so have no gradient yet."""
+    parameters = (*model.net.parameters(), *model.attention.parameters())
+    return squared_error(model, batch) + 0.01 * sum(parameter.square().sum() for parameter in parameters)
+
+
+class Image(torch.Tensor):
+    pass
+
+
 SPLITTABLE = {
     "shuffled batch": shuffled,
     "cross-entropy": cross_entropy,
@@ -209,10 +231,9 @@ SPLITTABLE = {
     "weight penalty": lambda model, batch: cross_entropy(model, batch) + model.net[0].weight.square().sum(),
     "VAE": variational,
     "diffusion": diffusion,
-    "NumPy noise": numpy_noise,
     "Gumbel softmax": gumbel,
     "masked inputs": masked,
-    "layer drop": lambda model, batch: (cross_entropy if random.random() < 0.5 else squared_error)(model, batch),
+    "layer drop": layer_drop,
     "gradient penalty": gradient_penalty,
     "clamped scale": clamps_its_scale,
     "logged means and counts": logs_means_and_counts,
@@ -220,12 +241,30 @@ SPLITTABLE = {
     "weighted token mean": token_mean,
     "token mean": token_mean,
     "sum": lambda model, batch: cross_entropy(model, batch, reduction="sum"),
-    "sum with NumPy noise": lambda model, batch: numpy_noise(model, batch) * len(batch[0]),
+    "mean times its count": lambda model, batch: squared_error(model, batch) * len(batch[0]),
+    "sum times a reciprocal": lambda model, batch: cross_entropy(model, batch, reduction="sum") * (1 / len(batch[0])),
+    "own token mean": own_token_mean,
+    "means by dimension": lambda model, batch: model.net(batch[0]).square().mean(0).sum(),
+    "stacked": lambda model, batch: torch.stack([
+        cross_entropy(model, batch),
+        squared_error(model, batch),
+    ]).mean(),
+    "loop over samples": loop_over_samples,
+    "penalty on each parameter": penalty_on_each_parameter,
+    "learned variance": lambda model, batch: squared_error(model, batch) / model.scale.exp() + model.scale,
+    "tensor subclass": lambda model, batch: cross_entropy(model, (batch[0].as_subclass(Image), batch[1])),
+    "multi-margin": lambda model, batch: F.multi_margin_loss(model.net(batch[0]), batch[1]),
     "class weights": lambda model, batch: cross_entropy(model, batch, weight=torch.arange(1.0, 5)),
 }
 NOT_SPLITTABLE = {
     "mean over some samples": lambda model, batch: model.net(batch[0][batch[1] != 0]).square().mean().nan_to_num(),
-    "own token mean": own_token_mean,
+    "NumPy noise": numpy_noise,
+    "small contrastive term": lambda model, batch: cross_entropy(model, batch) + 1e-6 * contrastive(model, batch),
+    "term of weight 0": lambda model, batch: cross_entropy(model, batch) + 0 * contrastive(model, batch),
+    "term behind a coin": lambda model, batch: cross_entropy(model, batch) + coin(model, batch),
+    "hinge that is at rest": lambda model, batch: cross_entropy(model, batch) + (-model.net(batch[0]).std()).relu(),
+    "sum with a penalty": lambda model, batch: cross_entropy(model, batch, reduction="sum") + model.scale.square(),
+    "mean times a statistic": lambda model, batch: squared_error(model, batch) * batch[0].max(),
     "RMSE": lambda model, batch: squared_error(model, batch).sqrt(),
     "Dice": dice,
     "contrastive": contrastive,
@@ -235,9 +274,8 @@ NOT_SPLITTABLE = {
     "BatchNorm": batch_norm,
     "moving-average teacher": moving_average_teacher,
     "counter": counter,
-    "logged R²": logs_r2,
-    "logged correlation metric": logs_a_correlation,
 }
+WITH_WRONG_LOGS = {"logged R²": logs_r2, "logged correlation metric": logs_a_correlation}
 
 
 def warnings_of(function, *args, **kwargs):
@@ -254,7 +292,7 @@ def fit(model, loader, size, **flags):
 
 
 def judge(name, seed=0, **flags):
-    step = {**SPLITTABLE, **NOT_SPLITTABLE}[name]
+    step = {**SPLITTABLE, **NOT_SPLITTABLE, **WITH_WRONG_LOGS}[name]
     model = (ByTokens if name == "weighted token mean" else Stepping)(step, seed=seed)
     model.norm.train(name == "BatchNorm")
     np.random.seed(seed)

@@ -28,9 +28,9 @@ from tests_pytorch.helpers.steps import (
     ByTokens,
     Stepping,
     cross_entropy,
+    diffusion,
     fit,
     labelled,
-    numpy_noise,
     texts,
     token_mean,
     warnings_of,
@@ -180,10 +180,9 @@ def test_value_that_parts_leave_otherwise_for_a_hook(name, size):
     assert ("each part overwrites `kept" if is_overwritten else "the step changes `kept") in messages[0]
 
 
-@pytest.mark.parametrize("loss", [cross_entropy, numpy_noise])
+@pytest.mark.parametrize("loss", [cross_entropy, diffusion])
 @pytest.mark.parametrize("name", SAME)
 def test_value_that_parts_leave_right_raises_no_alarm(name, loss):
-    np.random.seed(0)
     make, keep = SAME[name]
     assert fit(Collecting(make(), keep, loss), labelled(), "auto") == []
 
@@ -221,11 +220,10 @@ ONCE_FOR_EACH_STEP = {
 }
 
 
-@pytest.mark.parametrize("loss", [cross_entropy, numpy_noise])
+@pytest.mark.parametrize("loss", [cross_entropy, diffusion])
 @pytest.mark.parametrize("name", ONCE_FOR_EACH_STEP)
 def test_value_that_each_part_adds_to(name, loss):
     """An average of the weights shows no change until the second check, when training has begun."""
-    np.random.seed(0)
     make, keep = ONCE_FOR_EACH_STEP[name]
     model = Collecting(make(), keep, loss)
     if "average" in name:

@@ -25,6 +25,7 @@ LOSSES = {
     "smoothed": lambda scores, labels: F.cross_entropy(scores.mT, labels, CLASS_WEIGHTS, label_smoothing=0.1),
     "module": lambda scores, labels: torch.nn.NLLLoss(ignore_index=0)(scores.log_softmax(2).mT, labels.clamp(0)),
     "two heads": lambda scores, labels: F.cross_entropy(scores.mT, labels) + F.cross_entropy(-scores.mT, labels) / 3,
+    "by hand": lambda scores, labels: (scores.square().sum(2) * (labels >= 0)).sum() / (labels >= 0).sum(),
     "sum": lambda scores, labels: F.cross_entropy(scores.mT, labels, reduction="sum") / 100,
 }
 
@@ -56,11 +57,45 @@ def test_parts_give_the_whole_batchs_weights(loss, accumulation, size, in_backwa
     assert found == pytest.approx(outcome(model_with(loss), None, accumulate_grad_batches=accumulation), abs=1e-12)
 
 
-@pytest.mark.parametrize("loss", LOSSES)
-def test_logged_loss_in_evaluation(loss):
+def even_then_uneven():
+    """The first two batches have texts of one length, on which any weights are right."""
+    samples = list(texts(32, dtype=torch.float64).dataset)
+    longest = max(samples, key=lambda sample: len(sample[0]))[0]
+    even = [longest * (index + 1) / 32 for index in range(32)]
+    return DataLoader([*((x, x.argmin(1)) for x in even), *samples], 16, collate_fn=pad)
+
+
+@pytest.mark.parametrize("size", [4, "auto"])
+@pytest.mark.parametrize("accumulation", [1, 4])
+@pytest.mark.parametrize("loss", ["shifted", "by hand"])
+def test_uneven_lengths_after_even_ones(loss, accumulation, size):
+    def run(size, room):
+        return outcome(model_with(loss, room), size, even_then_uneven(), accumulate_grad_batches=accumulation)
+
+    assert run(size, 4) == pytest.approx(run(None, 16), abs=1e-12)
+
+
+def test_mean_over_padding_is_noticed_once_lengths_differ():
+    model = Stepping(lambda model, batch: model.net(batch[0]).square().mean(), dtype=torch.float64)
+    assert fit(model, even_then_uneven(), 4, max_steps=2) == []
+    assert "no mean or sum" in fit(model, even_then_uneven(), 4)[0]
+
+
+def test_forward_pass_runs_once_where_the_shares_are_those_of_the_samples():
+    calls = []
+    model = model_with("shifted")
+    model.net.register_forward_hook(lambda *_: calls.append(model.trainer.fit_loop.batch_idx))
+    samples = even_then_uneven().dataset[:32] * 2
+    fit(model, DataLoader(samples, 16, collate_fn=pad), 8, accumulate_grad_batches=4)
+    assert calls.count(3) == 2
+
+
+@pytest.mark.parametrize("loader", [even_then_uneven, lambda: texts(dtype=torch.float64)])
+@pytest.mark.parametrize("loss", [name for name in LOSSES if name != "by hand"])
+def test_logged_loss_in_evaluation(loss, loader):
     def logged(size):
         trainer = quiet_trainer(micro_batch_size=size)
-        assert warnings_of(trainer.validate, model_with(loss), texts(dtype=torch.float64), verbose=False) == []
+        assert warnings_of(trainer.validate, model_with(loss), loader(), verbose=False) == []
         return float(trainer.callback_metrics["loss"])
 
     assert logged(4) == pytest.approx(logged(None), rel=1e-6)
@@ -77,7 +112,7 @@ def test_part_without_a_target(unlabelled):
 def test_cross_entropy_that_is_not_the_whole_loss_still_gets_the_warning():
     model = Stepping(lambda m, b: LOSSES["shifted"](m.net(b[0]), b[1]) + m.net(b[0][:, 0]).square().mean())
     (message,) = fit(model, texts(), 4)
-    assert "the gradient differs" in message
+    assert "different denominators" in message
 
 
 @on_linux

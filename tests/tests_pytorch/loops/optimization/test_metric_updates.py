@@ -7,7 +7,6 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """A metric that the step updates with one value for the batch ends as in a plain run, or is named in a warning."""
 
-import numpy as np
 import pytest
 import torch
 from torchmetrics import CatMetric, MaxMetric, MeanMetric, Metric, MetricCollection, SumMetric
@@ -18,9 +17,9 @@ from tests_pytorch.helpers.steps import (
     Stepping,
     contrastive,
     cross_entropy,
+    diffusion,
     fit,
     labelled,
-    numpy_noise,
     sequence_mean,
     texts,
     warnings_of,
@@ -88,8 +87,7 @@ def test_metric_ends_as_in_a_plain_run(name, method, size):
 
 
 def test_random_step_counts_each_batch_once():
-    np.random.seed(0)
-    model = tracking(*UPDATES["own class"], loss=numpy_noise)
+    model = tracking(*UPDATES["own class"], loss=diffusion)
     assert fit(model, labelled(36), "auto") == []
     assert (model.tracked.batches, model.tracked.samples) == (3, 36)
 
@@ -99,7 +97,7 @@ def test_loss_that_differs_in_parts_is_still_averaged():
     callback = LambdaCallback(on_train_batch_end=lambda _, __, outputs, *___: losses.append(outputs["loss"]))
     model = tracking(*UPDATES["mean of losses"], loss=contrastive)
     (message,) = fit(model, labelled(36), 5, callbacks=callback)
-    assert "the loss differs" in message
+    assert "no mean or sum" in message
     torch.testing.assert_close(model.tracked.compute(), torch.stack(losses).mean())
 
 

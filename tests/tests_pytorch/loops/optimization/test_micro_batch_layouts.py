@@ -164,7 +164,7 @@ def test_hook_that_returns_an_empty_part():
         lambda x: x[x > 5],
     ],
 )
-@pytest.mark.filterwarnings("error::lightning.pytorch.utilities.MicroBatchWarning", "ignore:The form of")
+@pytest.mark.filterwarnings("error::lightning.pytorch.utilities.MicroBatchWarning", "ignore:Cannot tell how to join")
 def test_outputs_come_back_as_the_whole_batch_gives_them(step):
     class Model(Echo):
         def predict_step(self, batch, batch_idx):

@@ -63,7 +63,7 @@ def test_views_come_back_with_their_layout_and_a_storage_is_moved_once(tmp_path)
     expected = []
     found = []
     offload = _Offload(torch.empty(0, device=DEVICE.name).device, str(tmp_path), 1)
-    with offload.applied(1.0):
+    with offload.applied():
         Saving.apply(torch.ones(5000, device=DEVICE.name, requires_grad=True)).exp().sum().backward()
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert (offload.moved_bytes, list(tmp_path.iterdir())) == (4 * 8 * 32 * 32 * 4, [])
@@ -71,7 +71,7 @@ def test_views_come_back_with_their_layout_and_a_storage_is_moved_once(tmp_path)
 
 @pytest.mark.parametrize("items", [4, 50_000])
 def test_tensor_that_was_changed_in_place_still_raises(items, tmp_path):
-    with _Offload(torch.empty(0, device=DEVICE.name).device, str(tmp_path), 1).applied(1.0):
+    with _Offload(torch.empty(0, device=DEVICE.name).device, str(tmp_path), 1).applied():
         saved = torch.ones(items, device=DEVICE.name, requires_grad=True).exp()
         loss = saved.add_(1).sum()
         del saved
@@ -85,10 +85,6 @@ def offloaded_mib(model, caplog, batches=1):
         caplog.clear()
         assert outcome(model, batches=batches)[0] == []
     return float(re.findall(r"([\d.]+) MiB of activations are now offloaded", caplog.text)[-1])
-
-
-def test_it_offloads_about_as_much_as_it_has_to(caplog):
-    assert offloaded_mib(Spread(60), caplog) < 0.4 * offloaded_mib(Spread(8), caplog)
 
 
 def test_plan_that_is_no_longer_needed_is_dropped():
@@ -111,7 +107,7 @@ def test_batch_that_is_split_anyway_is_not_recomputed():
     model = deep(step, nn.LayerNorm, ROOMY)
     model.net[0].linear.register_forward_hook(lambda *_: calls.append(model.global_step))
     (message,) = fit(model, labelled(48, dtype=torch.float64), "auto")
-    assert (calls.count(2), "couples samples" in message) == (4, True)
+    assert (calls.count(2), "couples them" in message) == (4, True)
 
 
 @only_on("cpu")
@@ -119,7 +115,7 @@ def test_it_takes_at_most_half_of_the_free_disk_and_then_gives_way():
     with mock.patch.object(shutil, "disk_usage", return_value=SimpleNamespace(free=MIB)):
         model = Spread(20)
         (message,) = outcome(model)[0]
-    assert "differs" in message
+    assert "no mean or sum" in message
 
 
 def test_step_that_does_not_work_with_offloading_takes_the_next_plan():
@@ -183,7 +179,7 @@ def test_error_names_the_plans_and_what_took_the_memory():
     with pytest.raises(torch.cuda.OutOfMemoryError) as caught:
         outcome(model, "whole")
     assert "never splits it" in str(caught.value)
-    assert "Tried: the whole batch; the whole batch with 25% of the activations offloaded" in str(caught.value)
+    assert "Tried: the whole batch; the whole batch with offloading" in str(caught.value)
     assert model.weights == before
 
 

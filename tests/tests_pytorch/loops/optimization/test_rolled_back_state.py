@@ -465,5 +465,35 @@ def test_hook_that_is_not_registered_again(point):
     size, *when = POINTS[point]
     outside = []
     model = Changing(lambda model, _: outside or outside.append(HOOKS["parameter"](model.net[0])), *when)
-    (message,) = run(model, size)
-    assert "has not registered it again" in message
+    assert "has not registered it again" in run(model, size)[-1]
+
+
+def test_list_that_only_a_batch_hook_appends_to_is_not_blamed_on_a_retry():
+    class Noting(Callback):
+        def __init__(self):
+            self.steps = []
+
+        def on_train_batch_end(self, trainer, *_):
+            self.steps += [trainer.global_step] * (trainer.global_step > 4)
+
+    def step(model, batch):
+        run_out_above(8 if model.global_step == 7 else 16, len(batch[0]))
+        return model.net(batch[0]).square().mean()
+
+    model = Stepping(step)
+    model.frozen = nn.Sequential(*(nn.Linear(1, 1) for _ in range(400))).requires_grad_(False)
+    assert fit(model, labelled(16 * 8), "auto", callbacks=[Noting()]) == []
+
+
+def test_window_that_runs_again_after_a_hook_has_changed_a_teacher_warns():
+    class Distilling(Stepping):
+        def on_train_batch_end(self, *_):
+            self.teacher[0].weight.data.mul_(0.99)
+
+        def training_step(self, batch, batch_idx):
+            output = self.net(batch[0])
+            output.register_hook(lambda _: run_out_above(8 if batch_idx else 16, len(output)))
+            return (output - self.teacher(batch[0])).square().mean()
+
+    (message,) = fit(Distilling(None), labelled(), "auto", accumulate_grad_batches=2)
+    assert "what a batch hook has changed since could not be put back" in message

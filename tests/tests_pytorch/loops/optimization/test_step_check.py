@@ -12,24 +12,23 @@ import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
 from lightning.pytorch.loops._micro_batches.findings import _CheckResult
+from lightning.pytorch.utilities import LoggedValueWarning, MicroBatchWarning
 from lightning.pytorch.utilities._compat.dispatch import _Observer
 from tests_pytorch.helpers import steps
+from tests_pytorch.helpers.blocks import run_out_above
 from tests_pytorch.helpers.steps import NOT_SPLITTABLE, SPLITTABLE, Stepping, cross_entropy, fit, judge, labelled
 
 needs_cpu_autocast = pytest.mark.skipif(torch.__version__ < "2.2", reason="its masked attention fails under autocast")
 PRECISIONS = ["32-true", pytest.param("bf16-mixed", marks=needs_cpu_autocast)]
 CAUSES = {
-    "own token mean": "the gradient differs by.*the loss differs by.*likely a mean over tokens.*`micro_batch_weight`",
-    "contrastive": "likely a loss that couples samples.*`self.in_parts`",
+    "contrastive": r"\(NllLoss\) is no mean or sum.*`self.in_parts`",
+    "NumPy noise": "random numbers that the check cannot hold fixed",
     "BatchNorm": "BatchNorm takes its statistics",
     "moving-average teacher": "changes `teacher.0.bias` and 3 more.*move the update to a batch hook",
     "counter": "changes `count`",
-    "logged R²": r"`self.log\('r2'\)` differs.*log a torchmetric",
-    "logged correlation metric": r"self.log\('correlation'\)",
 }
 
 
@@ -43,15 +42,20 @@ def test_no_false_alarm(name, precision):
 @pytest.mark.parametrize("name", NOT_SPLITTABLE)
 def test_one_warning_names_the_cause(name, precision):
     (message,) = judge(name, precision=precision)
-    assert re.search(CAUSES.get(name, "the (loss|gradient) differs by"), message)
+    assert re.search(CAUSES.get(name, "terms? of the loss"), message)
 
 
-@pytest.mark.parametrize("unlabelled", range(16))
-def test_the_first_check_sees_sixteen_different_samples(unlabelled):
-    torch.manual_seed(0)
-    loader = DataLoader([(torch.randn(4), int(index != unlabelled)) for index in range(16)], 16)
-    (message,) = fit(Stepping(NOT_SPLITTABLE["mean over some samples"]), loader, 8)
-    assert re.search("the (loss|gradient) differs by", message)
+@pytest.mark.parametrize("name", steps.WITH_WRONG_LOGS)
+def test_logged_value_that_cannot_be_joined_has_its_own_warning_and_does_not_choose_the_plan(name):
+    def step(model, batch):
+        run_out_above(8, len(batch[0]))
+        return steps.WITH_WRONG_LOGS[name](model, batch)
+
+    trainer = steps.quiet_trainer(micro_batch_size="auto", max_epochs=1, limit_val_batches=0)
+    with pytest.warns(MicroBatchWarning, match="self.log") as caught:
+        trainer.fit(Stepping(step), labelled())
+    categories = [each.category for each in caught if issubclass(each.category, MicroBatchWarning)]
+    assert (categories, trainer._micro_batches._states["train"].retries) == ([LoggedValueWarning], 1)
 
 
 @pytest.mark.parametrize(
@@ -147,11 +151,11 @@ def log_mean_and_count(model, outputs):
 
 
 @pytest.mark.parametrize(
-    ("extra", "finding"), [(log_spread, "`self.log('spread')` differs"), (add_contrastive_term, "the loss differs")]
+    ("extra", "finding"),
+    [(log_spread, "`self.log('spread')` differs"), (add_contrastive_term, "a term of the loss")],
 )
 def test_step_is_checked_again_when_it_logs_something_new(extra, finding):
-    (message,) = fit(from_the_second_step(extra), labelled(64), 8)
-    assert finding in message
+    assert finding in fit(from_the_second_step(extra), labelled(64), 8)[0]
 
 
 def test_value_that_is_first_logged_later_is_joined_as_the_whole_batch_gives_it():
@@ -187,14 +191,14 @@ def test_step_that_couples_its_samples_from_some_step_on():
         lambda model, batch: (steps.contrastive if model.global_step >= 5 else cross_entropy)(model, batch)
     )
     (message,) = fit(model, labelled(16 * 9), 8)
-    assert "couples samples" in message
+    assert "couples them" in message
 
 
-def test_check_is_repeated_at_doubling_intervals():
+def test_check_is_seldom_repeated():
     checked = set()
     model = Stepping(lambda m, b: (checked.update([m.global_step + 1] * (len(b[0]) == 4)), cross_entropy(m, b))[1])
-    fit(model, labelled(16 * 20), 8)
-    assert checked == {1, 2, 4, 8, 16}
+    fit(model, labelled(16 * 110), 8)
+    assert checked == {1, 2, 102}
 
 
 def test_advice_fits_a_model_that_defines_its_weights():
@@ -203,7 +207,7 @@ def test_advice_fits_a_model_that_defines_its_weights():
             return len(batch[0])
 
     (message,) = fit(BySamples(steps.token_mean), steps.texts(), 8)
-    assert "something else than what `micro_batch_weight` returns" in message
+    assert "over the samples by `micro_batch_weight`" in message
     assert "define" not in message
 
 
@@ -296,6 +300,31 @@ def test_backward_pass_of_attention_gets_no_dropout_either():
     if operator is None:
         pytest.skip("needs that kernel for the CPU")
     ones = torch.ones(1)
-    with Spy(), _Observer(True, lambda *_: None):
+    observer = _Observer(lambda *_: None)
+    observer.noise = 0.5
+    with Spy(), observer:
         operator(*[ones] * 6, 0.5, False)
     assert rates == [0.0]
+
+
+def test_split_batch_whose_counts_do_not_add_up():
+    class Dropping(Stepping):
+        def split_batch(self, batch, size):
+            size = min(size, len(batch[0]))
+            return [((x, y), size) for x, y in zip(*(field.split(size) for field in batch))]
+
+    with pytest.raises(ValueError, match="returned 18 samples in all for a batch of 16"):
+        fit(Dropping(cross_entropy), labelled(), 6)
+
+
+def test_compiled_loss_over_tokens_is_weighted_by_its_targets():
+    def run(size):
+        torch.compiler.reset()
+        loss = torch.compile(
+            lambda net, x, y: torch.nn.functional.cross_entropy(net(x).mT, y), backend="aot_eager", dynamic=True
+        )
+        model = Stepping(lambda model, batch: loss(model.net, *batch), dropout=0, dtype=torch.float64)
+        assert fit(model, steps.texts(dtype=torch.float64), size) == []
+        return model.weights
+
+    assert run(8) == pytest.approx(run(None), abs=1e-12)

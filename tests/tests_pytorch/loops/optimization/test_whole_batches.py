@@ -225,3 +225,29 @@ def test_in_parts_says_what_it_cannot_keep():
     assert "BatchNorm inside `in_parts`" in outcome(deep(encoded_in_parts, nn.BatchNorm1d, ROOMY), 4)[0][0]
     with pytest.raises(ValueError, match=r"inputs of `in_parts` cannot be split.*`inputs\[1\]` has 4"):
         fit(Stepping(lambda m, b: m.in_parts(torch.matmul, b[0], m.net[0].weight.T).mean()), labelled(), 4)
+
+
+def test_large_queue_keeps_what_a_recomputed_step_writes():
+    def step(model, batch):
+        loss = contrastive(model, batch)
+        model.queue[16 * model.global_step :][:16] = batch[0]
+        return loss
+
+    def queue(room):
+        model = deep(step, nn.LayerNorm, room)
+        model.register_buffer("queue", torch.zeros(2048, 4, dtype=torch.float64))
+        assert fit(model, labelled(96, dtype=torch.float64), "whole") == []
+        return model.queue.tolist()
+
+    assert queue(200) == queue(ROOMY)
+
+
+@pytest.mark.parametrize(("step", "size"), [(contrastive, "whole"), (encoded_in_parts, 4)])
+def test_value_that_recomputed_code_logs_counts_once(step, size):
+    def log(_, __, output):
+        model.log("rows", float(len(output)), reduce_fx="sum", on_step=False, on_epoch=True)
+
+    model = deep(step, nn.LayerNorm, 200)
+    model.net[2].linear.register_forward_hook(log)
+    fit(model, labelled(32, dtype=torch.float64), size)
+    assert model.trainer.callback_metrics["rows"] == 2 * 32  # it encodes two views

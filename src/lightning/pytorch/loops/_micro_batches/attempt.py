@@ -23,6 +23,7 @@ from lightning.pytorch.loops._micro_batches.plans import _Plan
 from lightning.pytorch.loops._micro_batches.split import _Part, _Samples
 from lightning.pytorch.loops._micro_batches.stage import _Stage
 from lightning.pytorch.loops._micro_batches.targets import _TargetCounter
+from lightning.pytorch.loops._micro_batches.terms import _read_loss
 from lightning.pytorch.utilities._compat.torch import _uses_cuda_graphs
 from lightning.pytorch.utilities._state.tracker import _State
 
@@ -37,6 +38,10 @@ class _RunAgain(Exception):
     """Ends an attempt whose plan is not to blame."""
 
 
+class _StayWhole(Exception):
+    """Ends an attempt whose micro-batches are not certain to give the whole batch's result."""
+
+
 @dataclass(eq=False)
 class _Job:
     """Holds a batch, the step that it is for, and how its attempts have gone."""
@@ -46,10 +51,13 @@ class _Job:
     plan: _Plan = _Plan()
     start: Optional[_State] = None  # the state before the latest attempt
     may_fail: bool = False  # nothing shows that it fits, so the state is copied with more care
-    is_checked: bool = False
+    is_counted: bool = False  # among the split batches
+    is_checked: bool = False  # the first check of the step has run on it
+    shares: dict[Any, list[float]] = field(default_factory=dict)  # of its micro-batches, by how it was split
     part_sizes: set[int] = field(default_factory=set)  # of the latest attempt, if that was split
     is_regrouped: bool = False
     refusal: Optional[Exception] = None  # why it cannot be split
+    outcome: tuple[Optional[_Plan], list[torch.Tensor]] = (None, [])  # the plan that succeeded, and its losses
     failures: list[str] = field(default_factory=list)  # a description of each plan that has failed
     after_roll_back: list[Callable[[], None]] = field(default_factory=list)
     restored_parameters: set[int] = field(default_factory=set)  # the ids of those that need no watching in a retry
@@ -91,6 +99,7 @@ def _run_parts(
     step: Callable[[Any], Any],
     after_step: Optional[_AfterStep] = None,
     counts_targets: bool = False,
+    reads_loss: bool = False,
     is_check: bool = False,
 ) -> _Attempt:
     """Calls ``step`` with each part's batch, and then ``after_step``."""
@@ -106,6 +115,8 @@ def _run_parts(
                 output = step(part.batch)
             part.batch = None  # an in-place `to()` has left it on the device
             part.targets = counter and counter.total
+            if reads_loss and output is not None:
+                part.loss = _read_loss(output["loss"], part.samples)
             if after_step is not None:
                 after_step(output, part, parts)
         if is_joined:  # the next part may overwrite these, as `torch.compile(mode="reduce-overhead")` has it do

@@ -213,7 +213,7 @@ class _Batch:
         trainer = self._trainer
         whole = self.before_transfer()
         if _overrides(trainer.lightning_module, "split_batch"):
-            total = sum(part.count for part in _SplitByHook(trainer, whole, sys.maxsize).split(sys.maxsize))
+            total = sum(part.count for part in _SplitByHook(trainer, whole, 0).split(sys.maxsize))
             return _SplitByHook(trainer, whole, total)
         found = [None if origin is None or self._is_edited else origin.samples() for origin in self._origins]
         has_hook = self._stage.has_before_transfer or (self._is_edited and self._stage.has_after_transfer)

@@ -11,22 +11,21 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from itertools import islice
 from typing import Any, NamedTuple, Optional
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.loops._micro_batches.attempt import _build_parts, _Job, _run_parts
 from lightning.pytorch.loops._micro_batches.findings import _CheckResult, _Observations, _Trial
-from lightning.pytorch.loops._micro_batches.guards import _accumulators, _watch_iterators, _WriteGuard
+from lightning.pytorch.loops._micro_batches.guards import _watch_iterators, _WriteGuard
 from lightning.pytorch.loops._micro_batches.metrics import _reset_states
-from lightning.pytorch.loops._micro_batches.outputs import _gap, _Joiner
-from lightning.pytorch.loops._micro_batches.split import _Samples, _Selection
+from lightning.pytorch.loops._micro_batches.outputs import _Joiner
+from lightning.pytorch.loops._micro_batches.split import _BadSplit, _Samples, _Selection
 from lightning.pytorch.loops._micro_batches.stage import _Stage
 from lightning.pytorch.loops._micro_batches.state_changes import _read_changes
+from lightning.pytorch.loops._micro_batches.terms import _term_gradients
 from lightning.pytorch.plugins.precision import MixedPrecision
 from lightning.pytorch.utilities._collectives import _before_each_collective
 from lightning.pytorch.utilities._compat.dispatch import _Observer
@@ -38,10 +37,8 @@ from lightning.pytorch.utilities._state.serialize import _fingerprint
 from lightning.pytorch.utilities._state.snapshot import _override_attributes
 from lightning.pytorch.utilities._state.walk import _list_names
 
-_NOISY_REPEATS = 20  # noise gives this many gaps one sign in two checks of a million
-_NOISY_DRAWS = 2
-_GRADIENT_PARAMETERS = 4
-_MAX_GRADIENT_ITEMS = 2**20
+_NOISE = (0.5, 0.05)  # what uniform random numbers are replaced with
+_GRADIENT_ERROR = 4  # times that of a value, since it has come through the backward pass too
 _MIN_TOLERANCE = 100 * torch.finfo(torch.float32).eps
 _COMMUNICATES = (
     "the step communicates with other ranks, which under 'auto' may call it a different number of times, and then hang"
@@ -56,11 +53,11 @@ class _Method(NamedTuple):
 
     """
 
-    is_precise: bool  # it runs without autocast, and compares gradients too
-    fixes_noise: bool
+    has_autocast: bool
+    has_gradients: bool
 
 
-_METHODS = (_Method(True, True), _Method(False, True), _Method(False, False))
+_METHODS = (_Method(False, True), _Method(True, True), _Method(True, False))
 
 
 class _StepCheck:
@@ -81,10 +78,17 @@ class _StepCheck:
         self._earlier = earlier
         self._is_in_lockstep = is_in_lockstep
         self._refusals: dict[str, str] = {}
+        self._communicates = stage.is_sharded
 
-    def run(self, counts: Sequence[int], draws: range, fixes_noise: bool = True) -> _CheckResult:
+    def run(self, counts: Sequence[int], draws: range) -> _CheckResult:
         """Checks with the first of ``counts`` samples that the step accepts."""
-        methods = _METHODS[1:2] if self._stage.is_sharded else _METHODS if fixes_noise else _METHODS[2:]
+        result = self._run(counts, draws)
+        result.communicates = self._communicates
+        return result
+
+    def _run(self, counts: Sequence[int], draws: range) -> _CheckResult:
+        # a sharded model runs without gradients: a forward pass that no backward pass follows would upset it
+        methods = _METHODS[2:] if self._stage.is_sharded else _METHODS if self._stage.is_training else _METHODS[:2]
         ways = [(method, count) for method in methods for count in counts]
         reasons = []
         while ways and not self._refusals and not self._stage.state.uses_in_parts:
@@ -93,6 +97,8 @@ class _StepCheck:
                 with self._isolated():
                     result = self._compare(count, draws)
                 return _CheckResult(self._refusals) if self._refusals else result  # the step may have caught the error
+            except _BadSplit:
+                raise
             except Exception as error:
                 reasons.append(f"on {count} samples it raised {repr(error)[:200]}")
                 if _is_out_of_memory(error) and count > 2 and not self._is_in_lockstep:
@@ -111,10 +117,10 @@ class _StepCheck:
         modules = list(trainer.lightning_module.modules())
         with ExitStack() as stack:
             stack.enter_context(_override_attributes(trainer, _loggers=[DummyLogger()] if trainer.loggers else []))
-            if self._method.is_precise and isinstance(trainer.precision_plugin, MixedPrecision):
+            if not self._method.has_autocast and isinstance(trainer.precision_plugin, MixedPrecision):
                 stack.enter_context(_override_attributes(trainer.precision_plugin, forward_context=nullcontext))
             stack.enter_context(_without_tf32())  # which has the precision of float16
-            if stage.is_sharded:  # a forward pass that no backward pass follows would upset its bookkeeping
+            if stage.is_sharded:
                 stack.enter_context(torch.no_grad())
             for module in _training_batch_norms(modules):  # it gets a warning of its own
                 stack.enter_context(_override_attributes(module, training=False))
@@ -122,11 +128,10 @@ class _StepCheck:
                 # cuDNN takes its dropout from a state of its own, and flattening moves the weights
                 stack.enter_context(_override_attributes(module, dropout=0.0, flatten_parameters=lambda: None))
             stack.enter_context(_watch_iterators(nodes, self._refuse_to_draw))
-            if trainer.world_size > 1 and not self._is_in_lockstep:
-                stack.enter_context(_before_each_collective(self._refuse_to_communicate))
-            self._parameters: Optional[list[Tensor]] = None
+            if trainer.world_size > 1:
+                stack.enter_context(_before_each_collective(self._before_collective))
             self._guard = _WriteGuard(nodes)
-            self._observer = _Observer(self._method.fixes_noise, self._guard.before_write)
+            self._observer = _Observer(self._guard.before_write)
             outside = tracker.capture()
             try:
                 _reset_states(stage.metrics)
@@ -150,12 +155,18 @@ class _StepCheck:
         )
         raise RuntimeError(f"`{path}` could not be put back.")
 
-    def _refuse_to_communicate(self) -> None:
-        self._refusals["ranks"] = _COMMUNICATES
-        raise RuntimeError("The other ranks are not checking the step.")
+    def _before_collective(self) -> None:
+        self._communicates = True
+        if not self._is_in_lockstep:
+            self._refusals["ranks"] = _COMMUNICATES
+            raise RuntimeError("The other ranks are not checking the step.")
 
-    def _try(self, selections: list[_Samples], rng_state: _RNGState, with_gradients: bool = False) -> _Trial:
-        """Runs parts one after the other from the state before the check, each with the same random numbers."""
+    def _try(self, selections: list[_Samples], rng_state: _RNGState, parameters: Optional[dict] = None) -> _Trial:
+        """Runs parts one after the other from the state before the check, each with the same random numbers.
+
+        With ``parameters``, which `_term_gradients` fills, it also takes the gradient of each term of the loss.
+
+        """
         stage = self._stage
         gradients = []
 
@@ -163,62 +174,55 @@ class _StepCheck:
             rng_state.restore()
             with self._observer.observing():
                 output = self._job.step(self._job.batch.part_on_device(batch))
-                if with_gradients and output is not None:
-                    gradients.append(self._gradient(output["loss"]))
+            if parameters is not None and output is not None:
+                gradients.append(_term_gradients(output["loss"], parameters, self._grad))
             return output
 
         self._guard.restore()
         stage.restore(self._start, with_generators=False)
         self._job.batch.take_apart()
         rng_state.restore()
-        attempt = _run_parts(stage, _build_parts(stage, selections), step, None, not stage.has_weights, is_check=True)
+        parts = _build_parts(stage, selections)
+        attempt = _run_parts(stage, parts, step, None, not stage.has_weights, parameters is not None, is_check=True)
         if stage.state.uses_in_parts:
             raise RuntimeError("A step that calls `in_parts` gets the whole batch.")
         return _Trial(attempt, gradients, _read_changes(self._start, self._guard))
 
+    def _grad(self, loss: Tensor, parameters: list[Tensor]) -> Sequence[Optional[Tensor]]:
+        if not self._method.has_gradients:  # which torch's reentrant checkpoints refuse
+            return ()
+        with self._observer.observing():  # attention draws its dropout again in the backward pass
+            return torch.autograd.grad(loss, parameters, allow_unused=True, retain_graph=True)
+
     def _compare(self, count: int, draws: range) -> _CheckResult:
         stage = self._stage
         samples = self._job.batch.take_apart()
-        is_noisy = self._is_noisy(samples.draw(count, draws[0]))
-        has_gradients = stage.is_training and self._method.is_precise and not is_noisy
         found = _Observations(stage)
-        for draw in draws[:_NOISY_DRAWS] if is_noisy else draws:
+        found.result.lacks_gradients = not self._method.has_gradients
+        for draw in draws:
             few = samples.draw(count, draw)
             halves: list[_Samples] = list(few.split(math.ceil(few.count / 2)))
-            for _ in range(_NOISY_REPEATS if is_noisy else 1):
-                rng_state = _RNGState(self._trainer.strategy.root_device)
-                whole = self._try([few], rng_state, has_gradients)
-                logged = whole.attempt.logs.step_values()
-                found.has_collected |= whole.attempt.updates.has_collected()
-                split = self._try(halves, rng_state, has_gradients)
-                found.add(whole, logged, split, draw)
+            # a random mask or a coin that one value leaves out shows with the other
+            self._observer.noise = _NOISE[draw % len(_NOISE)]
+            rng_state = _RNGState(self._trainer.strategy.root_device)
+            parameters: Optional[dict] = {} if stage.is_training and not stage.is_sharded else None
+            whole = self._try([few], rng_state, parameters)
+            found.result.is_noisy |= self._observer.is_random or _has_drawn_outside_torch(rng_state)
+            logged = whole.attempt.logs.step_values()
+            found.has_collected |= whole.attempt.updates.has_collected()
+            split = self._try(halves, rng_state, parameters)
+            found.add(whole, logged, split, _GRADIENT_ERROR * self._tolerance())
             if self._is_in_lockstep or found.state.differing(self._tolerance()):
                 found.state.note_last_part(split.changes, self._try(halves[-1:], rng_state).changes)
-            if stage.is_training and isinstance(few, _Selection) and not is_noisy:
+            if stage.is_training and isinstance(few, _Selection) and draw == draws[0]:
                 found.add_rotated(whole, self._try([few.rotated()], rng_state))
         return found.conclude(self._tolerance(), self._earlier)
-
-    def _gradient(self, loss: Tensor) -> Tensor:
-        """Returns that of the small parameters nearest to the loss, whose backward pass is short."""
-        if self._parameters is None:
-            leaves = (node.variable for node in _accumulators(loss))
-            small = (leaf for leaf in leaves if isinstance(leaf, Parameter) and leaf.numel() <= _MAX_GRADIENT_ITEMS)
-            self._parameters = list(islice(small, _GRADIENT_PARAMETERS))
-        found = torch.autograd.grad(loss, self._parameters, allow_unused=True) if self._parameters else ()
-        gradients = [torch.zeros_like(own) if each is None else each for own, each in zip(self._parameters, found)]
-        return torch.cat([loss.new_zeros(1), *(gradient.to_dense().flatten() for gradient in gradients)])
-
-    def _is_noisy(self, few: _Samples) -> bool:
-        """Returns whether the step draws random numbers that could not be held fixed."""
-        before = _RNGState(self._trainer.strategy.root_device)
-        first = self._try([few], before).attempt
-        after = _RNGState()
-        others = after.states.keys() - {"torch"}
-        has_drawn = any(_fingerprint(after.states[name]) != _fingerprint(before.states[name]) for name in others)
-        second = self._try([few], after).attempt
-        gap = _gap((first.outputs, first.logs.step_values()), (second.outputs, second.logs.step_values()))
-        return self._observer.is_random or has_drawn or self._tolerance() < abs(gap) < math.inf
 
     def _tolerance(self) -> float:
         epsilons = [4 * torch.finfo(dtype).eps for dtype in self._observer.dtypes]
         return max([_MIN_TOLERANCE, *epsilons])
+
+
+def _has_drawn_outside_torch(before: _RNGState) -> bool:
+    present = _RNGState().states
+    return any(_fingerprint(present[name]) != _fingerprint(before.states[name]) for name in present.keys() - {"torch"})

@@ -13,7 +13,7 @@ The loops hand it each dataloader and each batch, and ask it to run the step.
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -123,9 +123,8 @@ class _MicroBatches:
         """
         _check_supported(self._trainer, is_auto=self._fixed is None)
         self._forget_run()
-        self._states = {
-            key: replace(own, uses_in_parts=False, joiner=None, splits=0) for key, own in self._states.items()
-        }
+        of_the_step: Any = {"uses_in_parts": False, "joiner": None, "prefers_whole": False, "counts_first": False}
+        self._states = {key: replace(own, splits=0, **of_the_step) for key, own in self._states.items()}
 
     def wrap_collate_fn(self, loader: Any) -> None:
         """Lets the samples of a loader's batches be collated again, until `teardown`."""
@@ -182,7 +181,8 @@ class _MicroBatches:
             output = call._call_strategy_hook(trainer, "training_step", *OrderedDict(kwargs, batch=part).values())
             trainer.strategy.post_training_step()
             result = ClosureResult.from_training_step_output(output)
-            return None if result.closure_loss is None else {"loss": result.closure_loss, **result.extra}
+            loss = output.get("loss") if isinstance(output, Mapping) else output  # the result's is divided by 1
+            return None if loss is None else {"loss": loss, **result.extra}
 
         def run() -> ClosureResult:
             window = self._window

@@ -7,7 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Notices what a step does to the things that are not put back: parameters, iterators and gradients."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -33,18 +33,6 @@ def _tensor_nodes(nodes: Iterable[_Node]) -> list[_Node]:
     tensors = (node for node in nodes if isinstance(node.value, Tensor) and not is_lazy(node.value))
     plain = (node for node in tensors if _is_plain(node.value) and not _is_view_of_parameter(node.value))
     return [node for node in plain if node.value.numel() and not node.value.is_meta]
-
-
-def _accumulators(loss: Tensor) -> Iterator[Any]:
-    """Yields the nodes of a graph that add to the gradient of their ``variable``, those nearest to the loss first."""
-    waiting: deque[Any] = deque([loss.grad_fn])
-    seen = set()
-    while waiting:
-        if (node := waiting.popleft()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                yield node
 
 
 class _WriteGuard:

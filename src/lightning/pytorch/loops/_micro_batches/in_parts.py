@@ -8,17 +8,22 @@
 """``LightningModule.in_parts``: a function of a whole batch that keeps one part's activations at a time."""
 
 import math
+import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Callable
 
 import torch
 
-from lightning.pytorch.loops._micro_batches.outputs import _common_fields, _is_number, _warn, _weighted_mean
+from lightning.pytorch.loops._micro_batches.outputs import _common_fields, _is_number, _weighted_mean
 from lightning.pytorch.loops._micro_batches.recompute import _call_with_recompute
 from lightning.pytorch.loops._micro_batches.split import _even_ranges
 from lightning.pytorch.utilities._batch import _concatenate, _is_array, _is_list, _Layout, _open
 from lightning.pytorch.utilities._state.model import _training_batch_norms
 from lightning.pytorch.utilities._state.tracker import _Tracker
+from lightning.pytorch.utilities.warnings import MicroBatchWarning
+
+_warn = partial(warnings.warn, category=MicroBatchWarning)
 
 
 class _Inputs:

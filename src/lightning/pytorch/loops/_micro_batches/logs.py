@@ -127,7 +127,7 @@ class _HeldLogs:
             for key, (call, *_) in self._calls.items()
         }
 
-    def compare(self, whole: dict[tuple[str, str, int], tuple[Any, Any]], evidence: _Evidence, draw: int) -> None:
+    def compare(self, whole: dict[tuple[str, str, int], tuple[Any, Any]], evidence: _Evidence) -> None:
         """Notes how the values of these parts relate to the `step_values` of their whole."""
         for key, calls in self._calls.items():
             value, size = whole.get(key, (None, None))
@@ -137,13 +137,13 @@ class _HeldLogs:
             if isinstance(calls[0].value, Metric):
                 if calls[0].options["on_step"] and isinstance(value, Tensor):
                     evidence.note(
-                        f"{path}, a metric's value for one step,", "mean", _gap(self._metric_value(calls), value), draw
+                        f"{path}, a metric's value for one step,", "mean", _gap(self._metric_value(calls), value)
                     )
                 continue
-            evidence.observe(path, value, [call.value for call in calls], _parts(calls), draw)
+            evidence.observe(path, value, [call.value for call in calls], _parts(calls))
             if size is not None:
                 sizes = [call.options["batch_size"] for call in calls]
-                evidence.observe(f"{path}.batch_size", size, sizes, _parts(calls), draw)
+                evidence.observe(f"{path}.batch_size", size, sizes, _parts(calls))
 
     def _metric_value(self, calls: list[_Call]) -> Any:
         """Returns the value that one ``forward`` on the whole batch would have left."""

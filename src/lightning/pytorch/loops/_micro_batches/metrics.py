@@ -81,15 +81,15 @@ class _MetricUpdates:
         values = self._history[path]
         return [after - before for before, after in zip(values, values[1:])]
 
-    def compare(self, whole: "_MetricUpdates", parts: list[_Part], evidence: _Evidence, draw: int) -> None:
+    def compare(self, whole: "_MetricUpdates", parts: list[_Part], evidence: _Evidence) -> None:
         """Notes how the updates of these parts relate to those of their ``whole``."""
         for path in self._places:
             if self._history[path][-1].ndim:  # it has got its shape in the first update
                 continue
             if self._is_total(path):
-                evidence.observe(path, whole._added(path)[0], self._added(path), parts, draw)
+                evidence.observe(path, whole._added(path)[0], self._added(path), parts)
             else:
-                evidence.note(path, "sum", _gap(self._history[path][-1], whole._history[path][-1]), draw)
+                evidence.note(path, "sum", _gap(self._history[path][-1], whole._history[path][-1]))
 
     def conclude(self, rules: dict[str, list[str]]) -> tuple[dict[str, list[str]], set[str]]:
         """Returns the rules for the totals, and the metrics that no rule makes right.

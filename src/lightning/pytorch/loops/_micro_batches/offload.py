@@ -54,7 +54,7 @@ class _SavedStorage:
 
 
 class _Offload:
-    """Offloads a share of the activations, and uses at most half of the host's free memory or disk for that.
+    """Offloads the activations, and uses at most half of the host's free memory or disk for that.
 
     Args:
         device: On which the step runs.
@@ -69,7 +69,6 @@ class _Offload:
         self._processes = processes
         self.is_usable = device.type == "cpu" or _has_own_memory(device)
         self._cached_blocks: Counter = Counter()  # how many pinned ones of each size torch holds
-        self.has_found_activations = False  # in the latest step
         self.moved_bytes = 0  # in the latest step
 
     @cached_property
@@ -83,13 +82,10 @@ class _Offload:
         return float("inf") if free is None else _SHARE_OF_HOST * free / self._processes
 
     @contextmanager
-    def applied(self, share: float) -> Iterator[None]:
-        self._share = share
+    def applied(self) -> Iterator[None]:
         self._waiting: weakref.WeakValueDictionary[int, _SavedStorage] = weakref.WeakValueDictionary()
         self._file: Optional[IO[bytes]] = None
-        self._movable_bytes = 0
         self._used_blocks: Counter = Counter()
-        self.has_found_activations = False
         self.moved_bytes = 0
         try:
             with torch.autograd.graph.saved_tensors_hooks(self._pack, lambda unpack: unpack()):
@@ -104,7 +100,6 @@ class _Offload:
         if not is_movable or (storage := tensor.untyped_storage()).nbytes() < _SMALL_BYTES:
             kept = tensor if tensor.grad_fn is None else tensor.detach()  # or it would hold its own graph
             return partial(_unless_modified, kept, version, lambda: kept)
-        self.has_found_activations = True
         saved = self._waiting.setdefault(storage.data_ptr(), _SavedStorage(storage))
         layout: Any = (tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
         self._move_unused()
@@ -122,8 +117,7 @@ class _Offload:
                 continue
             del self._waiting[address]
             size = saved.storage.nbytes()
-            self._movable_bytes += size
-            if self.moved_bytes < self._share * self._movable_bytes and self._reserve(size):
+            if self._reserve(size):
                 saved.load = self._move(saved.load())
                 saved.storage = None
                 self.moved_bytes += size

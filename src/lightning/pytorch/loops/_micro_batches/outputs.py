@@ -8,7 +8,6 @@
 """Joins what a step returns or logs for each part, by the rule that the check of the step has found to be right."""
 
 import math
-import statistics
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -24,11 +23,10 @@ from torch import Tensor
 from lightning.pytorch.loops._micro_batches.split import _Part
 from lightning.pytorch.utilities._batch import _fields, _is_array, _is_list, _open
 from lightning.pytorch.utilities._state.serialize import _is_numpy
-from lightning.pytorch.utilities.warnings import MicroBatchWarning
+from lightning.pytorch.utilities.warnings import LoggedValueWarning
 
 _Rule = Callable[[Sequence[Any], Sequence[_Part]], Any]  # raises `ValueError` for values that it does not apply to
 _SMALLEST_SCALE = 1e-2  # a value near zero may be what is left of larger terms, with their rounding errors
-_SIGNIFICANT = 8  # standard errors
 _Values = tuple[str, Sequence[Any], Sequence[_Part]]  # a path, and the value that each of some parts has there
 
 
@@ -73,6 +71,7 @@ _WEIGHTS: dict[str, Callable[[_Part], float]] = {
     "weighted mean": lambda part: part.weight,
     "mean": lambda part: part.samples,
     "mean by targets": lambda part: part.samples if part.targets is None else part.targets,
+    "mean like the loss": lambda part: part.samples if part.share is None else part.share,
     "mean by batch_size": lambda part: part.samples if part.logged_size is None else part.weight and part.logged_size,
 }
 _NUMBER_RULES: dict[str, _Rule] = {
@@ -178,15 +177,15 @@ class _Evidence:
     """Collects how far each rule is from the whole batch's value, for each output, over the draws of a check."""
 
     def __init__(self) -> None:
-        self._gaps: dict[str, dict[str, dict[int, list[float]]]] = {}  # by path, rule and draw
+        self._gaps: dict[str, dict[str, float]] = defaultdict(dict)  # the largest, by path and rule
         self._fills: dict[str, set[Any]] = defaultdict(set)  # what the whole has where a part is padded
         self._not_per_sample: set[tuple[str, str]] = set()
 
-    def observe(self, path: str, whole: Any, values: Sequence[Any], parts: Sequence[_Part], draw: int) -> None:
+    def observe(self, path: str, whole: Any, values: Sequence[Any], parts: Sequence[_Part]) -> None:
         if (fields := _common_fields([whole, *values])) is not None:
-            self.note(path, "fields", 0.0, draw)
+            self.note(path, "fields", 0.0)
             for key in fields[0]:
-                self.observe(f"{path}[{key!r}]", fields[0][key], [own[key] for own in fields[1:]], parts, draw)
+                self.observe(f"{path}[{key!r}]", fields[0][key], [own[key] for own in fields[1:]], parts)
             return
         if _is_number(whole) and whole != whole:
             return
@@ -196,9 +195,9 @@ class _Evidence:
                 found = rule(values, parts)
                 if name.startswith("dim") and found.shape == whole.shape and _is_ragged(values, int(name[4:])):
                     found = self._with_padding_of(path, whole, found, rule([value == value for value in values], parts))
-                self.note(path, name, _gap(found, whole, scale), draw)
+                self.note(path, name, _gap(found, whole, scale))
             except (ValueError, TypeError, RuntimeError, AttributeError):
-                self.note(path, name, math.inf, draw)
+                self.note(path, name, math.inf)
             sizes = [
                 value.shape[int(name[4:])] if "dim" in name else len(value)
                 for value in values
@@ -212,26 +211,29 @@ class _Evidence:
         found[~is_real] = whole[~is_real]
         return found
 
-    def note(self, path: str, rule: str, gap: float, draw: int) -> None:
-        self._gaps.setdefault(path, {}).setdefault(rule, defaultdict(list))[draw].append(gap)
+    def note(self, path: str, rule: str, gap: float) -> None:
+        self._gaps[path][rule] = max(self._gaps[path].get(rule, 0.0), abs(gap))
 
     def worst_gap(self, path: str) -> float:
         """Returns the largest gap of the likeliest rule."""
-        return max(abs(statistics.fmean(gaps)) for gaps in next(iter(self._gaps[path].values())).values())
+        return next(iter(self._gaps[path].values()))
 
-    def rules(self, tolerance: float, earlier: Optional[dict[str, list[str]]] = None) -> dict[str, list[str]]:
+    def rules(
+        self, tolerance: float, earlier: Optional[dict[str, list[str]]] = None, is_noisy: bool = False
+    ) -> dict[str, list[str]]:
         """Returns for each path the rules that neither this evidence nor an ``earlier`` one has refuted.
 
-        Noise could never tell the rules apart that it leaves, so there only the likeliest is kept.
+        Of the arrays and lists of a step that ``is_noisy``, only the form counts.
 
         """
-        rules = {}
-        for path, by_rule in self._gaps.items():
-            held = _rules_that_hold(by_rule, tolerance)
-            held = [rule for rule in held if rule in (earlier or {}).get(path, held)]
-            is_noisy = held and any(abs(gap) > tolerance for gaps in by_rule[held[0]].values() for gap in gaps)
-            rules[path] = held[:1] if is_noisy else held
-        return rules
+
+        def holds(rule: str, gap: float) -> bool:
+            return gap <= tolerance or (is_noisy and rule not in _NUMBER_RULES and gap < math.inf)
+
+        return {
+            path: [rule for rule in (earlier or {}).get(path, gaps) if rule in gaps and holds(rule, gaps[rule])]
+            for path, gaps in self._gaps.items()
+        }
 
     def fills(self) -> dict[str, Any]:
         return {path: next(iter(found)) for path, found in self._fills.items() if len(found) == 1}
@@ -239,36 +241,6 @@ class _Evidence:
     def is_per_sample(self, rules: dict[str, list[str]]) -> bool:
         """Returns whether these rules could put all outputs back into the order of the batch."""
         return all(held and (path, held[0]) not in self._not_per_sample for path, held in rules.items())
-
-
-def _rules_that_hold(by_rule: dict[str, dict[int, list[float]]], tolerance: float) -> list[str]:
-    """Returns the rules that gave the whole batch's value in every draw.
-
-    Noise can hide that a rule is wrong, so where the likeliest one fails, another has to come closer than it did.
-
-    """
-    held = [rule for rule, draws in by_rule.items() if all(_holds(rule, gaps, tolerance) for gaps in draws.values())]
-    distances = {rule: sum(abs(gap) for gaps in draws.values() for gap in gaps) for rule, draws in by_rule.items()}
-    likeliest = next(iter(by_rule))
-    return held if likeliest in held else [rule for rule in held if distances[rule] < distances[likeliest]]
-
-
-def _holds(rule: str, gaps: list[float], tolerance: float) -> bool:
-    """Returns whether a rule gave the whole batch's value.
-
-    A random step has several gaps. Then only the form of arrays and lists counts, and a number's gap has to stand out
-    from its noise.
-
-    """
-    if not all(map(math.isfinite, gaps)):
-        return False
-    if len(gaps) == 1:
-        return abs(gaps[0]) <= tolerance
-    error = statistics.stdev(gaps) / math.sqrt(len(gaps))
-    if rule not in _NUMBER_RULES and error > 0:
-        return True
-    is_one_sided = min(gaps) > tolerance or max(gaps) < -tolerance  # noise alone gives either sign equally often
-    return not is_one_sided and abs(statistics.fmean(gaps)) <= tolerance + _SIGNIFICANT * error
 
 
 @dataclass
@@ -279,7 +251,7 @@ class _Joiner:
         rules: For each path, the rules that have given the whole's value in every check.
         fills: The value that pads each path's arrays, where the check has seen one.
         can_reorder: Whether all outputs can be put back into the order of the batch.
-        counts_targets: Whether the parts' cross-entropy has had denominators that are not their numbers of samples.
+        counts_targets: Whether the step takes a mean by ``cross_entropy`` or ``nll_loss``.
 
     """
 
@@ -367,4 +339,4 @@ def _look_like_samples(values: Sequence[Any], parts: Sequence[_Part]) -> bool:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, MicroBatchWarning, stacklevel=1)
+    warnings.warn(message, LoggedValueWarning, stacklevel=1)

@@ -37,11 +37,10 @@ class _Planner:
     def recompute(self) -> _BlockRecompute:
         return _BlockRecompute(self._stage)
 
-    def savings(self, plan: _Plan) -> tuple[bool, float]:
-        """Returns whether a plan really recomputes, and which share it really offloads."""
-        if not (plan.level and self._stage.is_training):
-            return False, 0.0
-        return plan.recomputes and bool(self.recompute), plan.offloaded_share * self.offload.is_usable
+    def savings(self, plan: _Plan) -> tuple[bool, bool]:
+        """Returns whether a plan really recomputes, and whether it really offloads."""
+        recomputes, offloads = _LEVELS[plan.level if self._stage.is_training else 0]
+        return recomputes and bool(self.recompute), offloads and self.offload.is_usable
 
     def plan(self, job: _Job, may_probe: bool) -> _Plan:
         ladder = self._state.ladder
@@ -89,25 +88,22 @@ class _Planner:
         return self.plan(job, may_probe=False)
 
     def _last_level_like(self, plan: _Plan) -> int:
-        """Skips the levels that would save no more, for lack of blocks or of large activations."""
-        recomputes, share = self.savings(plan)
+        """Skips the levels that would save no more, for lack of blocks or of a place for the activations."""
+        tried = {self.savings(_Plan(None, level)) for level in range(plan.level + 1)}
         level = plan.level
-        while level + 1 < len(_LEVELS):
-            other = self.savings(_Plan(None, level + 1))
-            if other[0] != recomputes or (other[1] != share and (not share or self.offload.has_found_activations)):
-                break
+        while level + 1 < len(_LEVELS) and self.savings(_Plan(None, level + 1)) in tried:
             level += 1
         return level
 
     def may_blame_savings(self, job: _Job) -> bool:
         """Returns whether an error may come from recomputing or offloading, and not from the step itself."""
-        recomputes, share = self.savings(job.plan)
-        is_new = job.plan.level not in self._passed_levels and (recomputes or bool(share))
+        recomputes, offloads = self.savings(job.plan)
+        is_new = job.plan.level not in self._passed_levels and (recomputes or offloads)
         return is_new or (recomputes and self.recompute.has_suspect)
 
     def drop_savings(self, job: _Job) -> None:
-        recomputes, share = self.savings(job.plan)
-        if share and not (recomputes and self.recompute.has_suspect):
+        recomputes, offloads = self.savings(job.plan)
+        if offloads and not (recomputes and self.recompute.has_suspect):
             self.offload.is_usable = False
         else:
             self.recompute.drop()
@@ -163,7 +159,7 @@ class _Planner:
 
     def _stays_whole(self, job: _Job) -> bool:
         may_differ = self._stage.is_training and not self._state.uses_in_parts
-        return self._count(job) == 1 or (may_differ and (self._checker.result.differs or self._stage.has_batch_norm))
+        return self._count(job) == 1 or (may_differ and (self._state.prefers_whole or self._stage.has_batch_norm))
 
     def _amount(self, job: _Job) -> float:
         """Returns how much data the step gets at a time."""

@@ -22,9 +22,9 @@ from lightning.pytorch.loops._micro_batches.split import _part_count, _unit
 _FIRST_WAIT = 8  # chances to probe that are let pass after a failure. Each failed probe doubles it
 _LONGEST_WAIT = 1024
 _CLASSES_PER_DOUBLING = 2  # of the amount of data in a sample
-# whether blocks are recomputed, and which share of the activations is offloaded, from the fastest to the smallest.
+# whether blocks are recomputed, and whether activations are offloaded, from the fastest to the smallest.
 # The last level does without recomputing, which holds a whole block's activations at a time
-_LEVELS = ((False, 0.0), (True, 0.0), (True, 0.25), (True, 0.5), (True, 0.75), (True, 1.0), (False, 1.0))
+_LEVELS = ((False, False), (True, False), (True, True), (False, True))
 
 
 class _Plan(NamedTuple):
@@ -32,14 +32,6 @@ class _Plan(NamedTuple):
 
     size: Optional[int] = None  # of the parts, or `None` for the whole batch
     level: int = 0  # in `_LEVELS`
-
-    @property
-    def recomputes(self) -> bool:
-        return _LEVELS[self.level][0]
-
-    @property
-    def offloaded_share(self) -> float:
-        return _LEVELS[self.level][1]
 
     def at_most(self, other: "_Plan") -> "_Plan":
         """Returns a plan that takes no more memory than either."""

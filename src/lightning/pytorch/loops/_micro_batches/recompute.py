@@ -10,7 +10,7 @@
 import traceback
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Callable, Optional
 
@@ -20,9 +20,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
+import lightning.pytorch as pl
 from lightning.pytorch.loops._micro_batches.stage import _Stage
 from lightning.pytorch.utilities._compat.torch import _tensor_version
 from lightning.pytorch.utilities._state.copies import _Copies
+from lightning.pytorch.utilities._state.snapshot import _override_attributes
 from lightning.pytorch.utilities._state.tracker import _Tracker
 from lightning.pytorch.utilities._state.walk import _is_state, _Node, _roots, _walk
 
@@ -46,20 +48,23 @@ def _call_with_recompute(function: Callable[..., Any], tracker: _Tracker, *args:
         if not has_run:
             has_run = True
             return function(*arguments, **kwargs)
-        present = tracker.capture()
         arguments_now = _copy_arguments(arguments, kwargs)
-        before.restore()
         arguments_before.restore()
         try:
-            return function(*arguments, **kwargs)
+            with before.revisited(), _without_logging(tracker.roots[""].trainer):
+                return function(*arguments, **kwargs)
         finally:
-            present.restore()
             arguments_now.restore()
 
     # the reentrant form gives no gradients if all inputs are integers
     output = torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
     tracker.learn(before)
     return output
+
+
+def _without_logging(trainer: "pl.Trainer") -> AbstractContextManager:
+    results = trainer._results
+    return nullcontext() if results is None else _override_attributes(results, log=lambda *_, **__: None)
 
 
 def _copy_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Copies:

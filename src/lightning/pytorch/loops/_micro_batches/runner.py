@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from enum import Enum, auto
 from functools import partial
+from itertools import compress
 from typing import Any, Callable, NoReturn, Optional
 
 import torch
@@ -27,6 +28,7 @@ from lightning.pytorch.loops._micro_batches.attempt import (
     _OutOfMemory,
     _run_parts,
     _RunAgain,
+    _StayWhole,
 )
 from lightning.pytorch.loops._micro_batches.check import _COMMUNICATES
 from lightning.pytorch.loops._micro_batches.checker import _Checker
@@ -34,22 +36,23 @@ from lightning.pytorch.loops._micro_batches.guards import _tensor_nodes, _watch_
 from lightning.pytorch.loops._micro_batches.offload import _ModifiedInPlace
 from lightning.pytorch.loops._micro_batches.planner import _Planner
 from lightning.pytorch.loops._micro_batches.plans import _Plan
-from lightning.pytorch.loops._micro_batches.split import _Part
+from lightning.pytorch.loops._micro_batches.split import _BadSplit, _Part
 from lightning.pytorch.loops._micro_batches.stage import _Stage
 from lightning.pytorch.utilities._collectives import _before_each_collective
 from lightning.pytorch.utilities._compat.ddp import _bypass_ddp
-from lightning.pytorch.utilities._compat.torch import _next_hook_id
+from lightning.pytorch.utilities._compat.torch import _next_hook_id, _tensor_version
 from lightning.pytorch.utilities._memory import gauge
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory, _may_be_out_of_memory
 from lightning.pytorch.utilities._memory.heap import _limit_heap_growth
 from lightning.pytorch.utilities._memory.onednn import _onednn_is_stuck, _turn_onednn_off
 from lightning.pytorch.utilities._memory.usage import _bytes_in, _describe_memory, _measure_activations
 from lightning.pytorch.utilities._state.serialize import _fingerprint
-from lightning.pytorch.utilities._state.walk import _list_names
+from lightning.pytorch.utilities._state.walk import _list_names, _Node
 
 log = logging.getLogger(__name__)
 
 _FINGERPRINT_ITEMS = 1024
+_FINAL_ERRORS = (_OutOfMemory, _BadSplit, Warning, StopIteration)  # which no other plan can cure
 _BATCH_NORM = (
     "BatchNorm takes its statistics over each micro-batch (put it in eval mode, or use GroupNorm or LayerNorm)"
 )
@@ -65,6 +68,7 @@ class _Failure(Enum):
     MEMORY = auto()
     SAVINGS = auto()  # the step does not work with recomputing or offloading
     PARTS = auto()  # or with these parts
+    UNCERTAIN = auto()  # the micro-batches may not give the whole batch's result
     OTHER = auto()  # nothing is wrong with the plan
 
 
@@ -122,8 +126,10 @@ class _Runner:
 
     def _classify(self, error: Exception, job: _Job) -> Optional[_Failure]:
         """Returns ``None`` for an error that ends the run."""
-        if isinstance(error, (_OutOfMemory, _ModifiedInPlace, Warning, StopIteration)) or self.stage.is_sharded:
+        if isinstance(error, (*_FINAL_ERRORS, _ModifiedInPlace)) or self.stage.is_sharded:
             return None
+        if isinstance(error, _StayWhole):
+            return _Failure.UNCERTAIN
         if isinstance(error, _RunAgain):
             return _Failure.OTHER
         if _is_out_of_memory(error) or _may_be_out_of_memory(error):
@@ -163,6 +169,8 @@ class _Runner:
         job.failures.append(self._describe(job.plan) + ("" if failure is _Failure.MEMORY else f" ({error!r:.200})"))
         if failure is _Failure.OTHER:
             return job.plan
+        if failure is _Failure.UNCERTAIN:
+            return self._planner.plan(job, may_probe=False)
         if failure is _Failure.SAVINGS:
             self._planner.drop_savings(job)
             return job.plan
@@ -188,7 +196,6 @@ class _Runner:
         self._batches += 1
         self._most_data = max(self._most_data, job.batch.data_size)
         if len(result.parts) > 1:
-            self.checker.settle_doubts(job, result)
             result.updates.join(stage.joiner, result.parts)
         job.batch.put_together()
         if stage.fixed is None:
@@ -199,13 +206,13 @@ class _Runner:
     def run_parts(self, job: _Job, after_step: Optional[_AfterStep] = None) -> _Attempt:
         """Runs the job by its plan, and calls ``after_step`` with each part's output."""
         stage = self.stage
-        recomputes, share = self._planner.savings(job.plan)
+        recomputes, offloads = self._planner.savings(job.plan)
         is_split = job.plan.size is not None and not stage.state.uses_in_parts
         parts = self._parts(job, job.plan.size if is_split else None)
         stage.inner_size = stage.fixed or job.plan.size
         watches = (
             [self._warn_of_repeated_effects(job)]
-            if job.failures and not (is_split and self.checker.result.differs)
+            if job.failures and not (is_split and stage.state.prefers_whole)
             else []
         )
 
@@ -218,9 +225,17 @@ class _Runner:
             stage.is_split = is_split
             if recomputes:
                 stack.enter_context(self._planner.recompute.applied())
-            if share:
-                stack.enter_context(self._planner.offload.applied(share))
-            return _run_parts(stage, parts, step, after_step, is_split and stage.joiner.counts_targets)
+            if offloads:
+                stack.enter_context(self._planner.offload.applied())
+            reads_loss = len(parts) > 1 and stage.is_training and not stage.is_sharded
+            attempt = _run_parts(stage, parts, step, after_step, is_split and stage.joiner.counts_targets, reads_loss)
+        if len(parts) > 1:
+            is_last_resort = stage.state.prefers_whole
+            reason = self.checker.review(job, attempt)
+            if stage.is_training and stage.fixed is None and stage.state.prefers_whole and not is_last_resort:
+                raise _StayWhole(reason or "")
+            self.checker.warn(reason)
+        return attempt
 
     def _parts(self, job: _Job, size: Optional[int]) -> list[_Part]:
         stage = self.stage
@@ -242,7 +257,7 @@ class _Runner:
             findings = self.checker.result.findings
             findings.update({"BatchNorm": _BATCH_NORM} if has_batch_norm else {})
             findings.update({} if samples.is_split_evenly(len(selections)) else {"loaders": _UNEVEN})
-            if len(selections) > 1:
+            if len(selections) > 1 and "ranks" in findings:  # the step may hang
                 self.checker.warn()
             parts = _build_parts(stage, selections, job.is_regrouped)
         if stage.is_sharded:
@@ -262,16 +277,17 @@ class _Runner:
         restored = job.start.restorable_arrays()
         nodes = [node for node in stage.tracker.nodes() if node.path not in restored]
         tensors = [node for node in _tensor_nodes(nodes) if id(node.value) not in job.restored_parameters]
-        # a write through `data` leaves no other sign
-        before = [_fingerprint(node.value, _FINGERPRINT_ITEMS) for node in tensors]
+        before = list(map(_marks, tensors))
         changed = self.checker.result.changed & {node.path for node in tensors}
         warn = partial(stage.warn_once, f"A batch runs again after memory has run out, and {_COMMUNICATES}.")
         is_alone = stage.fixed is None and self._trainer.world_size > 1 and not stage.is_manual
         with _watch_iterators(nodes, changed.add), _before_each_collective(warn) if is_alone else nullcontext():
             yield
-        changed |= {
-            node.path for node, old in zip(tensors, before) if _fingerprint(node.value, _FINGERPRINT_ITEMS) != old
-        }
+        for node, (values, version) in zip(tensors, before):
+            # a write that raises the version of a buffer would have been noticed in the failed attempt
+            is_unseen = isinstance(node.value, torch.nn.Parameter) or _marks(node)[1] == version
+            if is_unseen and _marks(node)[0] != values:
+                changed.add(node.path)
         if changed:
             stage.warn_once(
                 f"The step changes {_list_names(changed)}, and ran again after memory had run out. Parameters and"
@@ -280,10 +296,7 @@ class _Runner:
             )
 
     def _describe(self, plan: _Plan) -> str:
-        recomputes, share = self._planner.savings(plan)
-        savings = ["activation checkpointing"] * recomputes + [f"{share:.0%} of the activations offloaded"] * bool(
-            share
-        )
+        savings = list(compress(("activation checkpointing", "offloading"), self._planner.savings(plan)))
         name = "the whole batch" if plan.size is None else f"parts of {plan.size}"
         return f"{name} with {' and '.join(savings)}" if savings else name
 
@@ -296,8 +309,7 @@ class _Runner:
                 f"Micro-batches of {size if job.plan.size else min(size, job.batch.likely_count)} ran out of memory."
                 " Lower `micro_batch_size`, or set it to 'auto'."
             ) from error
-        is_ours = isinstance(error, (_OutOfMemory, Warning, StopIteration))
-        raise _blame_part(error, job) if job.part_sizes and not is_ours else error
+        raise _blame_part(error, job) if job.part_sizes and not isinstance(error, _FINAL_ERRORS) else error
 
     def _give_up(self, job: _Job, error: Exception) -> NoReturn:
         stage = self.stage
@@ -336,11 +348,11 @@ class _Runner:
     def _report(self, job: _Job, earlier_limit: Optional[int]) -> None:
         """Tells the user and the loggers how batches now run."""
         state = self.stage.state
-        recomputes, share = self._planner.savings(job.plan)
+        recomputes, offloads = self._planner.savings(job.plan)
         if recomputes and self._planner.recompute.used and self.stage.is_new("recompute"):
             blocks = len(self._planner.recompute.used)
             self._log_info(f"To fit the batch, the activations of {blocks} blocks are now recomputed.")
-        if share and self.stage.is_new(f"offload {share}"):
+        if offloads and self.stage.is_new("offload"):
             size = self._planner.offload.moved_bytes / 2**20
             self._log_info(f"To fit the batch, {size:,.1f} MiB of activations are now offloaded in each step.")
         if (state.retries == 0 and not state.sizes) or (state.in_use, state.retries) == state.reported:
@@ -356,6 +368,11 @@ class _Runner:
 
     def _log_info(self, message: str) -> None:
         log.info(rank_prefixed_message(message, self._trainer.global_rank if self._trainer.world_size > 1 else None))
+
+
+def _marks(node: _Node) -> tuple[int, int]:
+    """Returns a fingerprint of a tensor's values, and its version."""
+    return _fingerprint(node.value, _FINGERPRINT_ITEMS), 0 if node.value.is_inference() else _tensor_version(node.value)
 
 
 def _blame_part(error: Exception, job: _Job) -> Exception:

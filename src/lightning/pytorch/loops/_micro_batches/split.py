@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Callable, Optional, Union
 
 from torch.utils.data import default_collate
 
+from lightning.pytorch.loops._micro_batches.terms import _Loss
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._batch import _batch_nodes, _data_size, _Layout
 from lightning.pytorch.utilities._batch_size import _declared_size
@@ -35,6 +36,10 @@ class _CannotSplit(ValueError):
         )
 
 
+class _BadSplit(ValueError):
+    """Says that ``split_batch`` has broken its contract, which no other plan may hide."""
+
+
 @dataclass
 class _Part:
     """Holds one micro-batch."""
@@ -44,6 +49,8 @@ class _Part:
     weight: float
     order: Optional[Sequence[int]] = None  # where its samples stand in the whole batch, if they were regrouped
     targets: Optional[float] = None  # what its cross-entropy was divided by, if that was counted
+    loss: Optional[_Loss] = None  # in training, where it has a graph
+    share: Optional[float] = None  # the factor of its loss in that of the batch
     logged_size: Optional[float] = None  # the `batch_size` with which it has logged a value
 
 
@@ -170,7 +177,7 @@ class _SplitByHook:
 
     trainer: "pl.Trainer"
     batch: Any
-    count: int
+    count: int  # 0 until the hook has counted the samples
     lengths = None
 
     def build(self) -> Any:
@@ -179,9 +186,14 @@ class _SplitByHook:
     def split(self, size: int, minimum: int = 1, by_length: bool = False) -> list["_SplitByHook"]:
         pairs = list(call._call_lightning_module_hook(self.trainer, "split_batch", self.batch, size))
         if not all(isinstance(p, tuple) and len(p) == 2 and isinstance(p[1], int) and p[1] <= size for p in pairs):
-            raise ValueError("`split_batch` must return pairs of a part and its number of samples, at most `size`.")
+            raise _BadSplit("`split_batch` must return pairs of a part and its number of samples, at most `size`.")
         if not pairs or min(count for _, count in pairs) < 1:
-            raise ValueError("`split_batch` returned no part, or a part of no samples. Leave out the empty ones.")
+            raise _BadSplit("`split_batch` returned no part, or a part of no samples. Leave out the empty ones.")
+        if self.count not in (0, total := sum(count for _, count in pairs)):
+            raise _BadSplit(
+                f"`split_batch` returned {total} samples in all for a batch of {self.count}. Give each sample to one"
+                " part, and return each part with its own number of samples."
+            )
         return [_SplitByHook(self.trainer, batch, count) for batch, count in pairs]
 
     def is_split_evenly(self, count: int) -> bool:

@@ -44,6 +44,8 @@ class _StageState:
     uses_in_parts: bool = False
     joiner: Optional[_Joiner] = None
     splits: int = 0  # how many batches have been split
+    prefers_whole: bool = False  # a batch was not certain to give the same result in micro-batches
+    counts_first: bool = False  # their shares are not those of their samples
 
 
 class _Stage:
@@ -132,12 +134,6 @@ class _Stage:
     def warn_once(self, message: str, category: type[Warning] = MicroBatchWarning) -> None:
         if self.is_new(message):
             warnings.warn(message, category, stacklevel=1)
-
-    def warn_of_findings(self, findings: dict[str, str]) -> None:
-        """Warns of the ways in which parts differ from the whole batch, once for each key."""
-        if new := [finding for key, finding in findings.items() if self.is_new(key)]:
-            step = f"{self.trainer.state.stage.value} step"  # type: ignore[union-attr]
-            self.warn_once(f"In micro-batches, the {step} may not give the whole batch's result: {'; '.join(new)}.")
 
 
 def _has_hook(trainer: "pl.Trainer", *names: str) -> bool:

@@ -149,7 +149,7 @@ class _StateComparison:
         self._latent: set[str] = set()
         self.has_collected = False  # a list has grown, whose order would show that samples were regrouped
 
-    def compare(self, whole: _Changes, split: _Changes, parts: Sequence[_Part], draw: int) -> None:
+    def compare(self, whole: _Changes, split: _Changes, parts: Sequence[_Part]) -> None:
         for path in whole.keys() | split.keys():
             change = whole.get(path) or split[path]
             expected, found = (own[path].after if path in own else change.before for own in (whole, split))
@@ -160,11 +160,11 @@ class _StateComparison:
             self.has_collected |= are_appended and bool(found)
             if are_appended and expected and len(found) == len(expected) * len(parts):
                 by_part = [found[start : start + len(expected)] for start in range(0, len(found), len(expected))]
-                self._evidence[path].observe("", expected, by_part, parts, draw)
+                self._evidence[path].observe("", expected, by_part, parts)
                 counts = [part.samples for part in parts]
                 self._weighted.update([path] * all(map(_holds_count, [expected, *by_part], [sum(counts), *counts])))
             else:
-                self._evidence[path].note("", "sum", _distance(found, expected, change.before) / 10, draw)
+                self._evidence[path].note("", "sum", _distance(found, expected, change.before) / 10)
 
     def note_last_part(self, split: _Changes, last: _Changes) -> None:
         """Notes which values build on earlier ones, as the others end the same after the ``last`` part alone."""

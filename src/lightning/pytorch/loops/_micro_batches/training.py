@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, Any, Callable, Optional
 import torch
 from torch.optim import Optimizer
 
-from lightning.pytorch.loops._micro_batches.attempt import _Attempt, _Job, _OutOfMemory
-from lightning.pytorch.loops._micro_batches.findings import _LOSS
-from lightning.pytorch.loops._micro_batches.guards import _accumulators, _OnGradientUse, _WriteGuard
-from lightning.pytorch.loops._micro_batches.outputs import _WEIGHTS
+from lightning.pytorch.loops._micro_batches.attempt import _Attempt, _Job, _OutOfMemory, _RunAgain
+from lightning.pytorch.loops._micro_batches.guards import _OnGradientUse, _WriteGuard
+from lightning.pytorch.loops._micro_batches.outputs import _weighted_mean
 from lightning.pytorch.loops._micro_batches.runner import _Runner
 from lightning.pytorch.loops._micro_batches.split import _Part
+from lightning.pytorch.loops._micro_batches.terms import _accumulators, _are_close
 from lightning.pytorch.loops._resume.model_state import _load_gradients, _pending_gradients
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.trainer import call
@@ -36,6 +36,7 @@ from lightning.pytorch.utilities._state.walk import _list_names
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
+_EXACT = 1e-13  # shares that differ by less are the same but for rounding
 _USES_GRADIENTS = (
     "`backward` or a hook around it, such as `on_after_backward`, uses the gradients. With `micro_batch_size` it runs"
     " for each part, and before the gradients are weighted and reduced across ranks, so the result can differ from a"
@@ -62,7 +63,9 @@ class _WindowRunner:
         self._window = self._trainer.fit_loop.epoch_loop._window
         self._jobs: list[_Job] = []  # their batches stay on the host, in case they have to run again
         self._has_partial_gradients = False
-        self._targets: Optional[float] = None  # by which the running batch's parts are divided
+        self._shares: list[float] = []  # by which the running batch's micro-batches have been multiplied so far
+        self._known_shares: Optional[list[float]] = None  # of all of them, from an earlier pass
+        self._total = 0.0  # what the batch is expected to weigh
         # gradients whose batches cannot run again: a checkpoint's, or those of an earlier call of LBFGS's closure
         self._base = (
             {} if self._is_new or self._stage.is_sharded else _pending_gradients(self._trainer.lightning_module)
@@ -83,6 +86,8 @@ class _WindowRunner:
             ran = self._runner.run(job, partial(self._attempt, job), may_probe=self._opens(job))
         self._zero_gradients(job, ran.parts)  # a `collate_fn` may have left no part to run
         job.after_roll_back.clear()
+        losses = _losses_of(ran)
+        job.outcome = job.plan, losses
         ran.logs.release(stage.joiner, job.batch.likely_count, with_synced=self._count_batch(ran))
         if closes:
             job.start = None
@@ -95,7 +100,8 @@ class _WindowRunner:
                 "`training_step` returned `None` for only some micro-batches of a batch. The others were trained on,"
                 " whereas the whole batch would have been skipped or kept as one."
             )
-        loss = stage.joiner.join([output["loss"].detach() for output in outputs], parts, _LOSS)
+        is_sum = all(part.share == 1 for part in parts)
+        loss = sum(losses[1:], losses[0]) if is_sum or len(parts) == 1 else _weighted_mean(losses, _shares_of(parts))
         extras = [{key: value for key, value in output.items() if key != "loss"} for output in outputs]
         extra = stage.joiner.join(extras, parts, "outputs") if extras[0] else {}
         return ClosureResult(self._per_batch(loss), extra=extra)
@@ -143,11 +149,7 @@ class _WindowRunner:
             weight = _mean_over_ranks(self._trainer, [weight])[0] if stage.is_sharded else weight
             self._window.scale = weight * self._window.size
         if self._has_partial_gradients:
-            assert job.start is not None
-            try:
-                self._replay_window(job)
-            finally:
-                job.start.restore()
+            self._replay_window(job)
         return self._run_parts(job)
 
     def _replay_window(self, job: _Job) -> None:
@@ -163,14 +165,7 @@ class _WindowRunner:
             _load_gradients(self._trainer.lightning_module, self._base)
             try:
                 for earlier in self._jobs[:-1]:
-                    assert earlier.start is not None
-                    if lost := earlier.start.restore():
-                        self._stage.warn_once(
-                            "The earlier batches of an accumulation window run again after a failed attempt, and"
-                            f" {_list_names(lost)} could not be put back for them."
-                        )
-                    self._run_parts(earlier)
-                    earlier.batch.leave_device()
+                    self._replay(earlier)
                 break
             except Exception as error:
                 smaller = earlier.plan.at_most(job.plan)
@@ -180,40 +175,73 @@ class _WindowRunner:
             earlier.plan = smaller
         self._has_partial_gradients = False
 
-    def _run_parts(self, job: _Job) -> _Attempt:
-        """A mean over targets needs their total.
+    def _replay(self, job: _Job) -> None:
+        """Runs an earlier batch again from the state that it had, and warns if it has not found that state."""
+        assert job.start is not None
+        with job.start.revisited() as lost:
+            losses = _losses_of(self._run_parts(job))
+        job.batch.leave_device()
+        plan, before = job.outcome
+        is_same = plan != job.plan or all(map(partial(torch.allclose, rtol=1e-6, equal_nan=True), losses, before))
+        if lost or not is_same:
+            changed = _list_names(lost) if lost else "what a batch hook has changed since"
+            self._stage.warn_once(
+                f"The earlier batches of an accumulation window run again after a failed attempt, and {changed} could"
+                " not be put back for them."
+            )
 
-        Gradients that hold nothing else are rescaled once that is known. Otherwise a forward pass counts them first.
+    def _run_parts(self, job: _Job) -> _Attempt:
+        """Runs forward and backward on each micro-batch, and sees that each has got its share of the loss.
+
+        The shares are known only after the last forward pass. Gradients that hold nothing else are rescaled then.
+        Otherwise the batch runs again, and later ones get a forward pass that finds their shares first.
 
         """
         stage = self._stage
         had_partial_gradients = self._has_partial_gradients
-        is_by_targets = job.plan.size is not None and self._runner.checker.loss_rule == "mean by targets"
-        rescales = is_by_targets and self._opens(job) and not (stage.is_sharded or stage.has_zero_grad_hook)
-        self._targets = None
-        if is_by_targets and not rescales:
+        is_weighted = job.plan.size is not None and not (stage.has_weights or stage.state.uses_in_parts)
+        rescales = self._opens(job) and not (stage.is_sharded or stage.has_zero_grad_hook)
+        if is_weighted and stage.state.counts_first and not rescales and self._split_of(job) not in job.shares:
             assert job.start is not None
+            split = self._split_of(job)
             with torch.set_grad_enabled(not stage.is_sharded):
-                self._targets = sum(map(_WEIGHTS["mean by targets"], self._runner.run_parts(job).parts))
+                job.shares[split] = _shares_of(self._runner.run_parts(job).parts)
             job.start.restore()
+        split = self._split_of(job)
+        self._shares = []
+        self._known_shares = job.shares.get(split)
+        self._total = 0.0
         ran = self._runner.run_parts(job, partial(self._backward, job))
-        if rescales and self._targets and len(ran.parts) > 1:
-            _scale_gradients(self._trainer, self._targets / sum(map(_WEIGHTS["mean by targets"], ran.parts)))
+        shares = _shares_of(ran.parts)
+        if is_weighted and len(shares) > 1 and not _are_close(shares, self._shares, _EXACT):
+            factor = sum(shares) / (sum(self._shares) or 1.0)
+            if rescales and _are_close(shares, [share * factor for share in self._shares], _EXACT):
+                _scale_gradients(self._trainer, factor)
+            elif split not in job.shares and not self._runner.checker.result.communicates:
+                job.shares[split] = shares
+                stage.state.counts_first |= not rescales
+                raise _RunAgain("The micro-batches have other shares than their samples.")
+            else:
+                self._runner.checker.warn("the shares of its loss were not foreseen (define `micro_batch_weight`)")
         self._has_partial_gradients = had_partial_gradients
         return ran
 
+    def _split_of(self, job: _Job) -> tuple[Optional[int], bool]:
+        """Returns what decides which samples share a micro-batch."""
+        return job.plan.size, self._stage.joiner.can_reorder
+
     def _share(self, part: _Part, parts: list[_Part]) -> float:
-        """Returns the factor of a part's loss."""
-        rule = self._runner.checker.loss_rule
+        """Returns the factor of a micro-batch's loss, as far as it is known before the others have run."""
         if self._stage.has_weights:
             return part.weight * self._window.size / self._window.scale
-        if len(parts) == 1 or rule == "sum":
+        if len(parts) == 1:
             return 1.0
-        weight = _WEIGHTS[rule](part)
-        if rule == "mean by targets":
-            self._targets = self._targets or weight * len(parts)
-            return weight and weight / self._targets
-        return weight / sum(each.weight for each in parts)
+        if self._known_shares is not None:
+            return self._known_shares[len(self._shares)]
+        if (weight := self._runner.checker.weight(part)) is None:
+            return 1.0
+        self._total = self._total or weight * sum(each.samples for each in parts) / part.samples
+        return weight and weight / self._total
 
     def _backward(self, job: _Job, output: Optional[dict[str, Any]], part: _Part, parts: list[_Part]) -> None:
         trainer = self._trainer
@@ -225,7 +253,9 @@ class _WindowRunner:
             raise RuntimeError(
                 "A sharded model's `training_step` cannot return `None`, since the ranks share its backward pass."
             )
-        if output is None or not ((share := self._share(part, parts)) or stage.is_sharded):
+        share = 0.0 if output is None else self._share(part, parts)
+        self._shares.append(share)
+        if output is None or not (share or stage.is_sharded):
             return
         self._has_partial_gradients = True
         loss = self._per_batch(output["loss"])
@@ -260,7 +290,7 @@ class _WindowRunner:
         with ExitStack() as stack:
             stack.enter_context(_override_attributes(results, log=partial(type(results).log, results)))
             if is_watched:
-                stack.enter_context(_Observer(False, guard.before_write).observing())
+                stack.enter_context(_Observer(guard.before_write).observing())
             yield
         job.after_roll_back += [copy.change() for _, copy in before.changed() if copy.can_restore]
         if changed := {node.path for node in guard.changes() if node.owner and node.owner.key in _REGISTRIES}:
@@ -269,6 +299,14 @@ class _WindowRunner:
                 " values, so a step that reads them may not give the whole batch's result. Move the update to a batch"
                 " hook, such as `on_train_batch_end`."
             )
+
+
+def _losses_of(attempt: _Attempt) -> list[torch.Tensor]:
+    return [output["loss"].detach() for output in attempt.returned()[1]]
+
+
+def _shares_of(parts: list[_Part]) -> list[float]:
+    return [part.share or 0.0 for part in parts]
 
 
 def _reduce_across_ranks(ddp: Any) -> None:
@@ -312,5 +350,5 @@ def _rescale_gradients(trainer: "pl.Trainer") -> bool:
 
 def _zero_backward(loss: torch.Tensor) -> None:
     """Makes the backward pass from ``loss`` add zeros to the gradients."""
-    for node in _accumulators(loss):
+    for node in _accumulators(loss.grad_fn):
         node.register_prehook(lambda gradients: tuple(g if g is None else torch.zeros_like(g) for g in gradients))

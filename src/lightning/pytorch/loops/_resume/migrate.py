@@ -8,7 +8,7 @@
 """Brings the keys that earlier releases have added to a checkpoint into their present formats."""
 
 import math
-from typing import Any, Optional
+from typing import Any
 
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
@@ -37,8 +37,10 @@ def _migrate(checkpoint: dict[str, Any]) -> None:
         if "position" in keys and "counters" not in keys["position"]:
             trackers = (loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]["current"])
             keys["position"]["counters"] = [found[name] for found in trackers for name in ("processed", "completed")]
-        if "recompute_from" in keys.get("micro_batch_size", {}):
-            _add_ladder(keys["micro_batch_size"])
+        runs = (rank.get("run", {}) for rank in keys.get("position", {}).get("ranks", {}).values())
+        stages = [stage for run in runs for stage in run.get("part_sizes", {}).values()]
+        for record in (keys.get("micro_batch_size", {}), *stages):
+            _to_four_levels(record)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise _damaged("position", f"of an earlier release could not be read ({error!r})") from error
 
@@ -70,11 +72,12 @@ def _position_to_version_2(record: dict[str, Any]) -> None:
             run["logged"]["metrics"] = apply_to_collection(
                 encoded, Tensor, lambda own: {"kind": "device", "items": own}
             )
-            for stage in run.get("part_sizes", {}).values():
-                _add_ladder(stage)
 
 
-def _add_ladder(record: dict[str, Any]) -> None:
-    """Recomputing was the only level of the ladder."""
-    first: Optional[float] = record.pop("recompute_from")
-    record["ladder"] = {"failed_from": [first or math.inf] + [math.inf] * 6}
+def _to_four_levels(record: dict[str, Any]) -> None:
+    """Converts what ``micro_batch_size`` has learned of activation checkpointing and offloading."""
+    if "recompute_from" in record:  # which was the only level at first
+        record["ladder"] = {"failed_from": [record.pop("recompute_from") or math.inf] + [math.inf] * 3}
+    failed_from = record.get("ladder", {}).get("failed_from", [])
+    if len(failed_from) == 7:  # three of them offloaded only a share of the activations
+        del failed_from[2:5]

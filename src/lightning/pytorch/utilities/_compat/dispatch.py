@@ -13,14 +13,14 @@ from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from lightning.pytorch.utilities._compat.torch import _run_eagerly
 
 # what each of these yields in place of its random numbers
 _FIXED_VALUES = {
-    **dict.fromkeys(("bernoulli", "bernoulli_"), 1.0),
-    **dict.fromkeys(("rand", "rand_like", "randn", "randn_like"), 0.5),
+    **dict.fromkeys(("bernoulli", "bernoulli_", "exponential_"), 1.0),
+    **dict.fromkeys(("randn", "randn_like"), 0.5),
 }
 
 
@@ -37,29 +37,40 @@ class _AfterEachOperation(TorchDispatchMode):
         return result
 
 
+def _as_subclass(tensor: Tensor, cls: type) -> Tensor:
+    """Stands in for ``Tensor.as_subclass``, which refuses the view that it gets through a dispatch mode."""
+    with _disable_current_modes():
+        return super(Tensor, tensor).as_subclass(cls)  # type: ignore[arg-type]
+
+
 class _Observer(TorchDispatchMode):
     """Reports writes to tensors before they happen, and notes the precision and the randomness of what runs.
 
+    Once ``noise`` is set, dropout drops nothing, uniform random numbers are that value, and other noise is one value
+    for all elements. A sample then gets the same result wherever it stands in a batch.
+
     Args:
-        fixes_noise: Whether dropout drops nothing, and other noise is one value for all elements. A sample then gets
-            the same result wherever it stands in a batch.
         before_write: Is called with the tensor and the operator's name.
 
     """
 
     supports_higher_order_operators = True  # such as FlexAttention
 
-    def __init__(self, fixes_noise: bool, before_write: Callable[[Tensor, str], None]) -> None:
+    def __init__(self, before_write: Callable[[Tensor, str], None]) -> None:
         super().__init__()
-        self._fixes_noise = fixes_noise
+        self.noise: Optional[float] = None
         self._before_write = before_write
         self.is_random = False
         self.dtypes: set[torch.dtype] = set()
 
     @contextmanager
     def observing(self) -> Iterator[None]:
-        with _run_eagerly(), self:
-            yield
+        Tensor.as_subclass = _as_subclass  # type: ignore[assignment,method-assign]
+        try:
+            with _run_eagerly(), self:
+                yield
+        finally:
+            del Tensor.as_subclass
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Optional[dict] = None) -> Any:
         if not hasattr(func, "_schema"):
@@ -75,12 +86,12 @@ class _Observer(TorchDispatchMode):
                         self._before_write(tensor, name)
         is_random = torch.Tag.nondeterministic_seeded in func.tags
         rate = "p" if "dropout" in name and "p" in names else "dropout_p"
-        if self._fixes_noise and rate in given:  # also in the backward pass of attention, which is not random
+        if self.noise and rate in given:  # also in the backward pass of attention, which is not random
             given[rate] = 0.0
         if rate in names or "dropout" in names:  # the second is cuDNN's RNN
             is_random &= bool(given.get(rate) or given.get("dropout")) and given.get("train") is not False
         result = func(*(given[key] for key in names[: len(args)]), **{key: given[key] for key in kwargs or ()})
-        if is_random and self._fixes_noise and (value := _fixed_value(name, given)) is not None:
+        if is_random and self.noise and (value := _fixed_value(name, given, self.noise)) is not None:
             result.copy_(value) if isinstance(value, Tensor) else result.fill_(value)
         else:
             self.is_random |= is_random
@@ -89,13 +100,13 @@ class _Observer(TorchDispatchMode):
         return result
 
 
-def _fixed_value(name: str, given: dict[str, Any]) -> Any:
+def _fixed_value(name: str, given: dict[str, Any], uniform: float) -> Any:
     if name in ("normal", "normal_"):
         return given.get("mean", 0.0) + given.get("std", 1.0) / 2
     if name == "randperm":  # a rotation gives each sample another partner in a part than in the whole, as in mixup
         return torch.arange(given["n"]).roll(1)
-    if name == "uniform_":
-        return (given.get("from", 0.0) + given.get("to", 1.0)) / 2
+    if name in ("rand", "rand_like", "uniform_"):
+        return (1 - uniform) * given.get("from", 0.0) + uniform * given.get("to", 1.0)
     if name in ("randint", "randint_like"):
         return (given.get("low", 0) + given["high"]) // 2
     return _FIXED_VALUES.get(name)

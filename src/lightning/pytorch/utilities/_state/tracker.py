@@ -16,6 +16,7 @@ constants, and compares them with that from time to time. One that has changed i
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, repeat
 from operator import is_, methodcaller
@@ -84,6 +85,7 @@ class _State:
     constants: _Constants
     is_verified: bool  # the constants equalled their copies at this moment
     random: _RNGState
+    device: Optional[torch.device]
 
     def changed(self) -> list[_Entry]:
         """Returns the objects that are known to have changed since."""
@@ -105,6 +107,24 @@ class _State:
         if with_generators:
             self.random.restore()
         return lost | self.copies.restore(with_generators)
+
+    @contextmanager
+    def revisited(self) -> Iterator[set[str]]:
+        """Goes back to this state for the length of the context, and then returns to the present one.
+
+        Yields the paths of the objects that could not be taken back.
+
+        """
+        # on an accelerator a write may leave no sign, so all copies count
+        entries = (*self.copies.entries, *self.constants.changed())
+        present = _Copies.of((node for node, copy in entries if copy.can_restore), lambda _: True)
+        random = _RNGState(self.device)
+        try:
+            yield self.restore()
+        finally:
+            self.restore(with_generators=False)
+            present.restore()
+            random.restore()
 
 
 class _Tracker:
@@ -135,6 +155,7 @@ class _Tracker:
     def _forget(self) -> None:
         """Makes the next `capture` walk through everything."""
         self._constants = _Constants()
+        self._outer = _Constants()  # those of them that no submodule holds, and that hooks may well change
         self._starts = _roots(self.roots)  # the outermost objects that are not constant
         self._unverified_steps = 0
         self._fewest_copies = math.inf
@@ -160,7 +181,8 @@ class _Tracker:
             self._read_comparisons()
         cost = self._constants.cost
         self._unverified_steps += 1
-        if verifies or cost <= _SMALL_COST or cost <= _COST_PER_STEP * self._unverified_steps:
+        is_due = verifies or cost <= _SMALL_COST or cost <= _COST_PER_STEP * self._unverified_steps
+        if is_due or (self._outer.cost <= _SMALL_COST and self._outer.changed()):
             self.verify()
         if self._extra_copies > len(self._constants.entries):  # such as the items of a list that keeps growing
             self._forget()
@@ -181,7 +203,7 @@ class _Tracker:
             self._extra_copies += len(copies.entries) - self._fewest_copies
         if self.replaced:
             copies.let_go({id(node.value) for node in _large_on_device(copies) if node.path in self.replaced})
-        return _State(copies, self._constants, self._unverified_steps == 0, _RNGState(self._device))
+        return _State(copies, self._constants, self._unverified_steps == 0, _RNGState(self._device), self._device)
 
     def free_replaced(self, state: _State) -> None:
         """Stops this state and later ones from holding on the device the large tensors that the step has replaced."""
@@ -231,6 +253,7 @@ class _Tracker:
         entries = [entry for entry in state.copies.entries if id(entry.node.value) in alive]
         self._forget()
         self._constants = _Constants(map(_without_large_values, filter(self._is_constant, entries)))
+        self._outer = _Constants(entry for entry in self._constants.entries if not _is_in_a_submodule(entry.node))
         ids = self._constants.ids
         self._starts = [
             node for node, _ in entries if id(node.value) not in ids and (not node.owner or id(node.owner.value) in ids)
@@ -252,6 +275,10 @@ def _place(node: _Node) -> tuple[int, Any]:
 def _large_on_device(copies: _Copies) -> list[_Node]:
     arrays = (node for node, copy in copies.entries if isinstance(copy, _ArrayCopy) and not copy.is_on_host)
     return [node for node in arrays if node.value.numel() > _SMALL_ITEMS]
+
+
+def _is_in_a_submodule(node: _Node) -> bool:
+    return any(isinstance(each.value, torch.nn.Module) and each.owner is not None for each in (node, *node.owners()))
 
 
 def _may_change_unseen(node: _Node, copy: _ArrayCopy) -> bool:
