@@ -81,13 +81,36 @@ def test_mean_over_padding_is_noticed_once_lengths_differ():
     assert "no mean or sum" in fit(model, even_then_uneven(), 4)[0]
 
 
+def test_weights_by_a_statistic_of_the_batch_are_noticed_once_lengths_differ():
+    def step(model, batch):
+        mask = (batch[1] >= 0).double()
+        return (model.net(batch[0])[:, 0, 0].square() * (mask.sum(1) / mask.sum(1).max())).mean()
+
+    model = Stepping(step, dtype=torch.float64)
+    assert "no mean or sum" in fit(model, even_then_uneven(), 4, max_steps=3)[0]
+
+
+def test_logged_loss_of_a_step_that_guards_against_no_targets():
+    def step(model, batch):
+        scores = model.net(batch[0])
+        has_targets = (batch[1] >= 0).any()
+        model.log("loss", F.cross_entropy(scores, batch[1]) if has_targets else scores.sum() * 0, batch_size=16)
+
+    def logged(size):
+        x = torch.randn(48, 4, generator=torch.Generator().manual_seed(0))
+        loader = DataLoader(list(zip(x, x.argmax(1).masked_fill(torch.arange(48) >= 40, -100))), 16)
+        return quiet_trainer(micro_batch_size=size).validate(Stepping(step), loader, verbose=False)[0]["loss"]
+
+    assert logged(4) == pytest.approx(logged(None), rel=1e-6)
+
+
 def test_forward_pass_runs_once_where_the_shares_are_those_of_the_samples():
     calls = []
     model = model_with("shifted")
     model.net.register_forward_hook(lambda *_: calls.append(model.trainer.fit_loop.batch_idx))
     samples = even_then_uneven().dataset[:32] * 2
     fit(model, DataLoader(samples, 16, collate_fn=pad), 8, accumulate_grad_batches=4)
-    assert calls.count(3) == 2
+    assert calls.count(2) == 2
 
 
 @pytest.mark.parametrize("loader", [even_then_uneven, lambda: texts(dtype=torch.float64)])

@@ -194,11 +194,11 @@ def test_step_that_couples_its_samples_from_some_step_on():
     assert "couples them" in message
 
 
-def test_check_is_seldom_repeated():
+def test_check_is_repeated_at_doubling_intervals():
     checked = set()
     model = Stepping(lambda m, b: (checked.update([m.global_step + 1] * (len(b[0]) == 4)), cross_entropy(m, b))[1])
-    fit(model, labelled(16 * 110), 8)
-    assert checked == {1, 2, 102}
+    fit(model, labelled(16 * 20), 8)
+    assert checked == {1, 2, 4, 8, 16}
 
 
 def test_advice_fits_a_model_that_defines_its_weights():

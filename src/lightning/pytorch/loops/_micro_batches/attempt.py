@@ -55,6 +55,7 @@ class _Job:
     is_checked: bool = False  # the first check of the step has run on it
     shares: dict[Any, list[float]] = field(default_factory=dict)  # of its micro-batches, by how it was split
     part_sizes: set[int] = field(default_factory=set)  # of the latest attempt, if that was split
+    has_uneven_lengths: bool = False  # as far as its samples are known
     is_regrouped: bool = False
     refusal: Optional[Exception] = None  # why it cannot be split
     outcome: tuple[Optional[_Plan], list[torch.Tensor]] = (None, [])  # the plan that succeeded, and its losses
@@ -123,4 +124,7 @@ def _run_parts(
             output = apply_to_collection(output, torch.Tensor, lambda own: own.detach().clone(), allow_frozen=True)
         attempt.outputs.append(output)
         updates.note()
+    if any(part.targets is not None for part in parts):  # a step may leave out the mean where it has no target
+        for part in parts:
+            part.targets = part.targets or 0.0
     return attempt

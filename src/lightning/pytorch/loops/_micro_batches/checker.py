@@ -24,7 +24,8 @@ _SAMPLES = (4, 8, 16)  # a step may refuse the smaller ones
 _FIRST_DRAWS = 4  # the samples of one draw may happen to have equal lengths or classes
 _NEW_DRAWS = 2  # for a step that has taken another path
 _MOST_DRAWS = 16  # for what a split batch has shown, and no check has met
-_CHECK_INTERVAL = 100  # split batches, for a step that begins to couple its samples where the graph does not show it
+# the graph does not show every way to couple samples, so the check is repeated at doubling intervals
+_LONGEST_GAP = 256  # in split batches
 
 
 class _Checker:
@@ -38,7 +39,11 @@ class _Checker:
         self._reported_doubts: set[str] = set()
 
     def check_if_due(self, job: _Job, size: int) -> None:
-        """Runs the first check, or a periodic one. ``size`` is the most samples that are known or hoped to fit."""
+        """Runs the first check, or a periodic one.
+
+        ``size`` is the most samples that are known or hoped to fit.
+
+        """
         stage = self._stage
         state = stage.state
         if job.is_counted or state.uses_in_parts or stage.trainer.predicting:  # a prediction step may write files
@@ -51,9 +56,9 @@ class _Checker:
             self._has_run = job.is_checked = True
             self.result = _StepCheck(stage, job, None, is_in_lockstep).run(counts, range(_FIRST_DRAWS))
             self._adopt_first_result()
-        # an average of the weights changes only once they have, which the second batch shows
-        elif self.result.joiner is not None and state.splits % _CHECK_INTERVAL == 2:
-            self._add(_StepCheck(stage, job, stage.joiner, is_in_lockstep).run(counts, range(1)))
+        elif self.result.joiner is not None and (state.splits.bit_count() == 1 or state.splits % _LONGEST_GAP == 0):
+            draws = range(state.splits, state.splits + 1)
+            self._add(_StepCheck(stage, job, stage.joiner, is_in_lockstep).run(counts, draws))
         state.prefers_whole |= self.result.differs
 
     def _adopt_first_result(self) -> None:
@@ -90,10 +95,12 @@ class _Checker:
                     " some samples again. Write files in `on_predict_batch_end`."
                 )
         assert job.start is not None
-        kind = (*self._kind(parts), *(node.path for node, _ in job.start.changed()))
+        kind = (*self._kind(parts), job.has_uneven_lengths, *(node.path for node, _ in job.start.changed()))
         for draw in range(_MOST_DRAWS if is_checkable and not stage.is_sharded else 0):
             self._share_out(attempt)
-            is_due = not self._has_met(parts) or (stage.is_training and not job.is_checked and draw < _NEW_DRAWS)
+            is_due = not self._has_met(parts) or (
+                draw < _NEW_DRAWS and not (job.is_checked or stage.trainer.predicting)
+            )
             is_new = is_due and kind not in self._seen
             if not (is_new or self._doubts(attempt) or (not self._has_run and 0 < draw < _FIRST_DRAWS)):
                 break
@@ -150,7 +157,11 @@ class _Checker:
         return None if rule == "sum" else _WEIGHTS[rule](part)
 
     def _share_out(self, attempt: _Attempt) -> None:
-        """Sets the factor of each micro-batch's loss. Those that the step has skipped keep their samples' share."""
+        """Sets the factor of each micro-batch's loss.
+
+        Those that the step has skipped keep their samples' share.
+
+        """
         parts = attempt.returned()[2] if self._stage.is_training else []
         weights: list = list(map(self.weight, parts))
         if len({part.loss.form for part in parts if part.loss and self._is_readable(part)}) > 1:
@@ -183,7 +194,11 @@ class _Checker:
         return None
 
     def warn(self, reason: Optional[str] = None) -> None:
-        """Says how a batch that is split may differ from the whole one. ``reason`` is that from `review`."""
+        """Says how a batch that is split may differ from the whole one.
+
+        ``reason`` is that from `review`.
+
+        """
         stage = self._stage
         findings = {**self.result.findings, **({_LOSS: reason} if reason else {})}
         if paths := self._not_yet_named(self.result.changed):
@@ -197,7 +212,7 @@ class _Checker:
         if new := [finding for path, finding in self.result.unjoinable.items() if stage.is_new(f"value {path}")]:
             stage.warn_once(
                 f"In micro-batches, a value that {step} logs or returns may not be the whole batch's: {'; '.join(new)}."
-                " That does not change the gradients.",
+                " That does not change the gradients. To accept it, filter `LoggedValueWarning`.",
                 LoggedValueWarning,
             )
         if paths := self._not_yet_named(self.result.overwritten):
@@ -209,5 +224,9 @@ class _Checker:
             )
 
     def _not_yet_named(self, paths: set[str]) -> set[str]:
-        """Returns the paths of which no warning has spoken. A dict that gets a key for each batch is named once."""
+        """Returns the paths of which no warning has spoken.
+
+        A dict that gets a key for each batch is named once.
+
+        """
         return {path for path in sorted(paths) if self._stage.is_new(f"attribute {path.partition('[')[0]}")}

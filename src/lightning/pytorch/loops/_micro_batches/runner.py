@@ -248,7 +248,8 @@ class _Runner:
         else:
             samples = job.batch.take_apart()
             has_batch_norm = stage.has_batch_norm
-            job.is_regrouped = stage.joiner.can_reorder and not has_batch_norm and bool(samples.lengths)
+            job.has_uneven_lengths = bool(samples.lengths)
+            job.is_regrouped = stage.joiner.can_reorder and not has_batch_norm and job.has_uneven_lengths
             selections: list[Any] = list(samples.split(size, 2 if has_batch_norm and size > 1 else 1, job.is_regrouped))
             if trainer.predicting and not stage.joiner.rules and len({each.count for each in selections}) == 1:
                 # parts of two sizes show which dimension of an output runs over the samples

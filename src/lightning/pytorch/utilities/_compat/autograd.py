@@ -9,6 +9,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple, Optional
 
 from torch import Tensor
@@ -35,7 +36,11 @@ class _Term(NamedTuple):
 
     @property
     def size(self) -> float:
-        """What the numerator is divided by in all. A term that is weighted by 0 keeps its denominator."""
+        """What the numerator is divided by in all.
+
+        A term that is weighted by 0 keeps its denominator.
+
+        """
         return self.denominator / (self.factor or 1.0)
 
 
@@ -60,9 +65,10 @@ def _find_terms(loss: Tensor) -> Iterator[tuple[_Term, _Edge]]:
     while waiting:
         term, edge = waiting.pop()
         node = edge.node
-        if inputs := _through(node, term):
-            waiting += [(inner, _Edge(node, position)) for position, inner in reversed(inputs.items())]
-            continue
+        with suppress(AttributeError):  # the node of a nested tensor, or of a function of the user's with such a name
+            if inputs := _through(node, term):
+                waiting += [(inner, _Edge(node, position)) for position, inner in reversed(inputs.items())]
+                continue
         count = _count(node)
         denominator = term.denominator * (1.0 if count is None else count)
         yield term._replace(operations=(*term.operations, _operation(node)), denominator=denominator, count=count), edge
@@ -87,7 +93,8 @@ def _through(node: Any, term: _Term) -> dict[int, _Term]:
     if name not in ("Mul", "Div") or (len(positions) > 1 and term.ndim):
         return {}
     others = {position: node._saved_self if position else node._saved_other for position in positions}
-    if term.ndim and any(isinstance(other, Tensor) and other.ndim for other in others.values()):
+    tensors = [other for other in others.values() if isinstance(other, Tensor)]
+    if any(other.numel() != 1 or (term.ndim and other.ndim) for other in tensors):
         return {}
     values = {position: other.item() if isinstance(other, Tensor) else other for position, other in others.items()}
     term = term._replace(is_in_product=term.is_in_product or len(positions) > 1)
