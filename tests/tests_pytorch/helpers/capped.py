@@ -19,10 +19,8 @@ import torch
 from lightning.pytorch.utilities._memory.host import _process_status
 
 MIB = 2**20
+ARENAS = 16  # more than a test's process has
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs `setrlimit` and /proc")
-if sys.platform == "linux":
-    # M_ARENA_MAX: after a failed allocation, glibc would open a second arena, whose holes `cap_memory` cannot fill
-    ctypes.CDLL(None).mallopt(-8, 1)
 
 
 def cap_memory(headroom):
@@ -34,9 +32,13 @@ def cap_memory(headroom):
     # the garbage and the holes that earlier tests left in the heap would be room beyond the cap
     gc.collect()
     used = _process_status()["VmData"]
-    while _process_status()["VmData"] <= used:
-        libc.malloc(MIB // 2)
-    resource.setrlimit(resource.RLIMIT_DATA, (_process_status()["VmData"] + headroom, resource.RLIM_INFINITY))
+    libc.malloc.restype = ctypes.c_void_p
+    limits = [(used + room, resource.RLIM_INFINITY) for room in (0, headroom)]
+    resource.setrlimit(resource.RLIMIT_DATA, limits[0])
+    for _ in range(ARENAS):  # each failure has glibc turn to another one
+        while libc.malloc(MIB // 2):
+            pass
+    resource.setrlimit(resource.RLIMIT_DATA, limits[1])
 
 
 def in_child(function):

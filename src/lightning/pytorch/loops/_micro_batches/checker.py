@@ -98,9 +98,8 @@ class _Checker:
         kind = (*self._kind(parts), job.has_uneven_lengths, *(node.path for node, _ in job.start.changed()))
         for draw in range(_MOST_DRAWS if is_checkable and not stage.is_sharded else 0):
             self._share_out(attempt)
-            is_due = not self._has_met(parts) or (
-                draw < _NEW_DRAWS and not (job.is_checked or stage.trainer.predicting)
-            )
+            is_early = draw < _NEW_DRAWS and not (job.is_checked or stage.trainer.predicting)
+            is_due = is_early or not self._has_met(parts)
             is_new = is_due and kind not in self._seen
             if not (is_new or self._doubts(attempt) or (not self._has_run and 0 < draw < _FIRST_DRAWS)):
                 break
