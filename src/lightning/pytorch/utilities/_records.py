@@ -106,4 +106,5 @@ def _load_fields(kind: Any, value: dict[str, Any], path: str) -> Any:
 
 
 def _fields_in_common(kind: Any, value: Any) -> int:
-    return len(_saved_fields(kind).keys() & value) if dataclasses.is_dataclass(kind) else 0
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    return sum(field.name in value for field in fields)

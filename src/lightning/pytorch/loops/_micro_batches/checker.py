@@ -7,6 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Decides when the step is checked, and judges each split batch by what the checks have found."""
 
+from collections.abc import Sequence
 from typing import Optional
 
 from lightning.pytorch.loops._micro_batches.attempt import _Attempt, _Job
@@ -123,13 +124,13 @@ class _Checker:
         loss = part.loss
         return not (loss is None or loss.is_compiled or set(loss.form) in self.result.loops)
 
-    def _kind(self, parts: list[_Part]) -> tuple:
+    def _kind(self, parts: Sequence[_Part]) -> tuple:
         """Returns what tells this batch's loss from those for which the step has been checked."""
         losses = [part.loss for part in parts if part.loss is not None and self._is_readable(part)]
         outlines = frozenset((loss.form, loss.outline, *(not term.factor for term in loss.terms)) for loss in losses)
         return outlines, _is_even(losses, [part.samples for part in parts])
 
-    def _has_met(self, parts: list[_Part]) -> bool:
+    def _has_met(self, parts: Sequence[_Part]) -> bool:
         """Returns whether a check has met these terms, and with uneven denominators if they have those here."""
         forms, is_even = self._kind(parts)
         return all(form in (self.result.laws if is_even else self.result.uneven) for form, *_ in forms)
@@ -170,7 +171,7 @@ class _Checker:
         for part, share in zip(parts, shares):
             part.share = share
 
-    def _why_uncertain(self, parts: list[_Part]) -> Optional[str]:
+    def _why_uncertain(self, parts: Sequence[_Part]) -> Optional[str]:
         result = self.result
         losses = [part.loss for part in parts if part.loss is not None and self._is_readable(part)]
         if losses:

@@ -115,8 +115,9 @@ class _Observations:
         if math.isnan(self._losses[-1]):
             return
         if first.loss is None:
-            targets = [part.targets or 0 for part in parts]
-            result.uneven.update([()] if any(targets) and not _are_close(*map(_normalized, (targets, samples))) else [])
+            targets = _normalized([part.targets or 0 for part in parts])
+            if any(targets) and not _are_close(targets, _normalized(samples)):
+                result.uneven.add(())
             return
         form = first.loss.form
         if any(loss.form != form for loss in losses):

@@ -132,7 +132,7 @@ class _Offload:
         if self._device.type == "cpu":
             return self.moved_bytes + size <= self._budget
         whole, rest = divmod(size, _PINNED_BLOCK_BYTES)
-        used = self._used_blocks + Counter({_PINNED_BLOCK_BYTES: whole})
+        used: Counter = self._used_blocks + Counter({_PINNED_BLOCK_BYTES: whole})
         if rest:
             used[2 ** (rest - 1).bit_length()] += 1
         cached: Counter = self._cached_blocks | used

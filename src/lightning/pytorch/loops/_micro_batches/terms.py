@@ -112,7 +112,7 @@ def _term_gradients(loss: Tensor, chosen: dict[Any, list[Tensor]], grad: Callabl
     keys = [(term.operations, index if is_few else 0) for index, (term, _) in enumerate(found)]
     values = {}
     for key in dict.fromkeys(keys):
-        seeds = {edge: (term.count or 1.0) for own, (term, edge) in zip(keys, found) if own == key}
+        seeds = {edge: (term.own_count or 1.0) for own, (term, edge) in zip(keys, found) if own == key}
         if key not in chosen:
             chosen[key] = _nearest_parameters(edge.node for edge in seeds)
         values[key] = _gradient(loss, {edge: seeds.get(edge) for _, edge in found}, chosen[key], grad)
@@ -122,7 +122,9 @@ def _term_gradients(loss: Tensor, chosen: dict[Any, list[Tensor]], grad: Callabl
 
 def _nearest_parameters(nodes: Iterable[Any]) -> list[Tensor]:
     """Returns a few small parameters whose backward pass is short, or else the smallest."""
-    leaves = [node.variable for node in _accumulators(*nodes) if isinstance(node.variable, torch.nn.Parameter)]
+    leaves: list[Tensor] = [
+        node.variable for node in _accumulators(*nodes) if isinstance(node.variable, torch.nn.Parameter)
+    ]
     small = [leaf for leaf in leaves if leaf.numel() <= _MAX_GRADIENT_ITEMS]
     return small[:_GRADIENT_PARAMETERS] or sorted(leaves, key=Tensor.numel)[:1]
 

@@ -7,7 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """The gradients of one accumulation window, from the parts of its batches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Optional
@@ -305,7 +305,7 @@ def _losses_of(attempt: _Attempt) -> list[torch.Tensor]:
     return [output["loss"].detach() for output in attempt.returned()[1]]
 
 
-def _shares_of(parts: list[_Part]) -> list[float]:
+def _shares_of(parts: Sequence[_Part]) -> list[float]:
     return [part.share or 0.0 for part in parts]
 
 

@@ -26,13 +26,13 @@ class _Term(NamedTuple):
     factor: float = 1.0
     denominator: float = 1.0
     ndim: int = 0  # of the tensor that is added up
-    count: Optional[float] = None  # by which one of torch's loss functions has divided its sum
+    own_count: Optional[float] = None  # by which one of torch's loss functions has divided its sum
     is_in_product: bool = False  # with something else that has a gradient
 
     @property
     def is_reduction(self) -> bool:
         """Whether the numerator is a sum over elements, as a square root or a ratio is not."""
-        return self.ndim > 0 or self.count is not None
+        return self.ndim > 0 or self.own_count is not None
 
     @property
     def size(self) -> float:
@@ -71,7 +71,10 @@ def _find_terms(loss: Tensor) -> Iterator[tuple[_Term, _Edge]]:
                 continue
         count = _count(node)
         denominator = term.denominator * (1.0 if count is None else count)
-        yield term._replace(operations=(*term.operations, _operation(node)), denominator=denominator, count=count), edge
+        yield (
+            term._replace(operations=(*term.operations, _operation(node)), denominator=denominator, own_count=count),
+            edge,
+        )
 
 
 def _through(node: Any, term: _Term) -> dict[int, _Term]:

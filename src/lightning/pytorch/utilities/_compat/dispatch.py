@@ -40,7 +40,7 @@ class _AfterEachOperation(TorchDispatchMode):
 def _as_subclass(tensor: Tensor, cls: type) -> Tensor:
     """Stands in for ``Tensor.as_subclass``, which refuses the view that it gets through a dispatch mode."""
     with _disable_current_modes():
-        return super(Tensor, tensor).as_subclass(cls)  # type: ignore[arg-type]
+        return super(Tensor, tensor).as_subclass(cls)
 
 
 class _Observer(TorchDispatchMode):
