@@ -155,8 +155,8 @@ def test_run_is_the_plain_one_or_has_warned():
             found, said = run(case, seed, size)
             is_same = torch.allclose(found, plain, rtol=0, atol=0 if size == "whole" else 1e-11)
             counts[size, "same" if is_same else "differs", "warned" if said else "silent"] += 1
-            # only a hook's write to a large buffer cannot be undone for a window that runs again
-            may_warn = size == "auto" or case["state"] == "hook's queue"
+            # a large buffer is not copied before a step has written to it, so such a write cannot be undone
+            may_warn = size == "auto" or case["state"] in ("hook's queue", "now and then")
             assert is_same or (said and may_warn), (seed, size, case)
     print(sorted(counts.items()))
     assert counts["auto", "same", "silent"] > CASES / 3

@@ -16,8 +16,6 @@ import traceback
 import pytest
 import torch
 
-from lightning.pytorch.utilities._memory.host import _process_status
-
 MIB = 2**20
 ARENAS = 16  # more than a test's process has
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs `setrlimit` and /proc")
@@ -26,6 +24,8 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs `setrlimit`
 def cap_memory(headroom):
     """Makes allocations fail beyond ``headroom`` bytes more than the process has now."""
     import resource
+
+    from lightning.pytorch.utilities._memory.host import _process_status  # stock imports these helpers too
 
     libc = ctypes.CDLL(None)
     libc.mallopt(-3, 2**16)  # M_MMAP_THRESHOLD: freed tensors leave no holes, so the limit is sharp
