@@ -42,7 +42,7 @@ class Sometimes(TracedModel):
         return [optimizer], [{"scheduler": plateau, "monitor": "iou"}]
 
 
-@pytest.mark.parametrize("reader", [None, EarlyStopping("iou"), ModelCheckpoint(".", monitor="iou", save_top_k=2)])
+@pytest.mark.parametrize("reader", [None, EarlyStopping("iou"), ModelCheckpoint(monitor="iou", save_top_k=2)])
 def test_value_that_one_rank_skips_once(reader):
     def run(_):
         trainer = trainer_of_two(*filter(None, [reader]))
