@@ -6,6 +6,7 @@
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
 import warnings
+from datetime import timedelta
 
 import pytest
 import torch
@@ -17,7 +18,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities import MicroBatchWarning
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from tests_pytorch.helpers.blocks import deep, run_out_above
+from tests_pytorch.helpers import steps
+from tests_pytorch.helpers.blocks import deep, run_out_above, saves_activations
 from tests_pytorch.helpers.capped import MIB, cap_memory, on_linux
 from tests_pytorch.helpers.ranks import needs_fsdp2, on_ranks
 from tests_pytorch.helpers.regression import Regression, Spending, Tokens, close_to, fitted
@@ -299,3 +301,21 @@ def test_value_that_one_rank_logs_later(size, gathers):
     first, (message,) = on_ranks(2, run)
     assert first == []
     assert "`self.log('spread')` " + ("could not be checked" if gathers else "differs") in message
+
+
+def test_rank_that_checks_a_communicating_step_alone_adds_no_collective():
+    def step(model, batch):
+        if model.is_tight and model.global_rank and not saves_activations():
+            run_out_above(4, len(batch[0]))
+        torch.distributed.all_reduce(scale := torch.ones(1, dtype=torch.float64))
+        return scale[0] * model.net(batch[0]).square().mean()
+
+    def run(size):
+        model = Stepping(step, dtype=torch.float64)
+        model.is_tight = size is not None
+        strategy = DDPStrategy(find_unused_parameters=True, timeout=timedelta(seconds=10))
+        steps.fit(model, steps.labelled(dtype=torch.float64), size, devices=2, strategy=strategy)
+        return model.weights
+
+    for found, expected in on_ranks(2, lambda _: (run("auto"), run(None))):
+        assert found == pytest.approx(expected, abs=1e-12)

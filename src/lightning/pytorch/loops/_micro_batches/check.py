@@ -156,10 +156,10 @@ class _StepCheck:
         raise RuntimeError(f"`{path}` could not be put back.")
 
     def _before_collective(self) -> None:
-        self._communicates = True
         if not self._is_in_lockstep:
             self._refusals["ranks"] = _COMMUNICATES
             raise RuntimeError("The other ranks are not checking the step.")
+        self._communicates = True  # the ranks then vote, so only a check that all of them run may say so
 
     def _try(self, selections: list[_Samples], rng_state: _RNGState, parameters: Optional[dict] = None) -> _Trial:
         """Runs parts one after the other from the state before the check, each with the same random numbers.
