@@ -16,7 +16,14 @@ from lightning.pytorch.loops._micro_batches.findings import _LOSS, _CheckResult
 from lightning.pytorch.loops._micro_batches.outputs import _WEIGHTS
 from lightning.pytorch.loops._micro_batches.split import _Part
 from lightning.pytorch.loops._micro_batches.stage import _Stage
-from lightning.pytorch.loops._micro_batches.terms import _is_even, _normalized, _require_certain, _Uncertain, _weight
+from lightning.pytorch.loops._micro_batches.terms import (
+    _is_even,
+    _Loss,
+    _normalized,
+    _require_certain,
+    _Uncertain,
+    _weight,
+)
 from lightning.pytorch.utilities._collectives import _mean_over_ranks
 from lightning.pytorch.utilities._state.walk import _list_names
 from lightning.pytorch.utilities.warnings import KeptValueWarning, LoggedValueWarning
@@ -100,8 +107,7 @@ class _Checker:
         for draw in range(_MOST_DRAWS if is_checkable and not stage.is_sharded else 0):
             self._share_out(attempt)
             is_early = draw < _NEW_DRAWS and not (job.is_checked or stage.trainer.predicting)
-            is_due = is_early or not self._has_met(parts)
-            is_new = is_due and kind not in self._seen
+            is_new = kind not in self._seen and (is_early or not self._has_met(parts))
             if not (is_new or self._doubts(attempt) or (not self._has_run and 0 < draw < _FIRST_DRAWS)):
                 break
             check = _StepCheck(stage, job, stage.joiner, is_in_lockstep=False)
@@ -124,9 +130,12 @@ class _Checker:
         loss = part.loss
         return not (loss is None or loss.is_compiled or set(loss.form) in self.result.loops)
 
+    def _readable_losses(self, parts: Sequence[_Part]) -> list[_Loss]:
+        return [part.loss for part in parts if part.loss is not None and self._is_readable(part)]
+
     def _kind(self, parts: Sequence[_Part]) -> tuple:
         """Returns what tells this batch's loss from those for which the step has been checked."""
-        losses = [part.loss for part in parts if part.loss is not None and self._is_readable(part)]
+        losses = self._readable_losses(parts)
         outlines = frozenset((loss.form, loss.outline, *(not term.factor for term in loss.terms)) for loss in losses)
         return outlines, _is_even(losses, [part.samples for part in parts])
 
@@ -164,7 +173,7 @@ class _Checker:
         """
         parts = attempt.returned()[2] if self._stage.is_training else []
         weights: list = list(map(self.weight, parts))
-        if len({part.loss.form for part in parts if part.loss and self._is_readable(part)}) > 1:
+        if len({loss.form for loss in self._readable_losses(parts)}) > 1:
             weights = [part.weight for part in parts]  # their denominators may count different things
         returned = sum(part.samples for part in parts) / sum(part.samples for part in attempt.parts)
         shares = [1.0] * len(parts) if None in weights else [returned * share for share in _normalized(weights)]
@@ -173,7 +182,7 @@ class _Checker:
 
     def _why_uncertain(self, parts: Sequence[_Part]) -> Optional[str]:
         result = self.result
-        losses = [part.loss for part in parts if part.loss is not None and self._is_readable(part)]
+        losses = self._readable_losses(parts)
         if losses:
             has_right_value = not result.lacks_gradients or bool(self._stage.joiner.rules.get(_LOSS))
         else:  # the check runs a compiled step eagerly, and so has seen its terms

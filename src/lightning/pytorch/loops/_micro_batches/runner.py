@@ -285,9 +285,9 @@ class _Runner:
         with _watch_iterators(nodes, changed.add), _before_each_collective(warn) if is_alone else nullcontext():
             yield
         for node, (values, version) in zip(tensors, before):
+            new_values, new_version = _marks(node)
             # a write that raises the version of a buffer would have been noticed in the failed attempt
-            is_unseen = isinstance(node.value, torch.nn.Parameter) or _marks(node)[1] == version
-            if is_unseen and _marks(node)[0] != values:
+            if new_values != values and (new_version == version or isinstance(node.value, torch.nn.Parameter)):
                 changed.add(node.path)
         if changed:
             stage.warn_once(

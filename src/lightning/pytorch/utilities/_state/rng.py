@@ -88,7 +88,7 @@ class _RNGState:
     """
 
     def __init__(self, device: Optional[torch.device] = None) -> None:
-        self._device = device
+        self.device = device
         self.states = {"torch": torch.get_rng_state(), "python": random.getstate()}
         if "numpy" in sys.modules:
             self.states["numpy"] = sys.modules["numpy"].random.get_state(legacy=False)
@@ -99,7 +99,7 @@ class _RNGState:
         for name, generator in _global_generators().items():
             if name in self.states:
                 _set_generator_state(generator, self.states[name])
-        device = self._device
+        device = self.device
         if device is not None and device.type in self.states:
             _device_api(device).set_rng_state(self.states[device.type].cpu(), *_device_arguments(device))
 

@@ -85,7 +85,6 @@ class _State:
     constants: _Constants
     is_verified: bool  # the constants equalled their copies at this moment
     random: _RNGState
-    device: Optional[torch.device]
 
     def changed(self) -> list[_Entry]:
         """Returns the objects that are known to have changed since."""
@@ -118,7 +117,7 @@ class _State:
         # on an accelerator a write may leave no sign, so all copies count
         entries = (*self.copies.entries, *self.constants.changed())
         present = _Copies.of((node for node, copy in entries if copy.can_restore), lambda _: True)
-        random = _RNGState(self.device)
+        random = _RNGState(self.random.device)
         try:
             yield self.restore()
         finally:
@@ -203,7 +202,7 @@ class _Tracker:
             self._extra_copies += len(copies.entries) - self._fewest_copies
         if self.replaced:
             copies.let_go({id(node.value) for node in _large_on_device(copies) if node.path in self.replaced})
-        return _State(copies, self._constants, self._unverified_steps == 0, _RNGState(self._device), self._device)
+        return _State(copies, self._constants, self._unverified_steps == 0, _RNGState(self._device))
 
     def free_replaced(self, state: _State) -> None:
         """Stops this state and later ones from holding on the device the large tensors that the step has replaced."""
