@@ -153,9 +153,7 @@ def test_large_buffers_are_restored_for_a_window_that_runs_again(kind):
         return model.weights.tolist(), model.bank3[:9].tolist()
 
     failures = iter([True])
-    with mock.patch(
-        "lightning.pytorch.loops._micro_batches.planner._Planner.after_out_of_memory", lambda _, job: job.plan
-    ):
+    with mock.patch("lightning.pytorch.loops._micro_batches.auto._AutoRunner._remove_cause", return_value=True):
         found = outcome(micro_batch_size="whole")
     assert (found, list(failures)) == (outcome(), [])
 

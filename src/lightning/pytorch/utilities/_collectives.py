@@ -18,6 +18,8 @@ from typing import TYPE_CHECKING, Any, Callable
 import torch
 import torch.distributed as dist
 
+from lightning.fabric.utilities.distributed import _distributed_is_initialized
+
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
@@ -69,7 +71,9 @@ def _before_each_collective(callback: Callable[[], None]) -> Iterator[None]:
 
         return call
 
-    methods = {name: vars(dist.ProcessGroup)[name] for name in _collective_names()}
+    methods = {
+        name: vars(dist.ProcessGroup)[name] for name in (_collective_names() if _distributed_is_initialized() else ())
+    }
     try:
         for name, method in methods.items():
             setattr(dist.ProcessGroup, name, watched(method))

@@ -177,7 +177,7 @@ def test_value_that_parts_leave_otherwise_for_a_hook(name, size):
     messages = fit(Collecting(make(), keep), labelled(16), size)
     is_overwritten = name in ("latest rows", "latest loss", "by batch index", "table", "NumPy table", "own class")
     assert len(messages) == 1
-    assert ("each part overwrites `kept" if is_overwritten else "the step changes `kept") in messages[0]
+    assert ("each micro-batch overwrites `kept" if is_overwritten else "the step changes `kept") in messages[0]
 
 
 @pytest.mark.parametrize("loss", [cross_entropy, diffusion])
@@ -255,4 +255,4 @@ def test_value_that_a_callbacks_forward_hook_keeps():
             model.log("spread", self.activations["net"].std())
 
     (message,) = fit(Stepping(fitting_eight), labelled(), "auto", callbacks=Monitor())
-    assert "each part overwrites `Monitor.activations['net']`" in message
+    assert "each micro-batch overwrites `Monitor.activations['net']`" in message

@@ -87,7 +87,7 @@ def test_other_step_that_cannot_be_undone_says_why(accumulation, reason):
 
 
 def test_batch_is_never_split():
-    with pytest.raises(torch.cuda.OutOfMemoryError, match="Manual optimization never splits it"):
+    with pytest.raises(torch.cuda.OutOfMemoryError, match="manual optimization never splits it"):
         outcome(Adversarial(0), "auto")
 
 

@@ -113,7 +113,7 @@ def test_metric_that_no_rule_joins_is_named(make, update):
     model = tracking(make, update)
     model.tracked.update(1e6)  # as after many steps
     (message,) = fit(model, labelled(), "auto")
-    assert f"a `{make.__name__}` gets a value for each part" in message
+    assert f"a `{make.__name__}` gets a value for each micro-batch" in message
 
 
 @pytest.mark.parametrize("size", ["auto", 5])

@@ -123,7 +123,7 @@ def test_hook_that_returns_no_counts():
         def split_batch(self, batch, size):
             return batch.split(2)
 
-    with pytest.raises(ValueError, match="pairs of a part and its number of samples"):
+    with pytest.raises(ValueError, match="pairs of a micro-batch and its number of samples"):
         predict(torch.tensor, Forgetful())
 
 
@@ -141,7 +141,7 @@ def test_hook_that_returns_an_empty_part():
         def split_batch(self, batch, size):
             return [(batch[:0], 0), (batch[:1], 1)]
 
-    with pytest.raises(ValueError, match="a part of no samples"):
+    with pytest.raises(ValueError, match="a micro-batch of no samples"):
         predict(torch.tensor, Empty())
 
 

@@ -20,7 +20,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
-from lightning.pytorch.loops._micro_batches.plans import _even_size, _PartSize
+from lightning.pytorch.loops._micro_batches.plans import _even_size, _SizePolicy
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities import MicroBatchWarning
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -113,7 +113,7 @@ def test_closure_that_runs_several_times():
 
 @pytest.mark.parametrize(("samples", "fits"), [(16, 6), (100, 37), (256, 100), (1000, 3)])
 def test_size_settles_at_the_largest_that_fits_with_ever_rarer_probes(samples, fits):
-    policy, sizes, failures = _PartSize(), [], []
+    policy, sizes, failures = _SizePolicy(), [], []
     for step in range(2000):
         size = policy.propose(samples, may_probe=True)
         while size > fits:
@@ -145,7 +145,7 @@ def test_size_grows_back_is_shown_and_is_kept_in_checkpoints(tmp_path, caplog):
     assert max(resumed.sizes[:3]) == 2
     assert torch.load(tmp_path / "step=5.ckpt", weights_only=True)["loops"]["fit_loop"]["state_dict"][
         "micro_batch_size"
-    ] == {"version": 1, "sizes": {"train": 2}}
+    ]["sizes"] == {"train": 2}
 
 
 def test_hooks_for_the_batch_and_for_its_parts():

@@ -437,7 +437,7 @@ def test_object_that_a_thread_shares_is_left_alone(point):
     size, *when = POINTS[point]
     model = Changing(lambda model, _: model.uploads.waiting.append("file"), *when)
     model.uploads = SimpleNamespace(lock=threading.Lock(), waiting=[])
-    assert all("`uploads.waiting`" in message and "be put back" in message for message in run(model, size) or [""])
+    assert all("`uploads.waiting`" in message and "be restored" in message for message in run(model, size) or [""])
     assert len(model.uploads.waiting) > 7
 
 
@@ -447,7 +447,7 @@ def test_large_tensor_is_copied_once_a_step_has_written_to_it(start, warnings):
     model.kept = with_buffer(100_000)
     found = run(model, "auto")
     assert (len(found), float(model.kept.bank[0])) == (warnings, 48 if warnings else 96)
-    assert all("`kept.bank`. That could not be put back" in message for message in found)
+    assert all("`kept.bank`. That could not be restored" in message for message in found)
 
 
 @pytest.mark.parametrize(("start", "warnings"), [(0, 0), (4, 1)])
@@ -457,7 +457,7 @@ def test_large_model_is_not_compared_before_every_step(start, warnings):
     model.frozen = nn.ModuleList(nn.Linear(1, 1) for _ in range(300)).requires_grad_(False)
     found = run(model, "auto")
     assert (len(found), model.net[0].meter.count) == (warnings, 48 if warnings else 96)
-    assert all("`net.0.meter` and 1 more. That could not be put back" in message for message in found)
+    assert all("`net.0.meter` and 1 more. That could not be restored" in message for message in found)
 
 
 @pytest.mark.parametrize("point", ["check", "first step"])
@@ -496,4 +496,4 @@ def test_window_that_runs_again_after_a_hook_has_changed_a_teacher_warns():
             return (output - self.teacher(batch[0])).square().mean()
 
     (message,) = fit(Distilling(None), labelled(), "auto", accumulate_grad_batches=2)
-    assert "what a batch hook has changed since could not be put back" in message
+    assert "what a batch hook has changed since could not be restored" in message

@@ -14,7 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchmetrics import MeanMetric
 
-from lightning.pytorch.loops._micro_batches.findings import _CheckResult
+from lightning.pytorch.loops._micro_batches.observations import _CheckResult
 from lightning.pytorch.utilities import LoggedValueWarning, MicroBatchWarning
 from lightning.pytorch.utilities._compat.dispatch import _Observer
 from tests_pytorch.helpers import steps

@@ -5,8 +5,12 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""``Trainer(micro_batch_size=...)``.
+"""Implements ``Trainer(micro_batch_size=...)``.
 
-The loops call `connector`, which puts the other modules together.
+The loops hand each batch to `connector`. A `runner` then tries the batch's plans in order, and rolls back each attempt
+that fails. `fixed`, `auto`, `sharded` and `manual` each hold one kind of runner, and `plans` remembers what has fitted.
+`batch` and `split` take a batch apart, and `recompute` and `offload` make a whole one fit. Before the first split,
+`checker` has `check` compare the step on a few samples, whole and in halves. That gives the laws of the loss (`terms`),
+and the rules by which `outputs`, `logs` and `metrics` join the micro-batches' values. `training` adds up the gradients.
 
 """

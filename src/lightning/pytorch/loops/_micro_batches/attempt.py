@@ -5,11 +5,10 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""One run of the step over the parts of a batch, of which there may be only one."""
+"""Calls the step once on each micro-batch of a batch, of which there may be only one."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from typing import Any, Callable, NamedTuple, Optional
 
 import torch
@@ -20,14 +19,14 @@ from lightning.pytorch.loops._micro_batches.logs import _HeldLogs
 from lightning.pytorch.loops._micro_batches.metrics import _MetricUpdates
 from lightning.pytorch.loops._micro_batches.outputs import _Values
 from lightning.pytorch.loops._micro_batches.plans import _Plan
-from lightning.pytorch.loops._micro_batches.split import _Part, _Samples
+from lightning.pytorch.loops._micro_batches.split import _MicroBatch
 from lightning.pytorch.loops._micro_batches.stage import _Stage
-from lightning.pytorch.loops._micro_batches.targets import _TargetCounter
-from lightning.pytorch.loops._micro_batches.terms import _read_loss
+from lightning.pytorch.loops._micro_batches.terms import _read_loss, _TargetCounter
 from lightning.pytorch.utilities._compat.torch import _uses_cuda_graphs
 from lightning.pytorch.utilities._state.tracker import _State
 
-_AfterStep = Callable[[Any, _Part, list[_Part]], None]  # gets a part's output, that part and all parts
+# is called with a micro-batch's output, that micro-batch, and all of them
+_AfterStep = Callable[[Any, _MicroBatch, list[_MicroBatch]], None]
 
 
 class _OutOfMemory(torch.cuda.OutOfMemoryError):
@@ -35,96 +34,98 @@ class _OutOfMemory(torch.cuda.OutOfMemoryError):
 
 
 class _RunAgain(Exception):
-    """Ends an attempt whose plan is not to blame."""
+    """Ends an attempt that may be repeated by the same plan."""
 
 
-class _StayWhole(Exception):
-    """Ends an attempt whose micro-batches are not certain to give the whole batch's result."""
+class _RunningBatch(_Batch):
+    """Adds to a batch its step, and how the attempts to run that have gone."""
 
-
-@dataclass(eq=False)
-class _Job:
-    """Holds a batch, the step that it is for, and how its attempts have gone."""
-
-    batch: _Batch
     step: Callable[[Any], Any]  # without a backward pass
-    plan: _Plan = _Plan()
-    start: Optional[_State] = None  # the state before the latest attempt
-    may_fail: bool = False  # nothing shows that it fits, so the state is copied with more care
-    is_counted: bool = False  # among the split batches
-    is_checked: bool = False  # the first check of the step has run on it
-    shares: dict[Any, list[float]] = field(default_factory=dict)  # of its micro-batches, by how it was split
-    part_sizes: set[int] = field(default_factory=set)  # of the latest attempt, if that was split
-    has_uneven_lengths: bool = False  # as far as its samples are known
-    is_regrouped: bool = False
+    start: _State  # the state before the latest attempt
+    plan = _Plan()
+    may_fail = False  # nothing shows that it fits, so the state is copied with more care
+    is_counted = False  # among the split batches
+    is_checked = False  # the first check of the step has run on it
+    has_uneven_lengths = False
+    is_regrouped = False  # samples of like length share a micro-batch
+    error: Exception  # of the latest attempt that has failed
     refusal: Optional[Exception] = None  # why it cannot be split
-    outcome: tuple[Optional[_Plan], list[torch.Tensor]] = (None, [])  # the plan that succeeded, and its losses
-    failures: list[str] = field(default_factory=list)  # a description of each plan that has failed
-    after_roll_back: list[Callable[[], None]] = field(default_factory=list)
-    restored_parameters: set[int] = field(default_factory=set)  # the ids of those that need no watching in a retry
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.forget_attempts()
+
+    def forget_attempts(self) -> None:
+        self.sizes: set[int] = set()  # of the latest attempt's micro-batches
+        self.shares: dict[Any, list[float]] = {}  # of their losses, by how the batch was split
+        self.failures: list[str] = []  # a description of each attempt that has failed
+        self.after_roll_back: list[Callable[[], None]] = []
 
 
 class _Attempt(NamedTuple):
-    """Holds the parts that have run, their outputs, what they have logged, and what they have added to metrics."""
+    """Holds the micro-batches that have run, their outputs, their logged values and their updates to metrics."""
 
-    parts: list[_Part]
+    micro_batches: list[_MicroBatch]
     outputs: list[Any]
     logs: _HeldLogs
     updates: _MetricUpdates
 
     def returned(self) -> _Values:
-        """Returns the outputs, without the parts that have returned nothing while others did."""
-        kept = [(output, part) for output, part in zip(self.outputs, self.parts) if output is not None]
-        return "outputs", [output for output, _ in kept], [part for _, part in kept]
+        """Returns the outputs that are not ``None``, and their micro-batches."""
+        kept = [pair for pair in zip(self.outputs, self.micro_batches) if pair[0] is not None]
+        return _Values("outputs", [output for output, _ in kept], [micro_batch for _, micro_batch in kept])
 
     def values(self) -> Iterator[_Values]:
         """Yields all that has to be joined."""
-        if any(output is not None for output in self.outputs):
-            yield self.returned()
+        if (returned := self.returned()).values:
+            yield returned
         yield from self.logs.values()
-        yield from self.updates.values(self.parts)
+        yield from self.updates.values(self.micro_batches)
 
 
-def _build_parts(stage: _Stage, selections: list[_Samples], is_regrouped: bool = False) -> list[_Part]:
-    parts = []
+def _build_micro_batches(stage: _Stage, selections: list[Any], is_regrouped: bool = False) -> list[_MicroBatch]:
+    """Collates or slices a micro-batch for each selection of samples."""
+    micro_batches = []
     for samples in selections:
         if (batch := samples.build()) is not None:  # a `collate_fn` may drop all of its samples
             weight = stage.weigh(batch) if stage.has_weights else samples.count
-            parts.append(_Part(batch, samples.count, weight, samples.indices[0] if is_regrouped else None))  # type: ignore[union-attr]
-    return parts
+            order = samples.indices[0] if is_regrouped else None
+            micro_batches.append(_MicroBatch(batch, samples.count, weight, order))
+    return micro_batches
 
 
-def _run_parts(
+def _run_micro_batches(
     stage: _Stage,
-    parts: list[_Part],
+    micro_batches: list[_MicroBatch],
     step: Callable[[Any], Any],
     after_step: Optional[_AfterStep] = None,
-    counts_targets: bool = False,
-    reads_loss: bool = False,
     is_check: bool = False,
 ) -> _Attempt:
-    """Calls ``step`` with each part's batch, and then ``after_step``."""
-    is_joined = len(parts) > 1 or is_check
-    metrics = stage.metrics if is_joined else []
+    """Calls ``step`` on each micro-batch, and then ``after_step``."""
+    is_split = len(micro_batches) > 1 or is_check
+    counts_targets = is_split and not stage.has_weights and (is_check or stage.joiner.counts_targets)
+    metrics = stage.metrics if is_split else []
     updates = _MetricUpdates(metrics, None if is_check else stage.joiner.rules)
-    attempt = _Attempt(parts, [], _HeldLogs(stage.trainer._results, metrics, is_joined), updates)
-    for part in parts:
-        if is_joined and _uses_cuda_graphs():
+    attempt = _Attempt(micro_batches, [], _HeldLogs(stage.trainer._results, metrics, is_split), updates)
+    for micro_batch in micro_batches:
+        if is_split and _uses_cuda_graphs():
             torch.compiler.cudagraph_mark_step_begin()
-        with attempt.logs.of(part):
+        with attempt.logs.of(micro_batch):
             with _TargetCounter() if counts_targets else nullcontext() as counter:
-                output = step(part.batch)
-            part.batch = None  # an in-place `to()` has left it on the device
-            part.targets = counter and counter.total
-            if reads_loss and output is not None:
-                part.loss = _read_loss(output["loss"], part.samples)
+                output = step(micro_batch.batch)
+            if is_split and stage.state.uses_in_parts:
+                raise _RunAgain("A step that calls `in_parts` gets the whole batch.")
+            micro_batch.batch = None  # an in-place `to()` has left it on the device
+            micro_batch.targets = counter and counter.total
+            if is_split and stage.reads_terms and output is not None:
+                micro_batch.loss = _read_loss(output["loss"], micro_batch.samples)
             if after_step is not None:
-                after_step(output, part, parts)
-        if is_joined:  # the next part may overwrite these, as `torch.compile(mode="reduce-overhead")` has it do
+                after_step(output, micro_batch, micro_batches)
+        if is_split:  # under CUDA graphs, the next micro-batch overwrites the outputs of this one
             output = apply_to_collection(output, torch.Tensor, lambda own: own.detach().clone(), allow_frozen=True)
         attempt.outputs.append(output)
         updates.note()
-    if any(part.targets is not None for part in parts):  # a step may leave out the mean where it has no target
-        for part in parts:
-            part.targets = part.targets or 0.0
+    if any(each.targets is not None for each in micro_batches):  # a step may leave out a mean that has no target
+        for each in micro_batches:
+            each.targets = each.targets or 0.0
     return attempt

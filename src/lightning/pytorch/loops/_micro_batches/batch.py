@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""A batch on its way from the loader to the step: whole for the hooks, and whole or in parts for the step."""
+"""A batch on its way from the loader to the step: whole for the hooks, and whole or in micro-batches for the step."""
 
 import math
 import sys
@@ -46,8 +46,8 @@ def _prepare(trainer: "pl.Trainer", dataloader_idx: int, batch: Any) -> Any:
 class _Batch:
     """Holds a batch that the loop has fetched. Its layout is looked at only when it is taken apart.
 
-    It is moved to the device as a whole only for the user's batch hooks, or for a step that takes it whole. Parts are
-    made from the batch on the host, unless a hook has edited the one on the device.
+    It is moved to the device as a whole only for the user's batch hooks, or for a step that takes it whole. Micro-
+    batches are made from the batch on the host, unless a hook has edited the one on the device.
 
     """
 
@@ -58,10 +58,10 @@ class _Batch:
         self._dataloader_idx = dataloader_idx
         self._loaders = [combined.flattened[dataloader_idx]] if combined._mode == "sequential" else combined.flattened
         self._raw = self._per_loader(raw)
-        self.collators = [getattr(loader, "__dict__", {}).get("collate_fn") for loader in self._loaders]
+        self._collators = [getattr(loader, "__dict__", {}).get("collate_fn") for loader in self._loaders]
         self._origins = [
             collator.claim(batch) if isinstance(collator, _Collator) else None
-            for collator, batch in zip(self.collators, self._raw)
+            for collator, batch in zip(self._collators, self._raw)
         ]
         self._prepare = partial(_prepare, stage.trainer, dataloader_idx)
         self.on_host = self._prepare(raw)
@@ -163,8 +163,8 @@ class _Batch:
         present.restore()
         return batch
 
-    def part_on_device(self, part: Any) -> Any:
-        return part if self._is_edited and self._on_device is not None else self._transfer(part)
+    def micro_batch_on_device(self, micro_batch: Any) -> Any:
+        return micro_batch if self._is_edited and self._on_device is not None else self._transfer(micro_batch)
 
     def leave_device(self) -> None:
         """Keeps the batch on the host from now on, where an in-place ``to()`` may not have left it."""
@@ -175,7 +175,7 @@ class _Batch:
             self._start = self._copy(_batch_nodes(self.on_host), self._copies_arrays)
 
     def before_transfer(self) -> Any:
-        """Returns the whole batch as parts are made from it, until the next `restore`."""
+        """Returns the whole batch as micro-batches are made from it, until the next `restore`."""
         self.restore()
         self._is_used = True
         self._is_apart = True
@@ -183,6 +183,12 @@ class _Batch:
             return self.on_host if self._on_device is None else self._on_device
         self._fetched.restore()
         return self.on_host
+
+    def request_samples(self) -> None:
+        """Has dataloader workers send the samples of later batches along, which saves loading them again."""
+        for collator in self._collators:
+            if isinstance(collator, _Collator):
+                collator.send_above(1)
 
     def take_apart(self) -> _Samples:
         self.before_transfer()
@@ -213,7 +219,7 @@ class _Batch:
         trainer = self._trainer
         whole = self.before_transfer()
         if _overrides(trainer.lightning_module, "split_batch"):
-            total = sum(part.count for part in _SplitByHook(trainer, whole, 0).split(sys.maxsize))
+            total = sum(micro_batch.count for micro_batch in _SplitByHook(trainer, whole, 0).split(sys.maxsize))
             return _SplitByHook(trainer, whole, total)
         found = [None if origin is None or self._is_edited else origin.samples() for origin in self._origins]
         has_hook = self._stage.has_before_transfer or (self._is_edited and self._stage.has_after_transfer)
@@ -234,8 +240,8 @@ class _Batch:
         combined = self._combined
         prepare = self._prepare if any(found) else None
 
-        def assemble(parts: list[Any]) -> Any:
-            leaves = [dict(zip(present, parts)).get(index) for index in range(len(batches))]
+        def assemble(micro_batches: list[Any]) -> Any:
+            leaves = [dict(zip(present, micro_batches)).get(index) for index in range(len(batches))]
             batch = leaves[0] if combined._mode == "sequential" else tree_unflatten(leaves, combined._spec)
             return batch if prepare is None or batch is None else prepare(batch)
 

@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Finds out, on a few samples and without a trace, whether a step gives in parts what it gives whole."""
+"""Finds out, on a few samples and without a trace, whether a step gives in micro-batches what it gives whole."""
 
 import math
 import warnings
@@ -17,10 +17,15 @@ import torch
 from torch import Tensor
 
 from lightning.pytorch.loggers.logger import DummyLogger
-from lightning.pytorch.loops._micro_batches.attempt import _build_parts, _Job, _run_parts
-from lightning.pytorch.loops._micro_batches.findings import _CheckResult, _Observations, _Trial
-from lightning.pytorch.loops._micro_batches.guards import _watch_iterators, _WriteGuard
+from lightning.pytorch.loops._micro_batches.attempt import (
+    _build_micro_batches,
+    _run_micro_batches,
+    _RunAgain,
+    _RunningBatch,
+)
+from lightning.pytorch.loops._micro_batches.guards import _COMMUNICATES, _watch_iterators, _WriteGuard
 from lightning.pytorch.loops._micro_batches.metrics import _reset_states
+from lightning.pytorch.loops._micro_batches.observations import _CheckResult, _CheckRun, _Observations
 from lightning.pytorch.loops._micro_batches.outputs import _Joiner
 from lightning.pytorch.loops._micro_batches.split import _BadSplit, _Samples, _Selection
 from lightning.pytorch.loops._micro_batches.stage import _Stage
@@ -40,10 +45,6 @@ from lightning.pytorch.utilities._state.walk import _list_names
 _NOISE = (0.5, 0.05)  # what uniform random numbers are replaced with
 _GRADIENT_ERROR = 4  # times that of a value, since it has come through the backward pass too
 _MIN_TOLERANCE = 100 * torch.finfo(torch.float32).eps
-_COMMUNICATES = (
-    "the step communicates with other ranks, which under 'auto' may call it a different number of times, and then hang"
-    " or exchange the wrong tensors (give `micro_batch_size` a fixed value)"
-)
 
 
 class _Method(NamedTuple):
@@ -61,7 +62,8 @@ _METHODS = (_Method(False, True), _Method(True, True), _Method(True, False))
 
 
 class _StepCheck:
-    """Runs a few samples whole and in two parts, with dropout and other noise held fixed, and compares the results.
+    """Runs a few samples whole and in two micro-batches, with dropout and other noise held fixed, and compares the
+    results.
 
     Args:
         stage: The stage whose step it is.
@@ -71,32 +73,28 @@ class _StepCheck:
 
     """
 
-    def __init__(self, stage: _Stage, job: _Job, earlier: Optional[_Joiner], is_in_lockstep: bool) -> None:
+    def __init__(self, stage: _Stage, batch: _RunningBatch, earlier: Optional[_Joiner], is_in_lockstep: bool) -> None:
         self._stage = stage
         self._trainer = stage.trainer
-        self._job = job
+        self._batch = batch
         self._earlier = earlier
         self._is_in_lockstep = is_in_lockstep
         self._refusals: dict[str, str] = {}
-        self._communicates = stage.is_sharded
 
-    def run(self, counts: Sequence[int], draws: range) -> _CheckResult:
+    def run(self, counts: Sequence[int], subsets: range) -> _CheckResult:
         """Checks with the first of ``counts`` samples that the step accepts."""
-        result = self._run(counts, draws)
-        result.communicates = self._communicates
-        return result
-
-    def _run(self, counts: Sequence[int], draws: range) -> _CheckResult:
-        # a sharded model runs without gradients: a forward pass that no backward pass follows would upset it
-        methods = _METHODS[2:] if self._stage.is_sharded else _METHODS if self._stage.is_training else _METHODS[:2]
+        stage = self._stage
+        methods = _METHODS if stage.reads_terms else _METHODS[2:] if stage.is_training else _METHODS[:2]
         ways = [(method, count) for method in methods for count in counts]
         reasons = []
-        while ways and not self._refusals and not self._stage.state.uses_in_parts:
+        while ways and not self._refusals:
             self._method, count = ways.pop(0)
             try:
                 with self._isolated():
-                    result = self._compare(count, draws)
+                    result = self._compare(count, subsets)
                 return _CheckResult(self._refusals) if self._refusals else result  # the step may have caught the error
+            except _RunAgain:  # the batch is not going to be split
+                return _CheckResult()
             except _BadSplit:
                 raise
             except Exception as error:
@@ -104,8 +102,6 @@ class _StepCheck:
                 if _is_out_of_memory(error) and count > 2 and not self._is_in_lockstep:
                     ways = [(self._method, count // 2), *((method, count // 2) for method, _ in ways)]
                 _drop_frames(error)
-        if self._stage.state.uses_in_parts:
-            return _CheckResult()
         return _CheckResult(self._refusals or {"error": f"the step could not be checked, since {reasons[0]}"})
 
     @contextmanager
@@ -120,7 +116,7 @@ class _StepCheck:
             if not self._method.has_autocast and isinstance(trainer.precision_plugin, MixedPrecision):
                 stack.enter_context(_override_attributes(trainer.precision_plugin, forward_context=nullcontext))
             stack.enter_context(_without_tf32())  # which has the precision of float16
-            if stage.is_sharded:
+            if stage.is_training and not stage.reads_terms:
                 stack.enter_context(torch.no_grad())
             for module in _training_batch_norms(modules):  # it gets a warning of its own
                 stack.enter_context(_override_attributes(module, training=False))
@@ -128,8 +124,7 @@ class _StepCheck:
                 # cuDNN takes its dropout from a state of its own, and flattening moves the weights
                 stack.enter_context(_override_attributes(module, dropout=0.0, flatten_parameters=lambda: None))
             stack.enter_context(_watch_iterators(nodes, self._refuse_to_draw))
-            if trainer.world_size > 1:
-                stack.enter_context(_before_each_collective(self._before_collective))
+            stack.enter_context(_before_each_collective(self._before_collective))
             self._guard = _WriteGuard(nodes)
             self._observer = _Observer(self._guard.before_write)
             outside = tracker.capture()
@@ -144,25 +139,25 @@ class _StepCheck:
                 lost = stage.restore(outside) - guarded
         if lost:
             stage.warn_once(
-                f"The step changes {_list_names(lost)}, which cannot be put back. Each micro-batch, each retry and the"
+                f"The step changes {_list_names(lost)}, which cannot be restored. Each micro-batch, each retry and the"
                 " check of the step change it again. Move the update to a batch hook, such as `on_train_batch_end`."
             )
 
     def _refuse_to_draw(self, path: str) -> None:
         self._refusals[path] = (
-            f"the step changes `{path}`, an iterator, and does so for each part (draw from it in"
+            f"the step changes `{path}`, an iterator, and does so for each micro-batch (draw from it in"
             " `on_train_batch_start`, or pass its dataloader in a `CombinedLoader`)"
         )
-        raise RuntimeError(f"`{path}` could not be put back.")
+        raise RuntimeError(f"`{path}` could not be restored.")
 
     def _before_collective(self) -> None:
         if not self._is_in_lockstep:
             self._refusals["ranks"] = _COMMUNICATES
             raise RuntimeError("The other ranks are not checking the step.")
-        self._communicates = True  # the ranks then vote, so only a check that all of them run may say so
+        self._stage.communicates = True  # the ranks then vote, so only a check that all of them run may say so
 
-    def _try(self, selections: list[_Samples], rng_state: _RNGState, parameters: Optional[dict] = None) -> _Trial:
-        """Runs parts one after the other from the state before the check, each with the same random numbers.
+    def _try(self, selections: list[_Samples], rng_state: _RNGState, parameters: Optional[dict] = None) -> _CheckRun:
+        """Runs micro-batches one after the other from the state before the check, each with the same random numbers.
 
         With ``parameters``, which `_term_gradients` fills, it also takes the gradient of each term of the loss.
 
@@ -173,20 +168,18 @@ class _StepCheck:
         def step(batch: Any) -> Any:
             rng_state.restore()
             with self._observer.observing():
-                output = self._job.step(self._job.batch.part_on_device(batch))
+                output = self._batch.step(self._batch.micro_batch_on_device(batch))
             if parameters is not None and output is not None:
                 gradients.append(_term_gradients(output["loss"], parameters, self._grad))
             return output
 
         self._guard.restore()
         stage.restore(self._start, with_generators=False)
-        self._job.batch.take_apart()
+        self._batch.take_apart()
         rng_state.restore()
-        parts = _build_parts(stage, selections)
-        attempt = _run_parts(stage, parts, step, None, not stage.has_weights, parameters is not None, is_check=True)
-        if stage.state.uses_in_parts:
-            raise RuntimeError("A step that calls `in_parts` gets the whole batch.")
-        return _Trial(attempt, gradients, _read_changes(self._start, self._guard))
+        micro_batches = _build_micro_batches(stage, selections)
+        attempt = _run_micro_batches(stage, micro_batches, step, is_check=True)
+        return _CheckRun(attempt, gradients, _read_changes(self._start, self._guard))
 
     def _grad(self, loss: Tensor, parameters: list[Tensor]) -> Sequence[Optional[Tensor]]:
         if not self._method.has_gradients:  # which torch's reentrant checkpoints refuse
@@ -194,18 +187,18 @@ class _StepCheck:
         with self._observer.observing():  # attention draws its dropout again in the backward pass
             return torch.autograd.grad(loss, parameters, allow_unused=True, retain_graph=True)
 
-    def _compare(self, count: int, draws: range) -> _CheckResult:
+    def _compare(self, count: int, subsets: range) -> _CheckResult:
         stage = self._stage
-        samples = self._job.batch.take_apart()
+        samples = self._batch.take_apart()
         found = _Observations(stage)
         found.result.lacks_gradients = not self._method.has_gradients
-        for draw in draws:
-            few = samples.draw(count, draw)
+        for subset in subsets:
+            few = samples.subset(count, subset)
             halves: list[_Samples] = list(few.split(math.ceil(few.count / 2)))
             # a random mask or a coin that one value leaves out shows with the other
-            self._observer.noise = _NOISE[draw % len(_NOISE)]
+            self._observer.noise = _NOISE[subset % len(_NOISE)]
             rng_state = _RNGState(self._trainer.strategy.root_device)
-            parameters: Optional[dict] = {} if stage.is_training and not stage.is_sharded else None
+            parameters: Optional[dict] = {} if stage.reads_terms else None
             whole = self._try([few], rng_state, parameters)
             found.result.is_noisy |= self._observer.is_random or _has_drawn_outside_torch(rng_state)
             logged = whole.attempt.logs.step_values()
@@ -213,8 +206,8 @@ class _StepCheck:
             split = self._try(halves, rng_state, parameters)
             found.add(whole, logged, split, _GRADIENT_ERROR * self._tolerance())
             if self._is_in_lockstep or found.state.differing(self._tolerance()):
-                found.state.note_last_part(split.changes, self._try(halves[-1:], rng_state).changes)
-            if stage.is_training and isinstance(few, _Selection) and draw == draws[0]:
+                found.state.note_last_micro_batch(split.changes, self._try(halves[-1:], rng_state).changes)
+            if stage.is_training and isinstance(few, _Selection) and subset == subsets[0]:
                 found.add_rotated(whole, self._try([few.rotated()], rng_state))
         return found.conclude(self._tolerance(), self._earlier)
 

@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Splits each batch into parts that fit in memory, for ``Trainer(micro_batch_size=...)``.
+"""Splits each batch into micro-batches that fit in memory, for ``Trainer(micro_batch_size=...)``.
 
 The loops hand it each dataloader and each batch, and ask it to run the step.
 
@@ -22,23 +22,25 @@ from typing import TYPE_CHECKING, Any, Callable, Optional
 import torch
 from torch.optim import Optimizer
 
-from lightning.pytorch.loops._micro_batches.attempt import _Job, _OutOfMemory, _RunAgain
-from lightning.pytorch.loops._micro_batches.batch import _Batch
-from lightning.pytorch.loops._micro_batches.in_parts import _Inputs, _run_in_parts
+from lightning.pytorch.loops._micro_batches.attempt import _OutOfMemory, _RunningBatch
+from lightning.pytorch.loops._micro_batches.auto import _AutoRunner
+from lightning.pytorch.loops._micro_batches.fixed import _FixedSizeRunner
+from lightning.pytorch.loops._micro_batches.in_parts import _call_in_parts
 from lightning.pytorch.loops._micro_batches.manual import _ManualRunner
 from lightning.pytorch.loops._micro_batches.options import _MANUAL, _check_supported, _parse_size, _unsupported
-from lightning.pytorch.loops._micro_batches.plans import _Ladder, _PartSizes
+from lightning.pytorch.loops._micro_batches.plans import _LevelPolicy, _SizePolicies
 from lightning.pytorch.loops._micro_batches.runner import _Runner
+from lightning.pytorch.loops._micro_batches.sharded import _ShardedRunner, _ShardedWindowRunner
 from lightning.pytorch.loops._micro_batches.stage import _Stage, _StageState
 from lightning.pytorch.loops._micro_batches.training import _rescale_gradients, _WindowRunner
 from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
 from lightning.pytorch.trainer import call
-from lightning.pytorch.utilities._batch import _leading_size
 from lightning.pytorch.utilities._collator import _NEVER, _Collator
 from lightning.pytorch.utilities._compat.ddp import _broadcast_buffers, _bypass_ddp
 from lightning.pytorch.utilities._free_names import _overrides
 from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory
 from lightning.pytorch.utilities._records import _dump_record, _load_record
+from lightning.pytorch.utilities._state.model import _is_sharded
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -51,11 +53,11 @@ class _SizesRecord:
     """Describes the checkpoint key ``micro_batch_size``."""
 
     sizes: dict[str, int]  # by stage and dataloader
-    ladder: Optional[_Ladder] = None  # of training, once a batch that stays whole has run out of memory
+    ladder: Optional[_LevelPolicy] = None  # of training, once a batch that stays whole has run out of memory
 
 
-class _PartsClosure(Closure):
-    """Runs a training batch in parts, each with its own backward pass."""
+class _MicroBatchClosure(Closure):
+    """Runs a training batch in micro-batches, each with its own backward pass."""
 
     has_gradients: Optional[bool] = None  # known once the window has closed
 
@@ -93,10 +95,9 @@ class _MicroBatches:
     def _forget_run(self) -> None:
         self._runners: dict[str, _Runner] = {}
         self._passes: dict[str, Any] = {}  # what tells each stage's pass from the next
-        self._batch: Optional[_Batch] = None
-        self._job: Optional[_Job] = None  # that has run, until the optimizer has stepped
+        self._batch: Optional[_RunningBatch] = None  # from the loop's fetch until its step
+        self._stepped: Optional[_RunningBatch] = None  # and from then until the optimizer has stepped
         self._window: Optional[_WindowRunner] = None
-        self._manual: Optional[_ManualRunner] = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self.for_a_trial()) | {"_states": self._states, "_collators": []}
@@ -142,7 +143,18 @@ class _MicroBatches:
         self._forget_run()
 
     def _state(self, key: str) -> _StageState:
-        return self._states.setdefault(key, _StageState(self._fixed, _PartSizes()))
+        return self._states.setdefault(key, _StageState(self._fixed, _SizePolicies()))
+
+    def _stage(self, key: str) -> _Stage:
+        return _Stage(self._trainer, key, self._setting, self._state(key))
+
+    def _runner_class(self) -> type[_Runner]:
+        trainer = self._trainer
+        if self._fixed is not None:
+            return _ShardedRunner if _is_sharded(trainer) else _FixedSizeRunner
+        return (
+            _ManualRunner if trainer.training and not trainer.lightning_module.automatic_optimization else _AutoRunner
+        )
 
     def receive(self, batch: Any, dataloader_idx: int) -> Any:
         """Takes a batch as the loop has fetched it, and returns what the batch hooks get."""
@@ -151,20 +163,21 @@ class _MicroBatches:
         assert trainer.state.stage is not None
         key = f"{trainer.state.stage.dataloader_prefix}{dataloader_idx or ''}"
         if key not in self._runners:
-            self._runners[key] = _Runner(_Stage(trainer, self._setting, self._state(key)), key)
+            self._runners[key] = self._runner_class()(self._stage(key))
         self._latest = key
         combined = loop._data_fetcher.combined_loader
         this_pass = (id(combined), trainer.current_epoch, 0 if trainer.training else trainer.global_step)
         if self._passes.get(key) != this_pass:
             self._passes[key] = this_pass
             self._runners[key].begin_pass()
-        self._batch = _Batch(self._runners[key].stage, batch, combined, dataloader_idx)
+        self._batch = _RunningBatch(self._runners[key].stage, batch, combined, dataloader_idx)
         return self._batch.for_hooks()
 
-    def _take_batch(self) -> _Batch:
+    def _take_batch(self, step: Callable[[Any], Any]) -> _RunningBatch:
         batch = self._batch
         self._batch = None
         assert batch is not None
+        batch.step = step
         return batch
 
     def closure(self, kwargs: OrderedDict, optimizer: Optimizer, zero_grad: Any) -> Closure:
@@ -174,33 +187,37 @@ class _MicroBatches:
 
         """
         trainer = self._trainer
-        batch = self._take_batch()
         kwargs = OrderedDict(kwargs, batch=None)  # the step outlasts the batch, which may be on the device
 
-        def step(part: Any) -> Optional[dict[str, Any]]:
-            output = call._call_strategy_hook(trainer, "training_step", *OrderedDict(kwargs, batch=part).values())
+        def step(micro_batch: Any) -> Optional[dict[str, Any]]:
+            output = call._call_strategy_hook(
+                trainer, "training_step", *OrderedDict(kwargs, batch=micro_batch).values()
+            )
             trainer.strategy.post_training_step()
             result = ClosureResult.from_training_step_output(output)
             loss = output.get("loss") if isinstance(output, Mapping) else output  # the result's is divided by 1
             return None if loss is None else {"loss": loss, **result.extra}
 
+        batch = self._take_batch(step)
+
         def run() -> ClosureResult:
             window = self._window
             self._window = None
             if zero_grad is not None or window is None:
-                window = _WindowRunner(self._runners["train"], optimizer, zero_grad)
+                kind = _ShardedWindowRunner if _is_sharded(trainer) else _WindowRunner
+                window = kind(self._runners["train"], optimizer, zero_grad)
             closes = not trainer.fit_loop._should_accumulate()
-            self._job = None
-            job = _Job(batch, step)
-            result = window.run(job, closes)
-            self._job = job
+            self._stepped = None
+            batch.forget_attempts()  # LBFGS calls the closure several times
+            result = window.run(batch, closes)
+            self._stepped = batch
             if closes:
                 reference().has_gradients = window.has_gradients  # type: ignore[union-attr]
             else:
                 self._window = window
             return result
 
-        closure = _PartsClosure(run)
+        closure = _MicroBatchClosure(run)
         reference = weakref.ref(closure)  # a cycle would keep the batch until the next garbage collection
         return closure
 
@@ -214,28 +231,27 @@ class _MicroBatches:
         try:
             yield
         except Exception as error:
-            if self._job is None or not _is_out_of_memory(error):
+            if self._stepped is None or not _is_out_of_memory(error):
                 raise
             _drop_frames(error)
             raise _OutOfMemory(
                 "The optimizer's step ran out of memory, which no `micro_batch_size` can help. Try an optimizer with"
                 " less state, or `foreach=False` for fewer temporaries. "
-                + self._runners["train"].describe_memory(self._job)
+                + self._runners["train"].describe_memory(self._stepped)
             ) from error
         finally:
-            self._job = None
+            self._stepped = None
 
     def step_manually(self, kwargs: OrderedDict) -> Any:
         runner = self._runners["train"]
-        batch = self._take_batch()
-
-        def step(whole: Any) -> Any:
-            return call._call_strategy_hook(self._trainer, "training_step", *OrderedDict(kwargs, batch=whole).values())
-
-        if self._fixed is None:
-            self._manual = self._manual or _ManualRunner(runner)
-            return self._manual.run(_Job(batch, step))
-        output = step(batch.whole())
+        batch = self._take_batch(
+            lambda whole: call._call_strategy_hook(
+                self._trainer, "training_step", *OrderedDict(kwargs, batch=whole).values()
+            )
+        )
+        if isinstance(runner, _ManualRunner):
+            return runner.run_manually(batch)
+        output = batch.step(batch.whole())
         if not runner.stage.state.uses_in_parts:
             raise _unsupported(_MANUAL)
         return output
@@ -243,31 +259,16 @@ class _MicroBatches:
     def evaluate(self, hook_name: str, step_args: tuple[Any, ...]) -> Any:
         trainer = self._trainer
         runner = self._runners[self._latest]
-        job = _Job(self._take_batch(), lambda part: call._call_strategy_hook(trainer, hook_name, part, *step_args[1:]))
+        batch = self._take_batch(lambda data: call._call_strategy_hook(trainer, hook_name, data, *step_args[1:]))
         _broadcast_buffers(trainer.model)
         with _bypass_ddp(trainer.strategy):
-            ran = runner.run(job, lambda: runner.run_parts(job))
-        ran.logs.release(runner.stage.joiner, job.batch.likely_count)
-        return runner.stage.joiner.join(ran.outputs, ran.parts, "outputs") if ran.outputs else None
+            ran = runner.run(batch, lambda: runner.run_step(batch))
+        ran.logs.release(runner.stage.joiner, batch.likely_count)
+        return runner.stage.joiner.join(ran.outputs, ran.micro_batches, "outputs") if ran.outputs else None
 
     def in_parts(self, function: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
-        state = self._state(self._latest)
-        stage = self._runners[self._latest].stage if self._latest in self._runners else None
-        size = self._fixed or state.limit
-        if stage is not None and (self._trainer.lightning_module._current_fx_name or "").endswith("_step"):
-            state.uses_in_parts = True
-            size = stage.inner_size
-            if stage.is_split:
-                raise _RunAgain("A step that calls `in_parts` gets the whole batch.")
-        if size is None:  # the layout is not looked at until memory has run out
-            state.inner_samples = max(state.inner_samples, _leading_size(inputs) or 1)
-            return function(*inputs)
-        arguments = _Inputs(inputs)
-        state.inner_samples = max(state.inner_samples, arguments.count)
-        if arguments.count <= size:
-            return function(*inputs)
-        stage = stage or _Stage(self._trainer, self._setting, state)
-        return _run_in_parts(function, arguments, size, stage.tracker)
+        runner = self._runners.get(self._latest)
+        return _call_in_parts(runner.stage if runner else self._stage(self._latest), function, inputs)
 
     def policy_states(self) -> dict[str, Any]:
         """Returns all that decides how the next batches run on this rank."""
@@ -281,8 +282,10 @@ class _MicroBatches:
 
     def state_dict(self) -> dict[str, Any]:
         sizes = {key: state.limit for key, state in self._states.items() if state.limit is not None}
-        ladder = self._states["train"].ladder if "train" in self._states else _Ladder()
-        record = _SizesRecord({"train": self._fixed} if self._fixed else sizes, None if ladder == _Ladder() else ladder)
+        ladder = self._states["train"].ladder if "train" in self._states else _LevelPolicy()
+        record = _SizesRecord(
+            {"train": self._fixed} if self._fixed else sizes, None if ladder == _LevelPolicy() else ladder
+        )
         return {_KEY: _dump_record(record)}
 
     def load_state_dict(self, loop_state: dict[str, Any]) -> None:
@@ -290,6 +293,6 @@ class _MicroBatches:
         self._forget_run()
         self._states = {}
         for key, size in record.sizes.items() if self._fixed is None else ():
-            self._states[key] = _StageState(None, _PartSizes(size), limit=size, in_use=size)
+            self._states[key] = _StageState(None, _SizePolicies(size), limit=size, in_use=size)
         if record.ladder is not None and self._fixed is None:
             self._state("train").ladder = record.ladder

@@ -9,7 +9,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Callable, Optional
 
@@ -20,12 +20,21 @@ from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from lightning.pytorch.utilities._compat.torch import _is_view_of_parameter
+from lightning.pytorch.loops._micro_batches.stage import _Stage
+from lightning.pytorch.utilities._collectives import _before_each_collective
+from lightning.pytorch.utilities._compat.torch import _is_view_of_parameter, _tensor_version
+from lightning.pytorch.utilities._state.serialize import _fingerprint
 from lightning.pytorch.utilities._state.tensor_store import _distinct, _is_plain
-from lightning.pytorch.utilities._state.walk import _children, _is_opaque_iterator, _Node
+from lightning.pytorch.utilities._state.tracker import _State
+from lightning.pytorch.utilities._state.walk import _children, _is_opaque_iterator, _list_names, _Node
 
-_IDEMPOTENT = ("clamp", "clip", "embedding_renorm", "set_")  # doing these for each part changes nothing
+_IDEMPOTENT = ("clamp", "clip", "embedding_renorm", "set_")  # doing these for each micro-batch changes nothing
 _MAX_COMPARED = 2**16  # items of a tensor
+_FINGERPRINT_ITEMS = 1024
+_COMMUNICATES = (
+    "the step communicates with other ranks, which under 'auto' may call it a different number of times, and then hang"
+    " or exchange the wrong tensors (give `micro_batch_size` a fixed value)"
+)
 
 
 def _tensor_nodes(nodes: Iterable[_Node]) -> list[_Node]:
@@ -112,6 +121,45 @@ def _watch_iterators(nodes: Iterable[_Node], before_next: Callable[[str], None])
                     node.value[key] = _WatchedIterator(value, partial(before_next, _Node(value, node, key).path))
                     stack.callback(put_back, node.value, node.value[key])
         yield
+
+
+@contextmanager
+def _warn_of_repeated_effects(
+    stage: _Stage, start: _State, restored_parameters: set[int], known: set[str], may_communicate: bool
+) -> Iterator[None]:
+    """Warns if a step that runs again writes to what is not restored, advances an iterator or communicates.
+
+    Args:
+        stage: The stage whose step it is.
+        start: The state that was restored.
+        restored_parameters: The ids of the parameters that were restored too.
+        known: The paths at which the check has seen the step change something.
+        may_communicate: Whether the other ranks run the step again as well.
+
+    """
+    restored = start.restorable_arrays()
+    nodes = [node for node in stage.tracker.nodes() if node.path not in restored]
+    before = {node: _marks(node.value) for node in _tensor_nodes(nodes) if id(node.value) not in restored_parameters}
+    changed = known & {node.path for node in before}
+    warn = partial(stage.warn_once, f"A batch runs again after memory has run out, and {_COMMUNICATES}.")
+    with _watch_iterators(nodes, changed.add), nullcontext() if may_communicate else _before_each_collective(warn):
+        yield
+    for node, (values, version) in before.items():
+        new_values, new_version = _marks(node.value)
+        # a write that raises the version of a buffer would have been noticed in the failed attempt
+        if new_values != values and (new_version == version or isinstance(node.value, Parameter)):
+            changed.add(node.path)
+    if changed:
+        stage.warn_once(
+            f"The step changes {_list_names(changed)}, and ran again after memory had run out. Parameters and iterators"
+            " are not restored, so that change may have been made twice. Move it to a batch hook, such as"
+            " `on_train_batch_start`."
+        )
+
+
+def _marks(tensor: Tensor) -> tuple[int, int]:
+    """Returns a fingerprint of a tensor's values, and its version."""
+    return _fingerprint(tensor, _FINGERPRINT_ITEMS), 0 if tensor.is_inference() else _tensor_version(tensor)
 
 
 class _OnGradientUse(TorchFunctionMode):

@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""``LightningModule.in_parts``: a function of a whole batch that keeps one part's activations at a time."""
+"""``LightningModule.in_parts``: a function of a whole batch that keeps one micro-batch's activations at a time."""
 
 import math
 import warnings
@@ -18,44 +18,50 @@ import torch
 from lightning.pytorch.loops._micro_batches.outputs import _common_fields, _is_number, _weighted_mean
 from lightning.pytorch.loops._micro_batches.recompute import _call_with_recompute
 from lightning.pytorch.loops._micro_batches.split import _even_ranges
-from lightning.pytorch.utilities._batch import _concatenate, _is_array, _is_list, _Layout, _open
+from lightning.pytorch.loops._micro_batches.stage import _Stage
+from lightning.pytorch.utilities._batch import _concatenate, _is_array, _is_list, _Layout, _leading_size, _open
 from lightning.pytorch.utilities._state.model import _training_batch_norms
-from lightning.pytorch.utilities._state.tracker import _Tracker
 from lightning.pytorch.utilities.warnings import MicroBatchWarning
 
 _warn = partial(warnings.warn, category=MicroBatchWarning)
 
 
-class _Inputs:
-    """Splits the arguments of one call, each of which holds all samples or none."""
+def _call_in_parts(stage: _Stage, function: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
+    """Returns ``function(*inputs)``.
 
-    def __init__(self, inputs: tuple[Any, ...]) -> None:
-        self._inputs = dict(enumerate(inputs))  # a tuple could be taken for a list of samples
-        try:
-            self._layout = _Layout.from_shapes(self._inputs, None, is_strict=True)
-            self.count = self._layout.size(self._inputs, is_strict=True)
-        except ValueError as error:
-            raise ValueError(
-                f"The inputs of `in_parts` cannot be split. {error.args[0].replace('`batch[', '`inputs[')} Pass inputs"
-                " whose first dimension is the batch, and bind the others to the function."
-            ) from None
+    A step that calls it gets the whole batch from then on, and the size of its plan applies here.
 
-    def take(self, indices: range) -> list[Any]:
-        return list(self._layout.take(self._inputs, indices).values())
-
-
-def _run_in_parts(function: Callable[..., Any], inputs: _Inputs, size: int, tracker: _Tracker) -> Any:
-    owner = function if isinstance(function, torch.nn.Module) else tracker.roots[""]
+    """
+    state = stage.state
+    size = state.fixed or state.limit
+    if (stage.trainer.lightning_module._current_fx_name or "").endswith("_step"):
+        state.uses_in_parts = True
+        size = stage.inner_size
+    if size is None:  # the layout is not looked at until memory has run out
+        state.inner_samples = max(state.inner_samples, _leading_size(inputs) or 1)
+        return function(*inputs)
+    batch = dict(enumerate(inputs))  # a tuple could be taken for a list of samples
+    try:
+        layout = _Layout.from_shapes(batch, None, is_strict=True)
+        samples = layout.size(batch, is_strict=True)
+    except ValueError as error:
+        raise ValueError(
+            f"The inputs of `in_parts` cannot be split. {error.args[0].replace('`batch[', '`inputs[')} Pass inputs"
+            " whose first dimension is the batch, and bind the others to the function."
+        ) from None
+    state.inner_samples = max(state.inner_samples, samples)
+    if samples <= size:
+        return function(*inputs)
+    owner = function if isinstance(function, torch.nn.Module) else stage.trainer.lightning_module
     if has_batch_norm := bool(_training_batch_norms(owner.modules())):
         _warn(
-            "BatchNorm inside `in_parts` takes its statistics over each part. Put it in eval mode, or call it outside."
+            "BatchNorm inside `in_parts` takes its statistics over each micro-batch. Put it in eval mode, or call it"
+            " outside."
         )
-    count = math.ceil(inputs.count / size)
-    ranges = _even_ranges(inputs.count, min(count, inputs.count // 2) if has_batch_norm and size > 1 else count)
-    if torch.is_grad_enabled():
-        outputs = [_call_with_recompute(function, tracker, *inputs.take(indices)) for indices in ranges]
-    else:
-        outputs = [function(*inputs.take(indices)) for indices in ranges]
+    count = math.ceil(samples / size)
+    ranges = _even_ranges(samples, min(count, samples // 2) if has_batch_norm and size > 1 else count)
+    call = partial(_call_with_recompute, function, stage.tracker) if torch.is_grad_enabled() else function
+    outputs = [call(*layout.take(batch, indices).values()) for indices in ranges]
     return _join_samples(outputs, list(map(len, ranges)), "output")
 
 
@@ -78,7 +84,7 @@ def _join_samples(values: Sequence[Any], counts: list[int], path: str) -> Any:
     elif not isinstance(first, torch.Tensor) and all(value is first or value == first for value in values):
         return first
     if _is_number(first):
-        _warn(f"`{path}` of `in_parts` is one number for all samples, so it becomes the mean over the parts.")
+        _warn(f"`{path}` of `in_parts` is one number for all samples, so it becomes the mean over the micro-batches.")
         return _weighted_mean(values, counts)
     raise ValueError(
         f"`{path}` of `in_parts` has no dimension that runs over the samples. Return a value for each sample."

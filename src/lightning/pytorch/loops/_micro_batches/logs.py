@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Holds back what the parts of a batch log, and logs one value for the batch."""
+"""Holds back what the micro-batches of a batch log, and logs one value for the batch."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -19,7 +19,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning.pytorch.loops._micro_batches.outputs import _Evidence, _gap, _Joiner, _Values, _weighted_mean
-from lightning.pytorch.loops._micro_batches.split import _Part
+from lightning.pytorch.loops._micro_batches.split import _MicroBatch
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultCollection
 from lightning.pytorch.utilities._compat.metrics import _is_summed, _metric_states, _set_step_value, _step_value
 from lightning.pytorch.utilities._state.snapshot import _override_attributes
@@ -28,16 +28,16 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 
 class _Call(NamedTuple):
-    """Holds one part's call of ``self.log``."""
+    """Holds one micro-batch's call of ``self.log``."""
 
     value: Any
     options: dict[str, Any]
-    part: _Part
-    metric_value: Optional[Tensor]  # what a metric's `forward` returned for this part
+    micro_batch: _MicroBatch
+    metric_value: Optional[Tensor]  # what a metric's `forward` returned for this micro-batch
 
 
 class _HeldLogs:
-    """Collects what the parts of a batch log during one attempt.
+    """Collects what the micro-batches of a batch log during one attempt.
 
     An attempt that fails therefore logs nothing, and ``sync_dist`` sends once, however a rank has split its batch.
 
@@ -52,8 +52,8 @@ class _HeldLogs:
         self._states_before = {id(metric): _metric_totals(metric) for metric in metrics}
 
     @contextmanager
-    def of(self, part: _Part) -> Iterator[None]:
-        self._part = part
+    def of(self, micro_batch: _MicroBatch) -> Iterator[None]:
+        self._part = micro_batch
         self._counts.clear()
         if self._results is None:
             yield
@@ -82,9 +82,9 @@ class _HeldLogs:
         """Yields the numbers that the step has logged, and each one's ``batch_size``."""
         for (fx, name, _), calls in self._calls.items():
             if fx.endswith("_step") and not isinstance(calls[0].value, Metric):
-                yield _path(name), [call.value for call in calls], _parts(calls)
+                yield _Values(_path(name), [call.value for call in calls], _micro_batches_of(calls))
                 if calls[0].options["batch_size"] is not None:
-                    yield f"{_path(name)}.batch_size", [call.options["batch_size"] for call in calls], _parts(calls)
+                    yield _Values(f"{_path(name)}.batch_size", _batch_sizes(calls), _micro_batches_of(calls))
 
     def release(self, joiner: _Joiner, samples: int, with_synced: bool = True) -> None:
         for (fx, name, _), calls in self._calls.items():
@@ -99,10 +99,10 @@ class _HeldLogs:
             elif len(calls) > 1:
                 value = _joined(joiner, fx, name, calls)
             if options["batch_size"] is not None:
-                sizes = [call.options["batch_size"] for call in calls]
+                sizes = _batch_sizes(calls)
                 path = f"{_path(name)}.batch_size"
                 options["batch_size"] = (
-                    joiner.join(sizes, _parts(calls), path) if joiner.rules.get(path) else sum(sizes)
+                    joiner.join(sizes, _micro_batches_of(calls), path) if joiner.rules.get(path) else sum(sizes)
                 )
             elif options["on_epoch"] and not self._can_tell_batch_size():
                 options["batch_size"] = samples
@@ -128,7 +128,7 @@ class _HeldLogs:
         }
 
     def compare(self, whole: dict[tuple[str, str, int], tuple[Any, Any]], evidence: _Evidence) -> None:
-        """Notes how the values of these parts relate to the `step_values` of their whole."""
+        """Notes how the values of these micro-batches relate to the `step_values` of their whole."""
         for key, calls in self._calls.items():
             value, size = whole.get(key, (None, None))
             path = _path(key[1])
@@ -140,10 +140,10 @@ class _HeldLogs:
                         f"{path}, a metric's value for one step,", "mean", _gap(self._metric_value(calls), value)
                     )
                 continue
-            evidence.observe(path, value, [call.value for call in calls], _parts(calls))
+            evidence.observe(path, value, [call.value for call in calls], _micro_batches_of(calls))
             if size is not None:
-                sizes = [call.options["batch_size"] for call in calls]
-                evidence.observe(f"{path}.batch_size", size, sizes, _parts(calls))
+                sizes = _batch_sizes(calls)
+                evidence.observe(f"{path}.batch_size", size, sizes, _micro_batches_of(calls))
 
     def _metric_value(self, calls: list[_Call]) -> Any:
         """Returns the value that one ``forward`` on the whole batch would have left."""
@@ -153,7 +153,7 @@ class _HeldLogs:
             return values[-1]
         before = self._states_before.get(id(metric))
         if before is None:  # its state does not tell what this batch has added
-            return _weighted_mean(values, [call.part.samples for call in calls])
+            return _weighted_mean(values, [call.micro_batch.samples for call in calls])
         added = {
             name: value[before[name] :] if isinstance(value, list) else value - before[name]
             for name, value in _metric_states(metric).items()
@@ -177,12 +177,16 @@ def _path(name: str) -> str:
     return f"self.log({name!r})"
 
 
-def _parts(calls: list[_Call]) -> list[_Part]:
-    """Returns the parts with their ``batch_size``, unless that is a constant and so cannot be their weight."""
-    sizes = [call.options["batch_size"] for call in calls]
+def _batch_sizes(calls: list[_Call]) -> list[Any]:
+    return [call.options["batch_size"] for call in calls]
+
+
+def _micro_batches_of(calls: list[_Call]) -> list[_MicroBatch]:
+    """Returns the micro-batches with their ``batch_size``, unless that is a constant and so cannot be their weight."""
+    sizes = _batch_sizes(calls)
     if all(size == sizes[0] for size in sizes):
-        return [call.part for call in calls]
-    return [replace(call.part, logged_size=size) for call, size in zip(calls, sizes)]
+        return [call.micro_batch for call in calls]
+    return [replace(call.micro_batch, logged_size=size) for call, size in zip(calls, sizes)]
 
 
 def _is_synced_at_once(call: _Call) -> bool:
@@ -196,7 +200,7 @@ def _joined(joiner: _Joiner, fx: str, name: str, calls: list[_Call]) -> Any:
     how = _Metadata(fx, name, reduce_fx=calls[0].options["reduce_fx"])
     if not how.is_mean_reduction and (not rules or how.reduce_fx.__name__ in rules):
         return how.reduce_fx(torch.stack(values))
-    return joiner.join(values, _parts(calls), _path(name))
+    return joiner.join(values, _micro_batches_of(calls), _path(name))
 
 
 def _metric_totals(metric: Metric) -> Optional[dict[str, Any]]:

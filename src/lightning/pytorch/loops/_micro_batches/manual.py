@@ -14,9 +14,11 @@ from functools import partial
 from typing import Any, Optional
 
 from torch.nn.parallel import DistributedDataParallel
+from typing_extensions import override
 
-from lightning.pytorch.loops._micro_batches.attempt import _Attempt, _Job, _OutOfMemory, _RunAgain
-from lightning.pytorch.loops._micro_batches.runner import _Runner
+from lightning.pytorch.loops._micro_batches.attempt import _Attempt, _OutOfMemory, _RunAgain, _RunningBatch
+from lightning.pytorch.loops._micro_batches.auto import _AutoRunner
+from lightning.pytorch.loops._micro_batches.stage import _Stage
 from lightning.pytorch.loops._micro_batches.training import _reduce_across_ranks
 from lightning.pytorch.utilities._collectives import _mean_over_ranks
 from lightning.pytorch.utilities._compat.ddp import _broadcast_buffers, _bypass_ddp
@@ -26,55 +28,64 @@ from lightning.pytorch.utilities._state.snapshot import _override_attributes, _S
 from lightning.pytorch.utilities._state.tensor_store import _OffloadingStore
 
 
-class _ManualRunner:
-    """Keeps the parameters and the optimizers off the device before a step that may well fail, as a search does.
+class _ManualRunner(_AutoRunner):
+    """Keeps the batch whole, and copies the parameters and the optimizers before a step that may well fail.
 
     Under DDP the ranks vote after each backward pass, so that all of them run the step again if one has to.
 
     """
 
-    def __init__(self, runner: _Runner) -> None:
-        self._runner = runner
-        self._trainer = runner.stage.trainer
+    is_in_lockstep = True
+    _setting = "manual optimization"
+
+    def __init__(self, stage: _Stage) -> None:
+        super().__init__(stage)
+        stage.state.uses_in_parts = True  # a size can apply only there
+        self._verifies = True
         self._progress = self._trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
         self._backup: Optional[_Snapshot] = None
         self._states = 0  # how many parameters had an optimizer's state before the latest step
 
-    def run(self, job: _Job) -> Any:
+    @override
+    def begin_pass(self) -> None:
+        super().begin_pass()
+        self.stage.has_weights = False  # the step calls `backward` itself
+
+    def run_manually(self, batch: _RunningBatch) -> Any:
+        """Returns the output of ``training_step``."""
         trainer = self._trainer
         states = sum(len(getattr(optimizer, "state", ())) for optimizer in trainer.optimizers)
-        job.may_fail = states != self._states
+        batch.may_fail = states != self._states
         self._states = states
         ddp = trainer.model
         _broadcast_buffers(ddp)
         store = _OffloadingStore(trainer.strategy.root_device, trainer.default_root_dir, trainer.num_devices)
         with closing(store), _bypass_ddp(trainer.strategy):
-            ran = self._runner.run(job, partial(self._attempt, job, store, ddp))
+            ran = self.run(batch, partial(self._attempt, batch, store, ddp))
         self._backup = None
-        job.after_roll_back.clear()
-        ran.logs.release(self._runner.stage.joiner, job.batch.likely_count)
+        ran.logs.release(self.stage.joiner, batch.likely_count)
         return ran.outputs[0]
 
-    def _attempt(self, job: _Job, store: _OffloadingStore, ddp: Any) -> _Attempt:
+    def _attempt(self, batch: _RunningBatch, store: _OffloadingStore, ddp: Any) -> _Attempt:
         trainer = self._trainer
         model = trainer.lightning_module
-        if self._backup is None and _mean_over_ranks(trainer, [job.may_fail])[0]:
+        if self._backup is None and _mean_over_ranks(trainer, [batch.may_fail])[0]:
             self._backup = _Snapshot(store)
             optimizers = (*trainer.optimizers, *trainer.strategy._lightning_optimizers)
             _keep_weights(self._backup, model, (*optimizers, trainer.scaler))
         if self._backup is None:
             groups = (group for optimizer in trainer.optimizers for group in optimizer.param_groups)
-            job.restored_parameters = {id(parameter) for group in groups for parameter in group["params"]}
+            self.restored_parameters = {id(parameter) for group in groups for parameter in group["params"]}
             gradients = [
                 (p, p.grad is not None and (weakref.ref(p.grad), _tensor_version(p.grad))) for p in model.parameters()
             ]
             restore: Any = partial(self._drop_gradients, gradients, self._progress.total.ready)
         else:
-            job.restored_parameters = set(map(id, model.parameters()))
+            self.restored_parameters = set(map(id, model.parameters()))
             restore = self._backup.restore
-        job.after_roll_back[:] = [restore, partial(self._set_progress, self._progress.state_dict())]
+        batch.after_roll_back[:] = [restore, partial(self._set_progress, self._progress.state_dict())]
         with self._in_step_with_other_ranks(ddp):
-            return self._runner.run_parts(job)
+            return self.run_step(batch)
 
     def _drop_gradients(self, gradients: list[tuple[Any, Any]], steps: int) -> None:
         """Undoes an attempt without a copy, which is possible if it has only made new gradients."""

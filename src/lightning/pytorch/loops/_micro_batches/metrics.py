@@ -15,7 +15,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning.pytorch.loops._micro_batches.outputs import _Evidence, _gap, _Joiner, _Values
-from lightning.pytorch.loops._micro_batches.split import _Part
+from lightning.pytorch.loops._micro_batches.split import _MicroBatch
 from lightning.pytorch.utilities._compat.metrics import _default_states, _is_summed, _metric_states
 
 _Places = dict[str, tuple[Metric, str]]  # a metric and the name of a state, by their path
@@ -51,7 +51,7 @@ def _is_joined(path: str, rules: dict[str, list[str]]) -> bool:
 
 
 class _MetricUpdates:
-    """Notes what each part adds to the metrics' states.
+    """Notes what each micro-batch adds to the metrics' states.
 
     Args:
         metrics: Those of the model.
@@ -65,7 +65,7 @@ class _MetricUpdates:
         self._history = {path: [_read(*place)] for path, place in self._places.items()}
 
     def note(self) -> None:
-        """Reads the states after a part has run."""
+        """Reads the states after a micro-batch has run."""
         for path, place in self._places.items():
             self._history[path].append(_read(*place))
 
@@ -81,13 +81,13 @@ class _MetricUpdates:
         values = self._history[path]
         return [after - before for before, after in zip(values, values[1:])]
 
-    def compare(self, whole: "_MetricUpdates", parts: list[_Part], evidence: _Evidence) -> None:
-        """Notes how the updates of these parts relate to those of their ``whole``."""
+    def compare(self, whole: "_MetricUpdates", micro_batches: list[_MicroBatch], evidence: _Evidence) -> None:
+        """Notes how the updates of these micro-batches relate to those of their ``whole``."""
         for path in self._places:
             if self._history[path][-1].ndim:  # it has got its shape in the first update
                 continue
             if self._is_total(path):
-                evidence.observe(path, whole._added(path)[0], self._added(path), parts)
+                evidence.observe(path, whole._added(path)[0], self._added(path), micro_batches)
             else:
                 evidence.note(path, "sum", _gap(self._history[path][-1], whole._history[path][-1]))
 
@@ -106,14 +106,16 @@ class _MetricUpdates:
         }
         return totals, {type(self._places[path][0]).__name__ for path, held in found.items() if not held}
 
-    def values(self, parts: list[_Part]) -> Iterator[_Values]:
-        return ((path, self._added(path), parts) for path in self._places)
+    def values(self, micro_batches: list[_MicroBatch]) -> Iterator[_Values]:
+        return (_Values(path, self._added(path), micro_batches) for path in self._places)
 
-    def join(self, joiner: _Joiner, parts: list[_Part]) -> None:
-        """Replaces what the parts have added with what the whole batch would have.
+    def join(self, joiner: _Joiner, micro_batches: list[_MicroBatch]) -> None:
+        """Replaces what the micro-batches have added with what the whole batch would have.
 
         It writes in place, since the metrics of a collection can share their states.
 
         """
-        for path, added, _ in self.values(parts):
-            getattr(*self._places[path]).detach().copy_(self._history[path][0] + joiner.join(added, parts, path))
+        for path, added, _ in self.values(micro_batches):
+            getattr(*self._places[path]).detach().copy_(
+                self._history[path][0] + joiner.join(added, micro_batches, path)
+            )

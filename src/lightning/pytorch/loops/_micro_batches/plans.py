@@ -17,20 +17,28 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple, Optional
 
-from lightning.pytorch.loops._micro_batches.split import _part_count, _unit
+from lightning.pytorch.loops._micro_batches.split import _micro_batch_count, _unit
 
 _FIRST_WAIT = 8  # chances to probe that are let pass after a failure. Each failed probe doubles it
 _LONGEST_WAIT = 1024
 _CLASSES_PER_DOUBLING = 2  # of the amount of data in a sample
-# whether blocks are recomputed, and whether activations are offloaded, from the fastest to the smallest.
-# The last level does without recomputing, which holds a whole block's activations at a time
-_LEVELS = ((False, False), (True, False), (True, True), (False, True))
+
+
+class _Level(NamedTuple):
+    """Says how a plan saves memory other than by its size."""
+
+    recomputes: bool  # activation checkpointing
+    offloads: bool
+
+
+# from the fastest to the smallest. The last does without checkpointing, which holds a whole block's activations at once
+_LEVELS = (_Level(False, False), _Level(True, False), _Level(True, True), _Level(False, True))
 
 
 class _Plan(NamedTuple):
     """Says how to run one batch."""
 
-    size: Optional[int] = None  # of the parts, or `None` for the whole batch
+    size: Optional[int] = None  # of the micro-batches, or `None` for the whole batch
     level: int = 0  # in `_LEVELS`
 
     def at_most(self, other: "_Plan") -> "_Plan":
@@ -39,7 +47,7 @@ class _Plan(NamedTuple):
 
 
 @dataclass
-class _Ladder:
+class _LevelPolicy:
     """Learns the lowest level at which each amount of data fits.
 
     Now and then it probes the next lower one.
@@ -55,23 +63,24 @@ class _Ladder:
         level = sum(amount >= failed for failed in self.failed_from)
         if may_probe and level:
             self.waited += 1
-            level -= self.waited > self.wait
+            if self.waited > self.wait:
+                level -= 1
         return level if level < len(_LEVELS) else None
 
     def passed(self, level: int, amount: float) -> None:
-        self.failed_from = [max(old, amount + 1) if at >= level else old for at, old in enumerate(self.failed_from)]
+        self.failed_from[level:] = [max(least, amount + 1) for least in self.failed_from[level:]]
 
     def failed(self, level: int, amount: float) -> None:
         if self.waited > self.wait:
             self.wait = min(2 * self.wait, _LONGEST_WAIT)
         self.waited = 0
-        self.failed_from = [min(old, amount) if at <= level else old for at, old in enumerate(self.failed_from)]
+        self.failed_from[: level + 1] = [min(least, amount) for least in self.failed_from[: level + 1]]
 
 
 @lru_cache(maxsize=256)
 def _even_sizes(samples: int) -> list[int]:
-    """Returns each size that the largest part can have when ``samples`` are shared evenly, in rising order."""
-    ways = {(_part_count(samples, limit), _unit(samples, limit)) for limit in range(1, samples + 1)}
+    """Returns each size that the largest micro-batch can have when ``samples`` are shared evenly, in rising order."""
+    ways = {(_micro_batch_count(samples, limit), _unit(samples, limit)) for limit in range(1, samples + 1)}
     return sorted({unit * math.ceil(samples / unit / count) for count, unit in ways})
 
 
@@ -81,7 +90,7 @@ def _even_size(samples: int, limit: float) -> int:
 
 
 @dataclass
-class _PartSize:
+class _SizePolicy:
     """Halves until a size fits, and closes in on the failure over the next batches.
 
     From there it waits, and probes the next larger size. If that fits it doubles, and if not it waits twice as long.
@@ -123,30 +132,26 @@ class _PartSize:
 
 
 @dataclass
-class _PartSizes:
-    """Keeps a `_PartSize` for each class of batches whose samples hold about the same amount of data.
+class _SizePolicies:
+    """Keeps a `_SizePolicy` for each class of batches whose samples hold about the same amount of data.
 
     A rare long batch then does not get the short ones split.
 
     """
 
     saved: Optional[int] = None  # the size in a checkpoint, which the first class gets
-    classes: dict[int, _PartSize] = field(default_factory=dict)
+    classes: dict[int, _SizePolicy] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         """Returns whether memory has run out so far."""
         return bool(self.classes or self.saved)
 
-    @property
-    def has_one_class(self) -> bool:
-        return len(self.classes) == 1
-
-    def of(self, data_per_sample: float) -> _PartSize:
+    def of(self, data_per_sample: float) -> _SizePolicy:
         number = round(_CLASSES_PER_DOUBLING * math.log2(max(data_per_sample, 1)))
         if number not in self.classes:
             # what was too much with less data is too much with this
             limits = [size.limit for other, size in self.classes.items() if other < number and size.smallest_failure]
             known = int(min(limits)) if limits else self.saved
-            self.classes[number] = _PartSize() if known is None else _PartSize(known, smallest_failure=known + 1)
+            self.classes[number] = _SizePolicy() if known is None else _SizePolicy(known, smallest_failure=known + 1)
             self.saved = None
         return self.classes[number]

@@ -41,7 +41,7 @@ class _BadSplit(ValueError):
 
 
 @dataclass
-class _Part:
+class _MicroBatch:
     """Holds one micro-batch."""
 
     batch: Any  # until it has run
@@ -55,12 +55,12 @@ class _Part:
 
 
 def _unit(samples: int, size: float) -> int:
-    """Returns the number of which each part's size is a multiple, since a step may pair its samples up."""
+    """Returns the number of which each micro-batch's size is a multiple, since a step may pair its samples up."""
     return next(unit for unit in (8, 4, 2, 1) if samples % unit == 0 and unit <= size)
 
 
-def _part_count(samples: int, size: float) -> int:
-    """Returns the fewest parts of at most ``size`` samples that keep the batch's divisibility."""
+def _micro_batch_count(samples: int, size: float) -> int:
+    """Returns the fewest micro-batches of at most ``size`` samples that keep the batch's divisibility."""
     return 1 if samples <= size else math.ceil(samples / (size - size % _unit(samples, size)))
 
 
@@ -70,7 +70,7 @@ def _even_ranges(samples: int, count: int, unit: int = 1) -> list[range]:
 
 
 class _SlicedBatch:
-    """Makes parts of one loader's batch by slicing its first dimension."""
+    """Makes micro-batches of one loader's batch by slicing its first dimension."""
 
     lengths = None
 
@@ -96,7 +96,7 @@ class _SlicedBatch:
 
 
 class _CollatedBatch:
-    """Makes parts of one loader's batch by calling the ``collate_fn`` on some of its samples."""
+    """Makes micro-batches of one loader's batch by calling the ``collate_fn`` on some of its samples."""
 
     def __init__(self, origin: _BatchOrigin, samples: list[Any]) -> None:
         self._origin = origin
@@ -133,27 +133,31 @@ class _Selection:
         return self.assemble([source.take(indices) for source, indices in zip(self.sources, self.indices)])
 
     def split(self, size: int, minimum: int = 1, by_length: bool = False) -> list["_Selection"]:
-        """Returns parts of at most ``size`` samples, and of at least ``minimum`` even if that makes them larger."""
+        """Returns micro-batches of at most ``size`` samples, and of at least ``minimum`` even if that makes them
+        larger."""
         counts = set(map(len, self.indices))
         most = max(min(counts) // minimum, 1)
         count = min(math.ceil(self.count / size), most)
         unit = 1
-        if len(counts) > 1:  # each loader's mean is exact only if every part has the same share of all of them
+        if len(counts) > 1:  # each loader's mean is exact only if every micro-batch has the same share of all of them
             count = next((even for even in range(count, most + 1) if math.gcd(*counts) % even == 0), count)
         elif self.count % size:
             unit = _unit(self.count, size)
-            count = min(_part_count(self.count, size), most)
+            count = min(_micro_batch_count(self.count, size), most)
         orders = self.indices
         if by_length and (lengths := self.lengths):
             orders = [sorted(orders[0], key=lambda index: -lengths[index])]  # the longest run out of memory first
-        groups = [[own[part.start : part.stop] for part in _even_ranges(len(own), count, unit)] for own in orders]
+        groups = [
+            [own[micro_batch.start : micro_batch.stop] for micro_batch in _even_ranges(len(own), count, unit)]
+            for own in orders
+        ]
         return [_Selection(self.sources, list(indices), self.assemble) for indices in zip(*groups)]
 
     def is_split_evenly(self, count: int) -> bool:
         counts = set(map(len, self.indices))
         return len(counts) == 1 or math.gcd(*counts) % count == 0
 
-    def draw(self, size: int, number: int) -> "_Selection":
+    def subset(self, size: int, number: int) -> "_Selection":
         """Returns up to ``size`` samples, the same number from each loader.
 
         Consecutive numbers give other samples, until the batch is used up.
@@ -173,7 +177,7 @@ class _Selection:
 
 @dataclass
 class _SplitByHook:
-    """Splits a batch, or a part of one, with the model's ``split_batch``."""
+    """Splits a batch, or a micro-batch of one, with the model's ``split_batch``."""
 
     trainer: "pl.Trainer"
     batch: Any
@@ -186,29 +190,33 @@ class _SplitByHook:
     def split(self, size: int, minimum: int = 1, by_length: bool = False) -> list["_SplitByHook"]:
         pairs = list(call._call_lightning_module_hook(self.trainer, "split_batch", self.batch, size))
         if not all(isinstance(p, tuple) and len(p) == 2 and isinstance(p[1], int) and p[1] <= size for p in pairs):
-            raise _BadSplit("`split_batch` must return pairs of a part and its number of samples, at most `size`.")
+            raise _BadSplit(
+                "`split_batch` must return pairs of a micro-batch and its number of samples, at most `size`."
+            )
         if not pairs or min(count for _, count in pairs) < 1:
-            raise _BadSplit("`split_batch` returned no part, or a part of no samples. Leave out the empty ones.")
+            raise _BadSplit(
+                "`split_batch` returned no micro-batch, or a micro-batch of no samples. Leave out the empty ones."
+            )
         if self.count not in (0, total := sum(count for _, count in pairs)):
             raise _BadSplit(
                 f"`split_batch` returned {total} samples in all for a batch of {self.count}. Give each sample to one"
-                " part, and return each part with its own number of samples."
+                " micro-batch, and return each micro-batch with its own number of samples."
             )
         return [_SplitByHook(self.trainer, batch, count) for batch, count in pairs]
 
     def is_split_evenly(self, count: int) -> bool:
         return True
 
-    def draw(self, size: int, number: int) -> "_SplitByHook":
-        parts = [part for part in self.split(size) if part.count > 1] or [self]
-        return parts[number % len(parts)]
+    def subset(self, size: int, number: int) -> "_SplitByHook":
+        micro_batches = [micro_batch for micro_batch in self.split(size) if micro_batch.count > 1] or [self]
+        return micro_batches[number % len(micro_batches)]
 
 
 _Samples = Union[_Selection, _SplitByHook]
 
 
 def _split_evenly(batch: Any, size: int) -> list[tuple[Any, int]]:
-    """Cuts any batch along its first dimension, into parts of at most ``size`` samples."""
+    """Cuts any batch along its first dimension, into micro-batches of at most ``size`` samples."""
     source = _SlicedBatch(batch)
     count = max(math.ceil(source.count / size), 1)
     return [(source.take(indices), len(indices)) for indices in _even_ranges(source.count, count)]

@@ -11,17 +11,18 @@ import math
 import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
+from string import digits
 from typing import Any, Optional, Union
 
 from torchmetrics import Metric
 
 import lightning.pytorch as pl
 from lightning.pytorch.loops._micro_batches.outputs import _Joiner
-from lightning.pytorch.loops._micro_batches.plans import _Ladder, _PartSizes
+from lightning.pytorch.loops._micro_batches.plans import _LevelPolicy, _SizePolicies
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._compat.torch import _count_hooks, _next_hook_id
 from lightning.pytorch.utilities._free_names import _overrides
-from lightning.pytorch.utilities._state.model import _is_sharded, _step_tracker, _training_batch_norms
+from lightning.pytorch.utilities._state.model import _step_tracker, _training_batch_norms
 from lightning.pytorch.utilities._state.tracker import _State
 from lightning.pytorch.utilities._state.walk import _LIGHTNING
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -33,9 +34,9 @@ class _StageState:
     """Holds what has been learned of one dataloader's batches, and so decides how the next ones run."""
 
     fixed: Optional[int]
-    sizes: _PartSizes
-    ladder: _Ladder = field(default_factory=_Ladder)
-    limit: Optional[int] = None  # of the latest batch's parts, once memory has run out
+    sizes: _SizePolicies
+    ladder: _LevelPolicy = field(default_factory=_LevelPolicy)
+    limit: Optional[int] = None  # of the latest batch's micro-batches, once memory has run out
     in_use: Optional[int] = None
     retries: int = 0
     reported: Optional[tuple[int, int]] = None  # the size and the retries that the loggers have got
@@ -53,21 +54,21 @@ class _Stage:
 
     Args:
         trainer: The running Trainer.
-        setting: Its ``micro_batch_size``.
+        name: Such as ``"train"`` or ``"val1"``.
+        setting: The Trainer's ``micro_batch_size``.
         state: Outlasts this call.
 
     """
 
-    def __init__(self, trainer: "pl.Trainer", setting: Union[int, str], state: _StageState) -> None:
+    def __init__(self, trainer: "pl.Trainer", name: str, setting: Union[int, str], state: _StageState) -> None:
         self.trainer = trainer
+        self.name = name
         self.setting = setting
         self.state = state
-        self.fixed = state.fixed
         self.is_training = trainer.training
-        self.is_manual = trainer.training and not trainer.lightning_module.automatic_optimization
-        self.is_sharded = _is_sharded(trainer)
-        self.inner_size = self.fixed  # of the parts in `in_parts`
-        self.is_split = False  # the step that is running has got a part of the batch
+        self.reads_terms = trainer.training  # of the loss, from its graph
+        self.communicates = False  # the step calls collectives
+        self.inner_size: Any = state.fixed  # of the micro-batches in `in_parts`
         self.hook_id = _next_hook_id()  # as the batch began
         self.has_undone_hooks = False
         self._warned: set[str] = set()
@@ -76,11 +77,11 @@ class _Stage:
     def begin_pass(self) -> None:
         """Looks at the model again, since hooks may have changed it."""
         trainer = self.trainer
-        kind = "train" if trainer.training else "predict" if trainer.predicting else "test" if trainer.testing else None
+        kind = self.name.rstrip(digits).replace("val", "validation")
         data_hooks = trainer._data_connector._datahook_selector
         self.has_weights = _overrides(trainer.lightning_module, "micro_batch_weight") and not trainer.predicting
-        self.has_start_hook = _has_hook(trainer, f"on_{kind or 'validation'}_batch_start")
-        self.has_end_hook = _has_hook(trainer, f"on_{kind or 'validation'}_batch_end", "write_on_batch_end")
+        self.has_start_hook = _has_hook(trainer, f"on_{kind}_batch_start")
+        self.has_end_hook = _has_hook(trainer, f"on_{kind}_batch_end", "write_on_batch_end")
         self.has_zero_grad_hook = _has_hook(trainer, "on_before_zero_grad", "optimizer_zero_grad")
         self.has_backward_hook = _has_hook(trainer, "on_before_backward", "backward", "on_after_backward")
         self.has_before_transfer, self.has_after_transfer = (

@@ -5,7 +5,8 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Compares the state that a step leaves after the whole batch with the state that it leaves after the parts."""
+"""Compares the state that a step leaves after the whole batch with the state that it leaves after the micro-
+batches."""
 
 import math
 from collections import defaultdict
@@ -20,7 +21,7 @@ from torchmetrics import Metric
 
 from lightning.pytorch.loops._micro_batches.guards import _WriteGuard
 from lightning.pytorch.loops._micro_batches.outputs import _WEIGHTS, _Evidence, _gap, _is_number
-from lightning.pytorch.loops._micro_batches.split import _Part
+from lightning.pytorch.loops._micro_batches.split import _MicroBatch
 from lightning.pytorch.utilities._batch import _fields
 from lightning.pytorch.utilities._compat.torch import _MODULE_ATTRIBUTES
 from lightning.pytorch.utilities._state.copies import _are_identical, _ArrayCopy, _ItemsCopy
@@ -139,7 +140,7 @@ def _as_tensor(value: Any) -> Optional[Tensor]:
 
 
 class _StateComparison:
-    """Collects over the draws of a check at which paths the parts have left another state than the whole."""
+    """Collects over the subsets of a check at which paths the micro-batches have left another state than the whole."""
 
     def __init__(self) -> None:
         self._evidence: dict[str, _Evidence] = defaultdict(_Evidence)
@@ -149,25 +150,29 @@ class _StateComparison:
         self._latent: set[str] = set()
         self.has_collected = False  # a list has grown, whose order would show that samples were regrouped
 
-    def compare(self, whole: _Changes, split: _Changes, parts: Sequence[_Part]) -> None:
+    def compare(self, whole: _Changes, split: _Changes, micro_batches: Sequence[_MicroBatch]) -> None:
         for path in whole.keys() | split.keys():
             change = whole.get(path) or split[path]
             expected, found = (own[path].after if path in own else change.before for own in (whole, split))
-            self._internal.update([path] * change.is_internal)
+            if change.is_internal:
+                self._internal.add(path)
             # a teacher that still equals its student shows no change, and will once training has begun
-            self._latent.update([path] if change.is_parameter and not _distance(found, change.before, None) else [])
+            if change.is_parameter and not _distance(found, change.before, None):
+                self._latent.add(path)
             are_appended = change.is_appended and isinstance(found, list)
             self.has_collected |= are_appended and bool(found)
-            if are_appended and expected and len(found) == len(expected) * len(parts):
-                by_part = [found[start : start + len(expected)] for start in range(0, len(found), len(expected))]
-                self._evidence[path].observe("", expected, by_part, parts)
-                counts = [part.samples for part in parts]
-                self._weighted.update([path] * all(map(_holds_count, [expected, *by_part], [sum(counts), *counts])))
+            if are_appended and expected and len(found) == len(expected) * len(micro_batches):
+                by_micro_batch = [found[start : start + len(expected)] for start in range(0, len(found), len(expected))]
+                self._evidence[path].observe("", expected, by_micro_batch, micro_batches)
+                counts = [micro_batch.samples for micro_batch in micro_batches]
+                if all(map(_holds_count, [expected, *by_micro_batch], [sum(counts), *counts])):
+                    self._weighted.add(path)
             else:
                 self._evidence[path].note("", "sum", _distance(found, expected, change.before) / 10)
 
-    def note_last_part(self, split: _Changes, last: _Changes) -> None:
-        """Notes which values build on earlier ones, as the others end the same after the ``last`` part alone."""
+    def note_last_micro_batch(self, split: _Changes, last: _Changes) -> None:
+        """Notes which values build on earlier ones, as the others end the same after the ``last`` micro-batch
+        alone."""
         for path, change in split.items():
             distance = _distance(last[path].after, change.after, change.before) if path in last else math.inf
             is_readable = _is_number(change.after) or hasattr(change.after, "shape") or type(change.after) is list
@@ -175,7 +180,8 @@ class _StateComparison:
                 self._accumulating.add(path)
 
     def differing(self, tolerance: float) -> set[str]:
-        """A list with a mean for each part is among these, since a hook would not know the parts' weights."""
+        """A list with a mean for each micro-batch is among these, since a hook would not know the micro-batches'
+        weights."""
         return {
             path
             for path, evidence in self._evidence.items()
@@ -184,7 +190,8 @@ class _StateComparison:
         }
 
     def conclude(self, tolerance: float) -> tuple[set[str], set[str]]:
-        """Returns the paths whose values add up otherwise in parts, and those that the last part only overwrites."""
+        """Returns the paths whose values add up otherwise in micro-batches, and those that the last micro-batch only
+        overwrites."""
         differing = self.differing(tolerance)
         accumulating = (differing & self._accumulating) | self._latent
         return accumulating, differing - accumulating - self._internal

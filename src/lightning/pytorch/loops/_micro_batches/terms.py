@@ -11,6 +11,7 @@ The check of the step finds the law of each term on a few samples. Each split ba
 
 """
 
+import inspect
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,6 +23,8 @@ from typing import Any, Callable, NamedTuple, Optional
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from lightning.pytorch.utilities._compat.autograd import _Edge, _find_terms, _operation, _Term
 
@@ -32,6 +35,7 @@ _MAX_GRADIENT_ITEMS = 2**20
 _GRADIENT_ROUNDING = 1e-6  # a model that has converged has gradients that are mostly rounding errors
 _SHARE_ROUNDING = 1e-6  # counts and factors may be in single precision
 
+_SIGNATURES = {loss: list(inspect.signature(loss).parameters) for loss in (F.cross_entropy, F.nll_loss)}
 _Form = tuple[tuple[str, ...], ...]  # the operations of each term
 
 
@@ -44,10 +48,6 @@ class _Law(Enum):
 
 
 _Laws = list[set[_Law]]  # for each term, those that no check has refuted
-
-
-class _Uncertain(Exception):
-    """Says why the micro-batches of a batch may not give its gradients."""
 
 
 class _Loss(NamedTuple):
@@ -165,11 +165,13 @@ def _find_laws(
     """
     term = terms[0]
     sizes = [each.size for each in terms[1:]]
-    whole, *parts = (gradient.values for gradient in gradients)
+    whole, *micro_batches = (gradient.values for gradient in gradients)
     # a mean over nothing has no gradient, whatever its backward pass gives
-    parts = [part if size else torch.zeros_like(part) for part, size in zip(parts, sizes)]
+    micro_batches = [
+        micro_batch if size else torch.zeros_like(micro_batch) for micro_batch, size in zip(micro_batches, sizes)
+    ]
     # the gradients of the micro-batches may nearly cancel out
-    scale = max(whole.norm(), *(part.nan_to_num().norm() / 2 for part in parts))
+    scale = max(whole.norm(), *(micro_batch.nan_to_num().norm() / 2 for micro_batch in micro_batches))
 
     def equals_whole(gradient: Any) -> bool:
         error = (gradient - whole).abs().nan_to_num(math.inf)
@@ -179,15 +181,18 @@ def _find_laws(
     has_one_size = _are_close(sizes, [term.size] * len(sizes), tolerance)
     # a gradient of zeros may be that of a hinge on a statistic of the batch, but not if it has one parameter alone
     is_telling = whole.any() or gradients[0].has_one_parameter
-    if (has_one_size or term.is_in_product) and is_telling and all(map(equals_whole, parts)):
+    if (has_one_size or term.is_in_product) and is_telling and all(map(equals_whole, micro_batches)):
         laws.add(_Law.CONSTANT)
     if shares is not None:
         ratios = [share * term.size / size if size else 0.0 for share, size in zip(shares, sizes)]
-        weighted = (part * ratio for part, ratio in zip(parts, ratios) if ratio)
-        laws.update([_Law.MEAN] if equals_whole(sum(weighted)) and (is_telling or term.is_reduction) else [])
-    elif term.is_reduction and equals_whole(sum(parts)):
-        laws.update([_Law.MEAN] if math.isclose(sum(sizes), term.size, rel_tol=tolerance) else [])
-        laws.update([_Law.SUM] if has_one_size else [])
+        weighted = (micro_batch * ratio for micro_batch, ratio in zip(micro_batches, ratios) if ratio)
+        if equals_whole(sum(weighted)) and (is_telling or term.is_reduction):
+            laws.add(_Law.MEAN)
+    elif term.is_reduction and equals_whole(sum(micro_batches)):
+        if math.isclose(sum(sizes), term.size, rel_tol=tolerance):
+            laws.add(_Law.MEAN)
+        if has_one_size:
+            laws.add(_Law.SUM)
     return laws
 
 
@@ -214,27 +219,59 @@ def _weight(loss: _Loss, laws: _Laws, samples: int) -> Optional[float]:
     return None if any(own for _, own in varying) else samples
 
 
-def _require_certain(losses: Sequence[_Loss], laws: _Laws, samples: Sequence[int], has_weights: bool) -> None:
-    """Raises `_Uncertain` unless these micro-batches of one form add up to their whole batch."""
+def _why_uncertain(losses: Sequence[_Loss], laws: _Laws, samples: Sequence[int], has_weights: bool) -> Optional[str]:
+    """Returns why these micro-batches of one form may not add up to their whole batch, or ``None`` if they do."""
     wanted = []  # the shares that each term needs
     for own, terms in zip(laws, zip(*(loss.terms for loss in losses))):
         if not own:
-            raise _Uncertain(
+            return (
                 f"a term of the loss ({' of '.join(terms[0].operations)}) is no mean or sum over the samples"
                 f"{' by `micro_batch_weight`' if has_weights else ''} (if it couples them, as a contrastive loss does,"
                 " run the encoder with `self.in_parts`)"
             )
         sizes = [term.size for term in terms]
-        if _Law.CONSTANT in own or _Law.SUM in own:
-            is_steady = _are_close(sizes, sizes[1:]) or (_Law.CONSTANT in own and terms[0].is_in_product)
-            wanted += [] if _Law.CONSTANT in own else [[1.0] * len(sizes)]
+        if _Law.CONSTANT in own:
+            is_steady = _are_close(sizes, sizes[1:]) or terms[0].is_in_product
+        elif _Law.SUM in own:
+            is_steady = _are_close(sizes, sizes[1:])
+            wanted.append([1.0] * len(sizes))
         else:
             factors = [term.factor for term in terms]
             is_steady = _are_close(factors, factors[1:]) or _are_close(_normalized(sizes), _normalized(samples))
-            wanted += [_normalized(sizes)]
+            wanted.append(_normalized(sizes))
         if not (is_steady or has_weights):
-            raise _Uncertain("a term of the loss has another factor in each micro-batch (compute it in a batch hook)")
-    has_penalty = any(_Law.CONSTANT in own for own in laws)
-    are_alike = all(_are_close(own, wanted[0]) and not (has_penalty and min(own) == 1) for own in wanted)
-    if not (are_alike or has_weights):
-        raise _Uncertain("the terms of the loss have different denominators (divide all of them by the same count)")
+            return "a term of the loss has another factor in each micro-batch (compute it in a batch hook)"
+    has_penalty = any(_Law.CONSTANT in own for own in laws)  # which a sum would count once for each micro-batch
+    if has_weights or all(_are_close(own, wanted[0]) and not (has_penalty and min(own) == 1) for own in wanted):
+        return None
+    return "the terms of the loss have different denominators (divide all of them by the same count)"
+
+
+class _TargetCounter(TorchFunctionMode):
+    """Adds up the denominators of ``cross_entropy`` and ``nll_loss``, for a loss that has no graph to read."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._counts: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Optional[dict] = None) -> Any:
+        if func is F.cross_entropy or func is F.nll_loss:
+            self._count(**dict(zip(_SIGNATURES[func], args)), **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+    def _count(
+        self, target: Tensor, weight: Any = None, ignore_index: int = -100, reduction: str = "mean", **_: Any
+    ) -> None:
+        if reduction == "mean" and not target.is_floating_point():
+            is_counted = target != ignore_index
+            weights = 1 if weight is None else weight.detach()[(target * is_counted).long()]
+            self._counts.append((is_counted * weights).sum())
+
+    @property
+    def total(self) -> Optional[float]:
+        """The sum of the denominators, or ``None`` if the step has taken no such mean.
+
+        Reading it waits for the device.
+
+        """
+        return float(sum(self._counts)) if self._counts else None

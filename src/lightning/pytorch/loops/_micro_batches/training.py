@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The gradients of one accumulation window, from the parts of its batches."""
+"""The gradients of one accumulation window, from the micro-batches of its batches."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING, Any, Callable, Optional
 import torch
 from torch.optim import Optimizer
 
-from lightning.pytorch.loops._micro_batches.attempt import _Attempt, _Job, _OutOfMemory, _RunAgain
+from lightning.pytorch.loops._micro_batches.attempt import _Attempt, _OutOfMemory, _RunAgain, _RunningBatch
 from lightning.pytorch.loops._micro_batches.guards import _OnGradientUse, _WriteGuard
 from lightning.pytorch.loops._micro_batches.outputs import _weighted_mean
+from lightning.pytorch.loops._micro_batches.plans import _Plan
 from lightning.pytorch.loops._micro_batches.runner import _Runner
-from lightning.pytorch.loops._micro_batches.split import _Part
-from lightning.pytorch.loops._micro_batches.terms import _accumulators, _are_close
+from lightning.pytorch.loops._micro_batches.split import _MicroBatch
+from lightning.pytorch.loops._micro_batches.terms import _are_close
 from lightning.pytorch.loops._resume.model_state import _load_gradients, _pending_gradients
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.trainer import call
@@ -29,7 +30,7 @@ from lightning.pytorch.utilities._compat.ddp import _broadcast_buffers, _bypass_
 from lightning.pytorch.utilities._compat.dispatch import _Observer
 from lightning.pytorch.utilities._compat.torch import _REGISTRIES, _uses_cuda_graphs
 from lightning.pytorch.utilities._memory import gauge
-from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory, _may_be_out_of_memory
+from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_memory_error, _is_out_of_memory
 from lightning.pytorch.utilities._state.snapshot import _override_attributes
 from lightning.pytorch.utilities._state.walk import _list_names
 
@@ -39,8 +40,8 @@ if TYPE_CHECKING:
 _EXACT = 1e-13  # shares that differ by less are the same but for rounding
 _USES_GRADIENTS = (
     "`backward` or a hook around it, such as `on_after_backward`, uses the gradients. With `micro_batch_size` it runs"
-    " for each part, and before the gradients are weighted and reduced across ranks, so the result can differ from a"
-    " plain run's. Move that code to `on_before_optimizer_step`."
+    " for each micro-batch, and before the gradients are weighted and reduced across ranks, so the result can differ"
+    " from a plain run's. Move that code to `on_before_optimizer_step`."
 )
 
 
@@ -52,6 +53,8 @@ class _WindowRunner:
 
     """
 
+    _reduces_in_backward = False  # the gradients stay on this rank, and can be rescaled, until the window closes
+
     def __init__(self, runner: _Runner, optimizer: Optimizer, zero_grad: Optional[Callable[[], None]]) -> None:
         """``zero_grad`` is ``None`` for a window that is already open."""
         self._runner = runner
@@ -61,56 +64,61 @@ class _WindowRunner:
         self._is_new = zero_grad is not None
         self._zero_grad = zero_grad  # until it has been called
         self._window = self._trainer.fit_loop.epoch_loop._window
-        self._jobs: list[_Job] = []  # their batches stay on the host, in case they have to run again
+        self._batches: list[_RunningBatch] = []  # their batches stay on the host, in case they have to run again
+        self._outcomes: dict[_RunningBatch, tuple[_Plan, list[torch.Tensor]]] = {}  # each one's plan and losses
         self._has_partial_gradients = False
         self._shares: list[float] = []  # by which the running batch's micro-batches have been multiplied so far
         self._known_shares: Optional[list[float]] = None  # of all of them, from an earlier pass
         self._total = 0.0  # what the batch is expected to weigh
         # gradients whose batches cannot run again: a checkpoint's, or those of an earlier call of LBFGS's closure
-        self._base = (
-            {} if self._is_new or self._stage.is_sharded else _pending_gradients(self._trainer.lightning_module)
-        )
+        self._base = {} if self._is_new else self._held_gradients()
         self.has_gradients = False  # on any rank, once the window has closed
         if self._is_new:
             self._window.clear()
 
-    def run(self, job: _Job, closes: bool) -> ClosureResult:
+    def _held_gradients(self) -> dict[str, torch.Tensor]:
+        return _pending_gradients(self._trainer.lightning_module)
+
+    def run(self, batch: _RunningBatch, closes: bool) -> ClosureResult:
         trainer = self._trainer
         stage = self._stage
-        if self._jobs:
-            self._jobs[-1].batch.leave_device()
-        self._jobs.append(job)
+        if self._batches:
+            self._batches[-1].leave_device()
+        self._batches.append(batch)
         _broadcast_buffers(trainer.model)
         with _bypass_ddp(trainer.strategy):
             # a failed probe after the first batch would have the window's batches run again
-            ran = self._runner.run(job, partial(self._attempt, job), may_probe=self._opens(job))
-        self._zero_gradients(job, ran.parts)  # a `collate_fn` may have left no part to run
-        job.after_roll_back.clear()
+            ran = self._runner.run(batch, partial(self._attempt, batch), may_probe=self._opens(batch))
+        self._zero_gradients(batch, ran.micro_batches)  # a `collate_fn` may have left no micro-batch to run
         losses = _losses_of(ran)
-        job.outcome = job.plan, losses
-        ran.logs.release(stage.joiner, job.batch.likely_count, with_synced=self._count_batch(ran))
+        self._outcomes[batch] = batch.plan, losses
+        ran.logs.release(stage.joiner, batch.likely_count, with_synced=self._count_batch(ran))
         if closes:
-            job.start = None
-            self._close(frees_cache=bool(job.failures) or trainer.global_step == 0)
-        _, outputs, parts = ran.returned()
+            del batch.start
+            self._close(frees_cache=bool(batch.failures) or trainer.global_step == 0)
+        _, outputs, micro_batches = ran.returned()
         if not outputs:
             return ClosureResult(None)
-        if any(output is None and part.weight for output, part in zip(ran.outputs, ran.parts)):
+        if any(output is None and micro_batch.weight for output, micro_batch in zip(ran.outputs, ran.micro_batches)):
             stage.warn_once(
                 "`training_step` returned `None` for only some micro-batches of a batch. The others were trained on,"
                 " whereas the whole batch would have been skipped or kept as one."
             )
-        is_sum = all(part.share == 1 for part in parts)
-        loss = sum(losses[1:], losses[0]) if is_sum or len(parts) == 1 else _weighted_mean(losses, _shares_of(parts))
+        is_sum = all(micro_batch.share == 1 for micro_batch in micro_batches)
+        loss = (
+            sum(losses[1:], losses[0])
+            if is_sum or len(micro_batches) == 1
+            else _weighted_mean(losses, _shares_of(micro_batches))
+        )
         extras = [{key: value for key, value in output.items() if key != "loss"} for output in outputs]
-        extra = stage.joiner.join(extras, parts, "outputs") if extras[0] else {}
+        extra = stage.joiner.join(extras, micro_batches, "outputs") if extras[0] else {}
         return ClosureResult(self._per_batch(loss), extra=extra)
 
     def _per_batch(self, loss: torch.Tensor) -> torch.Tensor:
         return loss if self._window.size == 1 else loss / self._window.size
 
-    def _opens(self, job: _Job) -> bool:
-        return self._is_new and job is self._jobs[0]
+    def _opens(self, batch: _RunningBatch) -> bool:
+        return self._is_new and batch is self._batches[0]
 
     def _count_batch(self, ran: _Attempt) -> bool:
         """Adds to the window what the ranks have run of this batch.
@@ -119,9 +127,15 @@ class _WindowRunner:
 
         """
         trainer = self._trainer
-        weight = sum(part.weight for part, output in zip(ran.parts, ran.outputs) if output is not None)
-        skipped = sum(part.samples for part, output in zip(ran.parts, ran.outputs) if output is None)
-        skipped_share = skipped / sum(part.samples for part in ran.parts) if ran.parts else 1.0
+        weight = sum(
+            micro_batch.weight for micro_batch, output in zip(ran.micro_batches, ran.outputs) if output is not None
+        )
+        skipped = sum(
+            micro_batch.samples for micro_batch, output in zip(ran.micro_batches, ran.outputs) if output is None
+        )
+        skipped_share = (
+            skipped / sum(micro_batch.samples for micro_batch in ran.micro_batches) if ran.micro_batches else 1.0
+        )
         synced = ran.logs.synced_steps
         own = [weight, skipped_share, synced, synced**2]
         weight, skipped_share, mean, mean_square = _mean_over_ranks(trainer, own)
@@ -141,18 +155,18 @@ class _WindowRunner:
                 gauge._gauge_for(trainer.strategy.root_device, trainer.num_devices).release()
             _reduce_across_ranks(trainer.model)
 
-    def _attempt(self, job: _Job) -> _Attempt:
-        stage = self._stage
-        if stage.has_weights and not self._window.scale:  # losses are divided by this until the window's is known
-            weight = max(stage.weigh(job.batch.before_transfer()), 1.0)
-            # a sharded model reduces gradients in every backward pass, so its ranks need the same estimate
-            weight = _mean_over_ranks(self._trainer, [weight])[0] if stage.is_sharded else weight
-            self._window.scale = weight * self._window.size
+    def _attempt(self, batch: _RunningBatch) -> _Attempt:
+        if self._stage.has_weights and not self._window.scale:
+            self._window.scale = self._estimate_weight(batch) * self._window.size
         if self._has_partial_gradients:
-            self._replay_window(job)
-        return self._run_parts(job)
+            self._replay_window(batch)
+        return self._run_micro_batches(batch)
 
-    def _replay_window(self, job: _Job) -> None:
+    def _estimate_weight(self, batch: _RunningBatch) -> float:
+        """Returns by what each batch's losses are divided until the window's weight is known."""
+        return max(self._stage.weigh(batch.before_transfer()), 1.0)
+
+    def _replay_window(self, batch: _RunningBatch) -> None:
         """Computes the gradients of the window's earlier batches again.
 
         Each runs by its own plan, so it draws the same random numbers. If one of them now fails, it takes the plan of
@@ -164,33 +178,32 @@ class _WindowRunner:
             self._optimizer.zero_grad()
             _load_gradients(self._trainer.lightning_module, self._base)
             try:
-                for earlier in self._jobs[:-1]:
+                for earlier in self._batches[:-1]:
                     self._replay(earlier)
                 break
             except Exception as error:
-                smaller = earlier.plan.at_most(job.plan)
-                if not (_is_out_of_memory(error) or _may_be_out_of_memory(error)) or smaller == earlier.plan:
+                smaller = earlier.plan.at_most(batch.plan)
+                if not _is_memory_error(error) or smaller == earlier.plan:
                     raise
                 _drop_frames(error)
             earlier.plan = smaller
         self._has_partial_gradients = False
 
-    def _replay(self, job: _Job) -> None:
+    def _replay(self, batch: _RunningBatch) -> None:
         """Runs an earlier batch again from the state that it had, and warns if it has not found that state."""
-        assert job.start is not None
-        with job.start.revisited() as lost:
-            losses = _losses_of(self._run_parts(job))
-        job.batch.leave_device()
-        plan, before = job.outcome
-        is_same = plan != job.plan or all(map(partial(torch.allclose, rtol=1e-6, equal_nan=True), losses, before))
+        with batch.start.revisited() as lost:
+            losses = _losses_of(self._run_micro_batches(batch))
+        batch.leave_device()
+        plan, before = self._outcomes[batch]
+        is_same = plan != batch.plan or all(map(partial(torch.allclose, rtol=1e-6, equal_nan=True), losses, before))
         if lost or not is_same:
             changed = _list_names(lost) if lost else "what a batch hook has changed since"
             self._stage.warn_once(
                 f"The earlier batches of an accumulation window run again after a failed attempt, and {changed} could"
-                " not be put back for them."
+                " not be restored for them."
             )
 
-    def _run_parts(self, job: _Job) -> _Attempt:
+    def _run_micro_batches(self, batch: _RunningBatch) -> _Attempt:
         """Runs forward and backward on each micro-batch, and sees that each has got its share of the loss.
 
         The shares are known only after the last forward pass. Gradients that hold nothing else are rescaled then.
@@ -199,26 +212,25 @@ class _WindowRunner:
         """
         stage = self._stage
         had_partial_gradients = self._has_partial_gradients
-        is_weighted = job.plan.size is not None and not (stage.has_weights or stage.state.uses_in_parts)
-        rescales = self._opens(job) and not (stage.is_sharded or stage.has_zero_grad_hook)
-        if is_weighted and stage.state.counts_first and not rescales and self._split_of(job) not in job.shares:
-            assert job.start is not None
-            split = self._split_of(job)
-            with torch.set_grad_enabled(not stage.is_sharded):
-                job.shares[split] = _shares_of(self._runner.run_parts(job).parts)
-            job.start.restore()
-        split = self._split_of(job)
+        is_weighted = batch.plan.size is not None and not (stage.has_weights or stage.state.uses_in_parts)
+        rescales = self._opens(batch) and not (self._reduces_in_backward or stage.has_zero_grad_hook)
+        if is_weighted and stage.state.counts_first and not rescales and self._split_of(batch) not in batch.shares:
+            split = self._split_of(batch)
+            with torch.set_grad_enabled(stage.reads_terms):
+                batch.shares[split] = _shares_of(self._runner.run_step(batch).micro_batches)
+            batch.start.restore()
+        split = self._split_of(batch)
         self._shares = []
-        self._known_shares = job.shares.get(split)
+        self._known_shares = batch.shares.get(split)
         self._total = 0.0
-        ran = self._runner.run_parts(job, partial(self._backward, job))
-        shares = _shares_of(ran.parts)
+        ran = self._runner.run_step(batch, partial(self._backward, batch))
+        shares = _shares_of(ran.micro_batches)
         if is_weighted and len(shares) > 1 and not _are_close(shares, self._shares, _EXACT):
             factor = sum(shares) / (sum(self._shares) or 1.0)
             if rescales and _are_close(shares, [share * factor for share in self._shares], _EXACT):
                 _scale_gradients(self._trainer, factor)
-            elif split not in job.shares and not self._runner.checker.result.communicates:
-                job.shares[split] = shares
+            elif split not in batch.shares and not stage.communicates:
+                batch.shares[split] = shares
                 stage.state.counts_first |= not rescales
                 raise _RunAgain("The micro-batches have other shares than their samples.")
             else:
@@ -226,73 +238,76 @@ class _WindowRunner:
         self._has_partial_gradients = had_partial_gradients
         return ran
 
-    def _split_of(self, job: _Job) -> tuple[Optional[int], bool]:
+    def _split_of(self, batch: _RunningBatch) -> tuple[Optional[int], bool]:
         """Returns what decides which samples share a micro-batch."""
-        return job.plan.size, self._stage.joiner.can_reorder
+        return batch.plan.size, self._stage.joiner.can_reorder
 
-    def _share(self, part: _Part, parts: list[_Part]) -> float:
+    def _share(self, micro_batch: _MicroBatch, micro_batches: list[_MicroBatch]) -> float:
         """Returns the factor of a micro-batch's loss, as far as it is known before the others have run."""
         if self._stage.has_weights:
-            return part.weight * self._window.size / self._window.scale
-        if len(parts) == 1:
+            return micro_batch.weight * self._window.size / self._window.scale
+        if len(micro_batches) == 1:
             return 1.0
         if self._known_shares is not None:
             return self._known_shares[len(self._shares)]
-        if (weight := self._runner.checker.weight(part)) is None:
+        if (weight := self._runner.checker.weight(micro_batch)) is None:
             return 1.0
-        self._total = self._total or weight * sum(each.samples for each in parts) / part.samples
+        self._total = self._total or weight * sum(each.samples for each in micro_batches) / micro_batch.samples
         return weight and weight / self._total
 
-    def _backward(self, job: _Job, output: Optional[dict[str, Any]], part: _Part, parts: list[_Part]) -> None:
-        trainer = self._trainer
-        stage = self._stage
-        assert job.start is not None
-        stage.tracker.free_replaced(job.start)
-        self._zero_gradients(job, parts)
-        if output is None and stage.is_sharded:
-            raise RuntimeError(
-                "A sharded model's `training_step` cannot return `None`, since the ranks share its backward pass."
-            )
-        share = 0.0 if output is None else self._share(part, parts)
+    def _backward(
+        self,
+        batch: _RunningBatch,
+        output: Optional[dict[str, Any]],
+        micro_batch: _MicroBatch,
+        micro_batches: list[_MicroBatch],
+    ) -> None:
+        self._stage.tracker.free_replaced(batch.start)
+        self._zero_gradients(batch, micro_batches)
+        share = 0.0 if output is None else self._share(micro_batch, micro_batches)
         self._shares.append(share)
-        if output is None or not (share or stage.is_sharded):
-            return
+        self._add_gradients(output, share, is_split=len(micro_batches) > 1)
+
+    def _add_gradients(self, output: Any, share: float, is_split: bool) -> None:
+        if share:
+            self._call_backward(output["loss"], share, is_split)
+
+    def _call_backward(self, loss: torch.Tensor, share: float, is_split: bool) -> None:
+        trainer = self._trainer
         self._has_partial_gradients = True
-        loss = self._per_batch(output["loss"])
-        if not share:  # the other ranks wait for this backward pass, and a mean over nothing is not a number
-            _zero_backward(loss)
-        parameters = trainer.lightning_module.parameters() if len(parts) > 1 and _uses_cuda_graphs() else ()
+        loss = self._per_batch(loss)
+        parameters = trainer.lightning_module.parameters() if is_split and _uses_cuda_graphs() else ()
         fresh = [parameter for parameter in parameters if parameter.grad is None]
-        is_partial = len(parts) > 1 or share != 1 or (trainer.world_size > 1 and not stage.is_sharded)
-        warn = partial(stage.warn_once, _USES_GRADIENTS)
-        with _OnGradientUse(warn) if stage.has_backward_hook and is_partial else nullcontext():
+        is_partial = is_split or share != 1 or (trainer.world_size > 1 and not self._reduces_in_backward)
+        warn = partial(self._stage.warn_once, _USES_GRADIENTS)
+        with _OnGradientUse(warn) if self._stage.has_backward_hook and is_partial else nullcontext():
             call._call_strategy_hook(trainer, "backward", loss if share == 1 else loss * share, self._optimizer)
-        for parameter in fresh:  # a first gradient lies in the graph's memory, which the next part overwrites
+        for parameter in fresh:  # a first gradient lies in the graph's memory, which the next micro-batch overwrites
             parameter.grad = None if parameter.grad is None else parameter.grad.clone()
 
-    def _zero_gradients(self, job: _Job, parts: list[_Part]) -> None:
+    def _zero_gradients(self, batch: _RunningBatch, micro_batches: list[_MicroBatch]) -> None:
         """Calls the hooks that zero the gradients, where a plain run does: between a window's first step and its
         backward pass."""
         if self._zero_grad is not None:
-            with self._outlasting_a_failure(job, parts) if self._stage.has_zero_grad_hook else nullcontext():
+            with self._outlasting_a_failure(batch, micro_batches) if self._stage.has_zero_grad_hook else nullcontext():
                 self._zero_grad()
             self._zero_grad = None
 
     @contextmanager
-    def _outlasting_a_failure(self, job: _Job, parts: list[_Part]) -> Iterator[None]:
+    def _outlasting_a_failure(self, batch: _RunningBatch, micro_batches: list[_MicroBatch]) -> Iterator[None]:
         """Those hooks run once, so what they log and change is not undone if the attempt then fails."""
         stage = self._stage
         results = self._trainer._results
         assert results is not None
-        before = stage.tracker.capture(verifies=job.may_fail)
-        is_watched = (len(parts) > 1 or stage.state.retries) and stage.is_new("on_before_zero_grad")
+        before = stage.tracker.capture(verifies=batch.may_fail)
+        is_watched = (len(micro_batches) > 1 or stage.state.retries) and stage.is_new("on_before_zero_grad")
         guard = _WriteGuard(stage.tracker.nodes() if is_watched else ())
         with ExitStack() as stack:
             stack.enter_context(_override_attributes(results, log=partial(type(results).log, results)))
             if is_watched:
                 stack.enter_context(_Observer(guard.before_write).observing())
             yield
-        job.after_roll_back += [copy.change() for _, copy in before.changed() if copy.can_restore]
+        batch.after_roll_back += [copy.change() for _, copy in before.changed() if copy.can_restore]
         if changed := {node.path for node in guard.changes() if node.owner and node.owner.key in _REGISTRIES}:
             stage.warn_once(
                 f"`on_before_zero_grad` changes {_list_names(changed)}. Later micro-batches and retries see the new"
@@ -302,11 +317,11 @@ class _WindowRunner:
 
 
 def _losses_of(attempt: _Attempt) -> list[torch.Tensor]:
-    return [output["loss"].detach() for output in attempt.returned()[1]]
+    return [output["loss"].detach() for output in attempt.returned().values]
 
 
-def _shares_of(parts: Sequence[_Part]) -> list[float]:
-    return [part.share or 0.0 for part in parts]
+def _shares_of(micro_batches: Sequence[_MicroBatch]) -> list[float]:
+    return [micro_batch.share or 0.0 for micro_batch in micro_batches]
 
 
 def _reduce_across_ranks(ddp: Any) -> None:
@@ -346,9 +361,3 @@ def _rescale_gradients(trainer: "pl.Trainer") -> bool:
         factor = batches / (batches - window.skipped) if has_run and trainer.world_size > 1 else 1.0
     _scale_gradients(trainer, factor)
     return has_run
-
-
-def _zero_backward(loss: torch.Tensor) -> None:
-    """Makes the backward pass from ``loss`` add zeros to the gradients."""
-    for node in _accumulators(loss.grad_fn):
-        node.register_prehook(lambda gradients: tuple(g if g is None else torch.zeros_like(g) for g in gradients))

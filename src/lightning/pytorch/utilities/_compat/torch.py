@@ -45,6 +45,12 @@ def _tensor_version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def _flatten(tensors: list[Tensor]) -> Tensor:
+    """Returns a copy of the values of all ``tensors``, in one dimension."""
+    flat = torch._utils._flatten_dense_tensors(tensors)
+    return flat if len(tensors) > 1 else flat.clone()
+
+
 def _version_watcher(tensor: Tensor) -> Tensor:
     """Returns a tensor that shares the version counter of ``tensor``, and none of its memory."""
     watcher = tensor.detach()

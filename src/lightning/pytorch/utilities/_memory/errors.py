@@ -104,6 +104,11 @@ def _may_be_out_of_memory(exception: BaseException) -> bool:
     return any(text in _message(cause) for cause in _causes(exception) for text in _AMBIGUOUS)
 
 
+def _is_memory_error(exception: BaseException) -> bool:
+    """Returns whether the error is worth another attempt with less data."""
+    return _is_out_of_memory(exception) or _may_be_out_of_memory(exception)
+
+
 def _drop_frames(exception: BaseException) -> None:
     """Frees the tensors of the step that failed, and keeps the traceback as text.
 

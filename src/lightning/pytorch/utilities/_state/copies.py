@@ -240,6 +240,16 @@ class _ArrayCopy(_Copy):
         self.can_restore = self.values is not None
         self._mark = self._read_mark()
 
+    @classmethod
+    def of_values(cls, target: Tensor, values: Tensor, version: int) -> "_ArrayCopy":
+        """Returns the copy of a tensor whose values and version have been read already."""
+        copy = cls(target, with_values=False)
+        copy.values = values
+        copy.can_restore = True
+        copy._shape = values.shape
+        copy._mark = version
+        return copy
+
     def _read_mark(self) -> Optional[int]:
         if isinstance(self.target, Tensor) and not self.target.is_inference():
             return _tensor_version(self.target)

@@ -18,6 +18,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, repeat
 from operator import is_, methodcaller
 from typing import Any, Callable, Optional
@@ -25,7 +26,7 @@ from typing import Any, Callable, Optional
 import torch
 from typing_extensions import override
 
-from lightning.pytorch.utilities._compat.torch import _parameter_flags
+from lightning.pytorch.utilities._compat.torch import _flatten, _parameter_flags, _tensor_version
 from lightning.pytorch.utilities._state.copies import (
     _SMALL_ITEMS,
     _ArrayCopy,
@@ -35,6 +36,7 @@ from lightning.pytorch.utilities._state.copies import (
     _LateComparison,
 )
 from lightning.pytorch.utilities._state.rng import _RNGState
+from lightning.pytorch.utilities._state.tensor_store import _has_own_memory, _is_plain
 from lightning.pytorch.utilities._state.walk import _ATTRIBUTES, _MISSING, _is_state, _Node, _roots, _walk
 
 _TRIAL_ITEMS = 2**23  # of larger arrays are copied in a full walk, to see whether the step writes to them
@@ -77,6 +79,26 @@ class _Constants(_Copies):
         return self._others.changed() if is_same else super().changed()
 
 
+class _FlatCopy:
+    """Copies many small tensors of one device and dtype in one call, such as the buffers of all BatchNorm layers."""
+
+    def __init__(self, nodes: list[_Node]) -> None:
+        self._nodes = nodes
+        tensors = [node.value for node in nodes]
+        self._shapes = [tensor.shape for tensor in tensors]
+        self._versions = list(map(_tensor_version, tensors))
+        self._values = _flatten(tensors).to("cpu", non_blocking=True)
+
+    @cached_property
+    def entries(self) -> list[_Entry]:
+        """A copy of each single tensor, which only a step that is rolled back or checked needs."""
+        pieces = self._values.split([shape.numel() for shape in self._shapes])
+        return [
+            _Entry(node, _ArrayCopy.of_values(node.value, piece.view(shape), version))
+            for node, piece, shape, version in zip(self._nodes, pieces, self._shapes, self._versions)
+        ]
+
+
 @dataclass
 class _State:
     """Holds the state before one step, which can be restored any number of times."""
@@ -85,14 +107,19 @@ class _State:
     constants: _Constants
     is_verified: bool  # the constants equalled their copies at this moment
     random: _RNGState
+    flat_copies: list[_FlatCopy]
+
+    @property
+    def _all_copies(self) -> _Copies:
+        return _Copies(chain(self.copies.entries, *(flat.entries for flat in self.flat_copies)))
 
     def changed(self) -> list[_Entry]:
         """Returns the objects that are known to have changed since."""
-        return self.copies.changed() + (self.constants.changed() if self.is_verified else [])
+        return self._all_copies.changed() + (self.constants.changed() if self.is_verified else [])
 
     def restorable_arrays(self) -> set[str]:
         """Returns the paths of the arrays whose values were copied."""
-        entries = (*self.copies.entries, *self.constants.entries)
+        entries = (*self._all_copies.entries, *self.constants.entries)
         return {node.path for node, copy in entries if isinstance(copy, _ArrayCopy) and copy.can_restore}
 
     def restore(self, with_generators: bool = True) -> set[str]:
@@ -105,7 +132,7 @@ class _State:
         lost = changed.restore(with_generators) if self.is_verified else {node.path for node, _ in changed.entries}
         if with_generators:
             self.random.restore()
-        return lost | self.copies.restore(with_generators)
+        return lost | self._all_copies.restore(with_generators)
 
     @contextmanager
     def revisited(self) -> Iterator[set[str]]:
@@ -115,7 +142,7 @@ class _State:
 
         """
         # on an accelerator a write may leave no sign, so all copies count
-        entries = (*self.copies.entries, *self.constants.changed())
+        entries = (*self._all_copies.entries, *self.constants.changed())
         present = _Copies.of((node for node, copy in entries if copy.can_restore), lambda _: True)
         random = _RNGState(self.random.device)
         try:
@@ -156,6 +183,7 @@ class _Tracker:
         self._constants = _Constants()
         self._outer = _Constants()  # those of them that no submodule holds, and that hooks may well change
         self._starts = _roots(self.roots)  # the outermost objects that are not constant
+        self._small_tensors: dict[Any, list[_Node]] = defaultdict(list)  # set apart from those, by device and dtype
         self._unverified_steps = 0
         self._fewest_copies = math.inf
         self._extra_copies = 0.0
@@ -202,7 +230,12 @@ class _Tracker:
             self._extra_copies += len(copies.entries) - self._fewest_copies
         if self.replaced:
             copies.let_go({id(node.value) for node in _large_on_device(copies) if node.path in self.replaced})
-        return _State(copies, self._constants, self._unverified_steps == 0, _RNGState(self._device))
+        try:
+            flat_copies = list(map(_FlatCopy, self._small_tensors.values()))
+        except RuntimeError:  # they do not fit, or one has moved
+            self._forget()
+            return self.capture()
+        return _State(copies, self._constants, self._unverified_steps == 0, _RNGState(self._device), flat_copies)
 
     def free_replaced(self, state: _State) -> None:
         """Stops this state and later ones from holding on the device the large tensors that the step has replaced."""
@@ -228,6 +261,7 @@ class _Tracker:
         One that has failed may not have done all.
 
         """
+        self.free_replaced(state)
         is_full = not state.constants.entries
         for node, copy in state.copies.entries:
             if not is_full and copy.can_restore:
@@ -254,9 +288,14 @@ class _Tracker:
         self._constants = _Constants(map(_without_large_values, filter(self._is_constant, entries)))
         self._outer = _Constants(entry for entry in self._constants.entries if not _is_in_a_submodule(entry.node))
         ids = self._constants.ids
-        self._starts = [
-            node for node, _ in entries if id(node.value) not in ids and (not node.owner or id(node.owner.value) in ids)
-        ]
+        self._starts = []
+        for node, copy in entries:
+            if id(node.value) in ids or (node.owner and id(node.owner.value) not in ids):
+                continue
+            if _is_small_tensor(node.value) and copy.can_restore:
+                self._small_tensors[node.value.device, node.value.dtype].append(node)
+            else:
+                self._starts.append(node)
 
     def _is_constant(self, entry: _Entry) -> bool:
         node = entry.node
@@ -269,6 +308,14 @@ class _Tracker:
 def _place(node: _Node) -> tuple[int, Any]:
     """Returns what identifies an object even if it is replaced, and does not keep it alive."""
     return id(node.owner and node.owner.value), node.key
+
+
+def _is_small_tensor(value: Any) -> bool:
+    """Returns whether it is a plain tensor that can be copied with others, asynchronously if it is on an
+    accelerator."""
+    if type(value) is not torch.Tensor or not _is_plain(value) or value.is_inference() or value.requires_grad:
+        return False
+    return value.numel() <= _SMALL_ITEMS and value.is_contiguous() and (value.is_cpu or _has_own_memory(value.device))
 
 
 def _large_on_device(copies: _Copies) -> list[_Node]:

@@ -34,7 +34,7 @@ _LOSS = "outputs['loss']"
 class _CheckResult:
     """Holds what one or more checks have found."""
 
-    findings: dict[str, str] = field(default_factory=dict)  # how the step's gradients or state differ, by subject
+    differences: dict[str, str] = field(default_factory=dict)  # how the step's gradients or state differ, by subject
     joiner: Optional[_Joiner] = None  # `None` if the step could not be checked
     unjoinable: dict[str, str] = field(default_factory=dict)  # how logged and returned values differ, by path
     changed: set[str] = field(default_factory=set)  # the paths of the values that each micro-batch adds to
@@ -44,18 +44,17 @@ class _CheckResult:
     loops: list[set[tuple[str, ...]]] = field(default_factory=list)  # the terms of a loss that has some for each sample
     lacks_gradients: bool = False  # so only the value of the loss shows whether it couples the samples
     is_noisy: bool = False  # it draws random numbers that could not be held fixed
-    communicates: bool = False
     tolerance: float = 0.0
 
     @property
     def differs(self) -> bool:
-        return bool(self.findings or self.changed) or not all(map(all, self.laws.values()))
+        return bool(self.differences or self.changed) or not all(map(all, self.laws.values()))
 
     def add_laws(self, form: _Form, laws: _Laws) -> None:
         self.laws[form] = [new & old for new, old in zip(laws, self.laws.get(form, laws))]
 
     def add(self, later: "_CheckResult") -> None:
-        self.findings.update(later.findings)
+        self.differences.update(later.differences)
         self.unjoinable.update(later.unjoinable)
         self.changed |= later.changed
         self.overwritten |= later.overwritten
@@ -66,7 +65,7 @@ class _CheckResult:
         self.is_noisy |= later.is_noisy
 
 
-class _Trial(NamedTuple):
+class _CheckRun(NamedTuple):
     """Holds the results of one run of the step during the check."""
 
     attempt: _Attempt
@@ -75,7 +74,7 @@ class _Trial(NamedTuple):
 
 
 class _Observations:
-    """Collects how the two halves of each draw relate to their whole."""
+    """Collects how the two halves of each subset relate to their whole."""
 
     def __init__(self, stage: _Stage) -> None:
         self._stage = stage
@@ -88,34 +87,34 @@ class _Observations:
         self.state = _StateComparison()
         self.has_collected = False  # a metric's list has grown
 
-    def add(self, whole: _Trial, logged: dict[Any, Any], split: _Trial, tolerance: float) -> None:
-        parts = split.attempt.parts
+    def add(self, whole: _CheckRun, logged: dict[Any, Any], split: _CheckRun, tolerance: float) -> None:
+        micro_batches = split.attempt.micro_batches
         outputs = split.attempt.outputs
         has_outputs = outputs and all(output is not None for output in (*whole.attempt.outputs, *outputs))
         if has_outputs and self._stage.is_training:
             self._add_loss(whole, split, tolerance)
         if has_outputs:
-            self._outputs.observe("outputs", whole.attempt.outputs[0], outputs, parts)
+            self._outputs.observe("outputs", whole.attempt.outputs[0], outputs, micro_batches)
         self._updates = split.attempt.updates
-        self._counts_targets |= any(part.targets is not None for part in parts)
+        self._counts_targets |= any(micro_batch.targets is not None for micro_batch in micro_batches)
         split.attempt.logs.compare(logged, self._outputs)
-        split.attempt.updates.compare(whole.attempt.updates, parts, self._metrics)
-        self.state.compare(whole.changes, split.changes, parts)
+        split.attempt.updates.compare(whole.attempt.updates, micro_batches, self._metrics)
+        self.state.compare(whole.changes, split.changes, micro_batches)
 
-    def _add_loss(self, whole: _Trial, split: _Trial, tolerance: float) -> None:
+    def _add_loss(self, whole: _CheckRun, split: _CheckRun, tolerance: float) -> None:
         """Finds the laws of the loss's terms, and by those the shares of the two halves."""
         result = self.result
-        first = whole.attempt.parts[0]
-        parts = split.attempt.parts
-        samples = [part.samples for part in parts]
+        first = whole.attempt.micro_batches[0]
+        micro_batches = split.attempt.micro_batches
+        samples = [micro_batch.samples for micro_batch in micro_batches]
         if not first.weight or first.targets == 0 or (first.loss and not all(term.size for term in first.loss.terms)):
             return  # a mean over nothing shows nothing
         self._losses.append(float(whole.attempt.outputs[0]["loss"]))
-        losses = [part.loss for part in parts if part.loss is not None]
+        losses = [micro_batch.loss for micro_batch in micro_batches if micro_batch.loss is not None]
         if math.isnan(self._losses[-1]):
             return
         if first.loss is None:
-            targets = _normalized([part.targets or 0 for part in parts])
+            targets = _normalized([micro_batch.targets or 0 for micro_batch in micro_batches])
             if any(targets) and not _are_close(targets, _normalized(samples)):
                 result.uneven.add(())
             return
@@ -126,15 +125,16 @@ class _Observations:
             else:  # the samples decide which terms it has
                 result.add_laws(form, [set() for _ in form])
             return
-        shares = _normalized([part.weight for part in parts]) if self._stage.has_weights else None
+        shares = _normalized([micro_batch.weight for micro_batch in micro_batches]) if self._stage.has_weights else None
         terms = zip(first.loss.terms, *(loss.terms for loss in losses))
         gradients = zip(*whole.gradients, *split.gradients)
         result.add_laws(form, [_find_laws(*pair, shares, tolerance) for pair in zip(terms, gradients)])
-        result.uneven.update([] if _is_even(losses, samples) else [form])
-        for part, loss in zip(parts, losses):
-            part.share = part.weight if shares else _weight(loss, result.laws[form], part.samples)
+        if not _is_even(losses, samples):
+            result.uneven.add(form)
+        for micro_batch, loss in zip(micro_batches, losses):
+            micro_batch.share = micro_batch.weight if shares else _weight(loss, result.laws[form], micro_batch.samples)
 
-    def add_rotated(self, whole: _Trial, rotated: _Trial) -> None:
+    def add_rotated(self, whole: _CheckRun, rotated: _CheckRun) -> None:
         """Notes whether the loss depends on which samples are neighbours."""
         losses: Any = [[output and output["loss"] for output in trial.attempt.outputs] for trial in (rotated, whole)]
         self._order_gap = max(self._order_gap, _gap(*losses))
@@ -153,9 +153,9 @@ class _Observations:
         can_reorder = earlier.can_reorder and not needs_order and self._outputs.is_per_sample(rules)
         metric_rules, metrics = self._updates.conclude(self._metrics.rules(tolerance, earlier.rules))
         if metrics:
-            result.findings[str(sorted(metrics))] = (
-                f"a {_list_names(metrics)} gets a value for each part that differs from the batch's (update it with a"
-                " value for each sample)"
+            result.differences[str(sorted(metrics))] = (
+                f"a {_list_names(metrics)} gets a value for each micro-batch that differs from the batch's (update it"
+                " with a value for each sample)"
             )
         result.changed, result.overwritten = self.state.conclude(tolerance)
         result.tolerance = tolerance
