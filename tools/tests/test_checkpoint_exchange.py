@@ -94,7 +94,7 @@ def test_stock_opens_the_forks_checkpoints(tmp_path, python, stock):
         )
         quiet_trainer(max_steps=4, **flags).fit(model)
     loops = {name: torch.load(tmp_path / f"{name}.ckpt", weights_only=True)["loops"]["fit_loop"] for name in models}
-    assert loops["reloaded"]["state_dict"]["position"]["version"] == 2
+    assert loops["reloaded"]["state_dict"]["position"]["version"] == 3
     assert loops["manual"]["epoch_loop.state_dict"]["validation_schedule"]["version"] == 1
     assert on_stock(python, stock, OPEN) == {name: [3] for name in models}
 

@@ -14,31 +14,81 @@ import re
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, Subset, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    Sampler,
+    Subset,
+    WeightedRandomSampler,
+    random_split,
+)
 
 from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import ExactResume, ModelCheckpoint
 from lightning.pytorch.tuner import Tuner
+from tests_pytorch.helpers.capped import on_linux
+from tests_pytorch.helpers.ranks import orders_on_ranks
 from tests_pytorch.helpers.resumed import Learner, assert_resumes_exactly, fit, inexact_warnings
 from tests_pytorch.helpers.traced import quiet_trainer
 
 
-class Counted(Sampler):
-    passes = 0
-
+class Unseeded(Sampler):
     def __len__(self):
         return 12
 
     def __iter__(self):
-        Counted.passes += 1
         return iter(random.SystemRandom().sample(range(12), 12))
 
 
-def test_sampler_runs_once_for_each_pass():
-    Counted.passes = 0
-    whole = fit(Learner(lambda: DataLoader(range(12), 3, sampler=Counted())), ExactResume(), max_epochs=1)
-    resumed = fit(Learner(lambda: DataLoader(range(12), 3, sampler=Counted())), ExactResume(), at=2, max_epochs=1)
-    assert (resumed.seen, Counted.passes) == (whole.seen[2:], 1)
+def test_sampler_that_the_system_seeds_resumes_from_its_list():
+    whole = fit(Learner(lambda: DataLoader(range(12), 3, sampler=Unseeded())), ExactResume(), max_epochs=1)
+    resumed = fit(Learner(lambda: DataLoader(range(12), 3, sampler=Unseeded())), ExactResume(), at=2, max_epochs=1)
+    assert resumed.seen == whole.seen[2:]
+
+
+class UnseededOneByOne(Unseeded):
+    def __iter__(self):
+        return (index for index in super().__iter__())
+
+
+@pytest.mark.parametrize("holds_batches", [False, True])
+def test_order_that_cannot_be_replayed_or_listed_resumes_with_the_unseen_samples(holds_batches):
+    def loader():
+        batches = (type("Own", (BatchSampler,), {}) if holds_batches else BatchSampler)(UnseededOneByOne(), 3, False)
+        return DataLoader(range(12), batch_sampler=batches)
+
+    whole = fit(Learner(loader), ExactResume(), max_epochs=1)
+    with pytest.warns(UserWarning, match="not exact: .*continues with the unseen samples"):
+        resumed = fit(Learner(loader), ExactResume(), at=2, max_epochs=1)
+    assert sorted(sum(whole.seen[:2] + resumed.seen, [])) == list(range(12))
+
+
+class Adapting(Unseeded):
+    level = 0
+
+    def __iter__(self):
+        for _ in range(12):
+            yield self.level
+
+
+class DrawingAsItGoes(Unseeded):
+    def __iter__(self):
+        return (int(torch.randint(12, ())) for _ in range(12))
+
+
+@pytest.mark.parametrize("kind", [Adapting, DrawingAsItGoes])
+def test_saving_does_not_run_the_sampler_on(kind):
+    class Rising(Learner):
+        def on_train_batch_end(self, *_):
+            self.trainer.train_dataloader.sampler.level = self.global_step
+
+    def run(*callbacks):
+        return fit(Rising(lambda: DataLoader(range(12), 3, sampler=kind())), *callbacks, max_epochs=1).seen
+
+    assert run(ExactResume()) == run()
 
 
 class Curriculum(Sampler):
@@ -134,6 +184,34 @@ def test_later_epochs_get_their_orders(loader, at):
     assert_resumes_exactly(lambda: Learner(LOADERS[loader]), at)
 
 
+@pytest.mark.parametrize("row", [list, np.array, torch.tensor])
+def test_many_batches_keep_their_type(row):
+    class Listed:
+        def __len__(self):
+            return 100
+
+        def __iter__(self):
+            return iter([row(random.SystemRandom().sample(range(12), 1 + index % 3)) for index in range(100)])
+
+    def run(at=None):
+        model = Learner(lambda: DataLoader(torch.arange(12), None, sampler=Listed()))
+        return fit(model, ExactResume(), at=at, max_epochs=1, limit_train_batches=4).seen
+
+    assert run()[2:] == run(at=2)
+
+
+@on_linux
+@pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 1), (2, 3)])
+def test_sampler_that_yields_one_by_one_resumes_on_another_number_of_ranks(tmp_path, before, after):
+    class OneByOne(BatchSampler):
+        pass
+
+    def loader(_):
+        return DataLoader(range(60), batch_sampler=OneByOne(RandomSampler(range(60)), 1, False))
+
+    assert sorted(set(orders_on_ranks(tmp_path, loader, before, after, ExactResume()))) == list(range(60))
+
+
 def test_weights_that_change_in_mid_epoch():
     class Reweighting(Learner):
         def on_train_batch_end(self, outputs, batch, batch_idx):
@@ -195,6 +273,8 @@ class Stream(IterableDataset):
         (lambda: DataLoader(range(12), 3), lambda: DataLoader(range(15), 3), r"lengths were \[12\], and are \[15\]"),
         (lambda: DataLoader(range(12), 3, shuffle=True), lambda: DataLoader(range(12), 3), "could not be replayed"),
         (LOADERS["attributes"], lambda: DataLoader(range(12), 3, sampler=Curriculum(step=2)), "Curriculum.step"),
+        (lambda: DataLoader(range(12), 3, sampler=DrawingAsItGoes()), None, "gave another order"),
+        (lambda: DataLoader(random_split(range(24), [12, 12])[0], 3), None, "a `Subset` has other indices"),
         (lambda: DataLoader(range(12), 3, sampler=Cycling()), None, "`Cycling.indices` is an iterator"),
         (lambda: DataLoader(Stream(random.SystemRandom().sample), 3), None, "led to another batch"),
     ],
@@ -223,15 +303,6 @@ def test_stream_whose_epoch_a_hook_has_ended():
     whole = run()
     resumed = run(at="epoch=0")
     assert (resumed.seen, resumed.weight) == (whole.seen[2:], whole.weight)
-
-
-def test_sampler_that_draws_from_a_global_generator_as_it_goes():
-    class Lazy(Counted):
-        def __iter__(self):
-            return (random.randrange(12) for _ in range(12))
-
-    with pytest.warns(UserWarning, match="`Lazy` draws from a global generator as it goes"):
-        fit(Learner(lambda: DataLoader(range(12), 3, sampler=Lazy())), ExactResume(), max_epochs=1)
 
 
 class Noisy(Dataset):

@@ -373,8 +373,7 @@ def test_positions_go_to_the_writer_alone_and_from_the_host():
             lambda record: record["ranks"][0]["places"][0].pop("samples_consumed"),
             r"places\.0\.samples_consumed` is missing",
         ),
-        ("position", lambda record: record["ranks"][0]["places"][0].update(samples_consumed=9), "its checksum"),
-        ("position", lambda record: record.update(version=3), "`position` has format 3"),
+        ("position", lambda record: record.update(version=4), "`position` has format 4"),
         (
             "position",
             lambda record: record["ranks"][0]["run"]["part_sizes"]["train"].pop("sizes"),

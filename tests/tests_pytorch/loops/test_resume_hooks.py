@@ -28,10 +28,10 @@ class Collecting(TracedModel):
 
 
 class Averaging(Callback):
-    def on_validation_end(self, trainer, model):
+    def on_validation_start(self, trainer, model):
         self.mean = sum(model.outputs) / len(model.outputs)
 
-    on_train_epoch_end = on_validation_end
+    on_train_epoch_end = on_validation_start
 
 
 def saving(tmp_path, *callbacks, **options):
@@ -46,11 +46,21 @@ def test_hooks_that_miss_the_epochs_batches_warn_and_the_others_run(tmp_path):
     with pytest.warns(UserWarning, match="raised AttributeError.*training goes on") as caught:
         quiet_trainer(max_epochs=2, callbacks=[Averaging(), note]).fit(model, ckpt_path=tmp_path / "step=8.ckpt")
     assert [str(w.message).split("`")[1] for w in caught if "goes on" in str(w.message)] == [
-        "Averaging.on_validation_end",
+        "Averaging.on_validation_start",
         "Averaging.on_train_epoch_end",
         "Collecting.on_train_epoch_end",
     ]
     assert (ended, model.events[-1]) == ([0, 1], ("end", 1, 8))
+
+
+@pytest.mark.parametrize("hook", ["on_validation_epoch_end", "on_validation_end"])
+def test_error_from_a_hook_that_has_had_its_batches_is_raised(tmp_path, hook):
+    def guard(*_):
+        raise ValueError("the validation loss is NaN")
+
+    saving(tmp_path, every_n_train_steps=8).fit(TracedModel())
+    with pytest.raises(ValueError, match="is NaN"):
+        saving(tmp_path, LambdaCallback(**{hook: guard})).fit(TracedModel(), ckpt_path=tmp_path / "step=8.ckpt")
 
 
 def test_error_after_a_batch_has_run_is_raised(tmp_path):

@@ -40,7 +40,7 @@ def fit(folder, model, *callbacks, step=None, **flags):
 
 
 @pytest.mark.filterwarnings("error:.*promised")
-@pytest.mark.parametrize("size", [3, 16])
+@pytest.mark.parametrize("size", [3, 12])
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("data", [lambda: range(64), lambda: SizedStatefulStream(64), lambda: StatefulStream(64)])
 def test_another_batch_size(tmp_path, data, workers, size):
@@ -52,8 +52,10 @@ def test_another_batch_size(tmp_path, data, workers, size):
 
     whole = fit(tmp_path, model(4)).order()
     resumed = fit(tmp_path, model(size), step=8)
-    assert (resumed.order(), resumed.sizes()[0], len(resumed.val_steps)) == (whole[32:], size, 1)
-    assert fit(tmp_path, model(4), step=9).order() == whole[32 + size :]
+    # without `len()`, the checkpoint holds a batch that had been read ahead
+    first_size = size if hasattr(data(), "__len__") else 4
+    assert (resumed.order(), resumed.sizes()[:2], len(resumed.val_steps)) == (whole[32:], [first_size, size], 1)
+    assert fit(tmp_path, model(4), step=10).order() == whole[32 + first_size + size :]
 
 
 class Offset(StatefulStream):

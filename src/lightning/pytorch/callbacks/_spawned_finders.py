@@ -11,32 +11,14 @@ import os
 import pickle
 import tempfile
 from collections.abc import Sequence
-from typing import Any, Callable, Optional
+from typing import Any, Optional
 
 import lightning.pytorch as pl  # the launchers are imported before what is used of it here
 from lightning.pytorch.tuner._trial.hyperparameters import _set_initial_hyperparameter
 from lightning.pytorch.utilities._batch_size import _flatten, _given_loaders, _is_resizable, _resize
-from lightning.pytorch.utilities.exceptions import _TunerExitException
 from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr
 
 _RESULTS = ("optimal_batch_size", "report", "optimal_lr")
-
-
-def _until_tuner_exit(trainer: Optional["pl.Trainer"], function: Callable, *args: Any, **kwargs: Any) -> Any:
-    """Calls ``function``, and finishes the run if a ``Tuner`` ends it early.
-
-    The Trainer handles the ``Tuner``'s early exit in the main process, which an exception here never reaches.
-
-    """
-    try:
-        return function(*args, **kwargs)
-    except _TunerExitException:
-        assert trainer is not None
-        pl.trainer.call._call_teardown_hook(trainer)
-        trainer._teardown()
-        trainer.state.status = pl.trainer.states.TrainerStatus.FINISHED
-        trainer.state.stage = None
-        return None
 
 
 def _finders(trainer: "pl.Trainer") -> list[Any]:

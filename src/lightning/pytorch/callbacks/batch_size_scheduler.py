@@ -7,7 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Changes the batch size at given optimizer steps."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from numbers import Integral
 from typing import Any, Optional
 
@@ -55,10 +55,6 @@ class BatchSizeScheduler(Callback):
         self.schedule = {int(step): int(size) for step, size in sorted(schedule.items())}
         self.batch_arg_name = batch_arg_name
 
-    @property
-    def _steps_that_reload(self) -> Iterable[int]:
-        return self.schedule
-
     @override
     def setup(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", stage: str) -> None:
         trainer.fit_loop._position.records_order |= stage == "fit"
@@ -75,12 +71,15 @@ class BatchSizeScheduler(Callback):
     @override
     def on_train_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
         self._follow(trainer, trainer.global_step)
-        places = trainer.fit_loop._position.places() if trainer.fit_loop._position.was_reloaded else []
+        loop = trainer.fit_loop
+        # a loader without `len()` is read ahead, so a reload needs the state that it had a batch earlier
+        loop._position.states.takes_every_state |= loop.max_batches == float("inf")
+        places = loop._position.places() if loop._reloader.has_reloaded else []
         size = self._size_at(trainer.global_step)
         sizes = {place.batch_size for place in places if isinstance(place, _IndexedPlace) and not place.holds_batches}
         if size is not None and sizes - {size}:
             # the resumed epoch has the checkpoint's batch size, which may predate this step's entry
-            trainer.fit_loop._reloader.request(train=True, val=False)
+            loop._reloader.request(train=True, val=False)
 
     @override
     def on_train_batch_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", *_: Any) -> None:

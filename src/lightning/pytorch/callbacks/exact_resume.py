@@ -33,7 +33,7 @@ class ExactResume(Callback):
     Args:
         seed_samples: Seeds Python's, NumPy's and torch's CPU generators for each training sample of a map-style
             dataset, from the run's seed, the epoch and the sample's place in the order. Random augmentation is then
-            exact in dataloader workers too.
+            exact in dataloader workers too. A shuffled dataloader gets another order than it would without.
 
     Raises:
         ValueError:
@@ -55,7 +55,7 @@ class ExactResume(Callback):
     @override
     def setup(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", stage: str) -> None:
         if stage == "fit":
-            trainer.fit_loop._position.exact = _ExactRun(trainer.fit_loop, self.seed_samples)
+            trainer.fit_loop._exact = _ExactRun(trainer.fit_loop, self.seed_samples)
             trainer.fit_loop._position.records_order = True
             # the Trainer skips a hook that is `None`. Calling these in vain would cost several percent of a small step
             for hook in _BATCH_HOOKS:
@@ -67,8 +67,8 @@ class ExactResume(Callback):
         self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", checkpoint: dict[str, Any]
     ) -> None:
         if trainer.state.fn == "fit":
-            trainer.fit_loop._position.exact.restorer.on_load_checkpoint(checkpoint)
+            trainer.fit_loop._exact.on_load_checkpoint(checkpoint)
 
     @override
     def on_fit_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
-        trainer.fit_loop._position.exact.on_fit_start()
+        trainer.fit_loop._exact.on_fit_start()

@@ -46,12 +46,21 @@ def _newest_first(paths: Iterable[Any]) -> list[str]:
     return sorted(times, key=times.__getitem__, reverse=True)
 
 
-def _is_whole(path: _PATH) -> bool:
+def _is_whole(path: _PATH) -> Optional[bool]:
+    """Returns whether an archive matches its checksums, which torch does not verify, or ``None`` for any other
+    file."""
     fs = get_filesystem(path)
     if not fs.isfile(path):
-        return False
+        return None
     with fs.open(path, "rb") as file:
-        return zipfile.is_zipfile(file)
+        if not zipfile.is_zipfile(file):
+            return None
+        try:
+            archive = zipfile.ZipFile(file)
+            has_checksums = any(entry.CRC for entry in archive.infolist())  # torch can be told to leave them out
+            return not has_checksums or archive.testzip() is None
+        except (zipfile.BadZipFile, ValueError, EOFError, NotImplementedError):
+            return False
 
 
 def _is_of_this_run(trainer: "pl.Trainer", path: str, checkpoint: dict[str, Any]) -> bool:
@@ -77,6 +86,8 @@ def _load_newest(trainer: "pl.Trainer", paths: list[str], load: Callable[[Option
         tried.add(path)
         error = None
         try:
+            if trainer.is_global_zero and _is_whole(path) is False:
+                raise zipfile.BadZipFile("its contents do not match their checksums")
             checkpoint = load(path)
         except Exception as raised:
             if _is_whole(path):  # an older file would not cure that

@@ -113,9 +113,11 @@ class RebatchedLoader(Iterable):
         is_exhausted = False
         while True:
             while count < self.batch_size and not is_exhausted:
-                state, batch = next(inner, (None, held))
-                is_exhausted = batch is held
-                if not is_exhausted:
+                state, batch = next(inner)
+                if is_exhausted := batch is None:
+                    # a state from after the inner loader's end would begin a new pass, and this one is not over
+                    held.append(_Held(None, 0, 0, state))
+                else:
                     assert self._layout is not None
                     size = self._layout.size(batch)
                     if size > skip:
@@ -131,14 +133,14 @@ class RebatchedLoader(Iterable):
             yield _take(held, size, self._layout)
 
     def _inner_batches(self) -> Iterator[tuple[Optional[dict[str, Any]], Any]]:
-        """Yields each batch with the loader's state from before it, and learns the layout from the first."""
+        """Yields each batch with the loader's state from before it, and then ``None`` for a batch."""
         collator = None if self._layout else _Collator.install(self.loader, sends_above=0)
         try:
             inner = iter(self.loader)
             while True:
                 state = deepcopy(self.loader.state_dict()) if isinstance(self, _Stateful) else None
                 if (batch := next(inner, inner)) is inner:
-                    return
+                    break
                 if batch is None:
                     continue
                 self._layout = self._layout or self._learn_layout(batch, collator)
@@ -149,6 +151,7 @@ class RebatchedLoader(Iterable):
         finally:
             if collator is not None:
                 collator.uninstall(self.loader)
+        yield state, None
 
     def _learn_layout(self, batch: Any, collator: Optional[_Collator]) -> _Layout:
         if getattr(self.loader, "collate_fn", None) is default_collate:

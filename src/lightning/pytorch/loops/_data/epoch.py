@@ -8,6 +8,7 @@
 """The position of the training loop in its epoch: one `_Position` for each dataloader, and the epoch's length."""
 
 import math
+from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Optional
@@ -21,15 +22,13 @@ from lightning.fabric.utilities.data import (
     sized_len,
 )
 from lightning.fabric.utilities.types import _Stateful
-from lightning.pytorch.callbacks.checkpoint import Checkpoint
 from lightning.pytorch.callbacks.on_exception_checkpoint import OnExceptionCheckpoint
 from lightning.pytorch.loops._data.indexed import _IndexedPosition
-from lightning.pytorch.loops._data.length import _data_ran_out, _end_early
-from lightning.pytorch.loops._data.position import _Epoch, _Position
+from lightning.pytorch.loops._data.iterable import _CountedPosition, _StatefulPosition
+from lightning.pytorch.loops._data.position import _Position
 from lightning.pytorch.loops._data.record import _Count, _Place
-from lightning.pytorch.loops._data.streams import _CountedPosition, _StatefulPosition
+from lightning.pytorch.loops._schedules.early_end import _data_ran_out, _end_early
 from lightning.pytorch.loops.fetchers import _DataFetcher, _DataLoaderIterDataFetcher
-from lightning.pytorch.loops.validation_schedule import _is_due_after
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities._compat.loaders import (
     _cached_iterator,
@@ -38,6 +37,7 @@ from lightning.pytorch.utilities._compat.loaders import (
     _stop_workers,
 )
 from lightning.pytorch.utilities._state.samplers import _SamplerStates
+from lightning.pytorch.utilities._state.serialize import _is_plain_data
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 _KEPT_STATES = 2  # one batch is prefetched, and one is in `training_step`
 
 
-class _EpochPosition(_Epoch):
+class _EpochPosition:
     """Tracks where the epoch stands in each dataloader, and how long the epoch is.
 
     In a run without a reload or a resume, it is called only as an epoch begins and ends.
@@ -56,24 +56,59 @@ class _EpochPosition(_Epoch):
     """
 
     def __init__(self, loop: "_FitLoop") -> None:
-        super().__init__(loop)
-        self.parts: list[_Position] = []
+        self.loop = loop
+        self.positions: list[_Position] = []
+        self.samplers = _SamplerStates()
         self.states = _StateLog(loop)
+        self.fetcher: Optional[_DataFetcher] = None  # set while an epoch runs
+        self.is_deferring = False  # the loaders are being set up, and are not to be started yet
+        self.records_order = False  # of users' samplers, which only a run that may reload or resume pays for
+        self.keeps_saved_size = False  # the resumed epoch has the checkpoint's batch size, and not its loaders'
+        self.ahead = 0  # batches that are held outside the loaders, and count as consumed by them
         self.full_length: Optional[_Count] = None  # set while this epoch has another
         self.dataset_lengths: list[Optional[int]] = []  # as the loaders were built
-        self.was_reloaded = False  # in this epoch, or is about to be
-        self.reload_is_pending = False
-        self.pending_accumulation: Optional[int] = None  # a new `accumulate_grad_batches` that comes with the reload
-        self.cycled: list[bool] = []  # the parts of `max_size_cycle` that are only being repeated
-        self.ignored: frozenset[str] = frozenset()  # what the resumed run does not take from its checkpoint
+        self.cycled: list[bool] = []  # the loaders of `max_size_cycle` that are only being repeated
 
     @property
     def indexed(self) -> list[_IndexedPosition]:
-        return [part for part in self.parts if isinstance(part, _IndexedPosition)]
+        return [position for position in self.positions if isinstance(position, _IndexedPosition)]
 
     @property
     def stateful(self) -> list[_Position]:
-        return [part for part in self.parts if isinstance(part.loader, _Stateful)]
+        return [position for position in self.positions if isinstance(position.loader, _Stateful)]
+
+    @property
+    def fraction(self) -> float:
+        """How much of each loader an epoch uses."""
+        limit = self.loop.trainer.limit_train_batches
+        return limit if isinstance(limit, float) else 1.0
+
+    @property
+    def _loader(self) -> Any:
+        return self.loop._combined_loader
+
+    def consumed(self) -> int:
+        """Returns the number of this epoch's batches that have reached ``training_step``."""
+        if isinstance(self.fetcher, _DataLoaderIterDataFetcher):  # a step takes any number of batches
+            return self.fetcher.fetched
+        return self.loop.epoch_loop.batch_progress.current.processed + self.ahead
+
+    def read_ahead(self) -> list[Any]:
+        """Returns the batches that the loop has fetched and not trained on."""
+        return [batch for batch, *_ in getattr(self.loop._data_fetcher, "batches", ())]
+
+    def unwrap(self, wrapper: Iterator[Any], iterator: Iterator[Any]) -> None:
+        """Makes the fetcher call ``iterator`` directly from now on."""
+        running = self._running("iterators")
+        running[:] = [iterator if found is wrapper else found for found in running]
+
+    def _running(self, name: str) -> list[Any]:
+        return getattr(getattr(self._loader, "_iterator", None), name, [])
+
+    def note_inexact(self, reason: str) -> None:
+        """Adds to the reasons that the resumed run's warning gives."""
+        if self.loop._resume is not None:
+            self.loop._resume.position.reasons.append(reason)
 
     def before_setup_iter(self) -> None:
         """Wraps the loaders that ``setup_data`` has built.
@@ -83,40 +118,39 @@ class _EpochPosition(_Epoch):
         """
         loop = self.loop
         trainer = loop.trainer
-        loader = loop._combined_loader
-        assert loader is not None
-        self.parts = [self._position_in(part) for part in loader.flattened]
+        loader = self._loader
+        self.positions = list(map(self._position_in, loader.flattened))
         loader._wrap = self.track
         self.full_length = None
         if self.records_order:
-            self.samplers.track([part.sampler for part in self.indexed])
-            self.dataset_lengths = [sized_len(getattr(part.loader, "dataset", None)) for part in self.parts]
+            self.samplers.track([position.sampler for position in self.indexed])
+            self.dataset_lengths = [sized_len(getattr(position.loader, "dataset", None)) for position in self.positions]
         takes_every_state = self.states.takes_every_state
         self.states = _StateLog(loop)
         if self.stateful:
             loader._state_log = self.states
-            has_stream = any(isinstance(part, _StatefulPosition) for part in self.parts)
+            has_stream = any(isinstance(position, _StatefulPosition) for position in self.positions)
             self.states.takes_every_state = takes_every_state or (has_stream and _saves_on_exception(trainer))
         is_loaded = (
             trainer.state.fn == TrainerFn.FITTING and "loops" in trainer._checkpoint_connector._loaded_checkpoint
         )
         self.is_deferring |= is_loaded or loop._resume is not None
-        self.states.is_paused = self.is_deferring
 
     def after_setup_iter(self) -> None:
         if self.is_deferring and self.loop._data_fetcher is not None:
             self.loop._data_fetcher.reset()  # it has found the loaders empty
         self.is_deferring = False
-        self.states.is_paused = False
 
     def track(self, loaders: list[Any]) -> list[_Position]:
         """Returns the position in each loader, which is a new one if a hook has put another loader in its place."""
-        pairs = zip(self.parts, loaders)
-        self.parts = [part if part.loader is loader else self._position_in(loader) for part, loader in pairs]
-        return self.parts
+        pairs = zip(self.positions, loaders)
+        self.positions = [
+            position if position.loader is loader else self._position_in(loader) for position, loader in pairs
+        ]
+        return self.positions
 
     def forget_loaders(self) -> None:
-        self.parts = []
+        self.positions = []
         self.states = _StateLog(self.loop)
         self.samplers = _SamplerStates()
 
@@ -128,12 +162,11 @@ class _EpochPosition(_Epoch):
         return (_StatefulPosition if isinstance(loader, _Stateful) else _CountedPosition)(loader, self)
 
     def places(self) -> list[_Place]:
-        assert self.loop._combined_loader is not None
-        cycled = self._running("_consumed") or [False] * len(self.parts)
-        for part, batches in zip(self.parts, self.loop._combined_loader.limits or []):
-            if self.fraction < 1 and isinstance(part, _IndexedPosition) and self.full_length is None:
-                part.limit_to(batches)
-        return [replace(part.place(), is_cycled=is_cycled) for part, is_cycled in zip(self.parts, cycled)]
+        cycled = self._running("_consumed") or [False] * len(self.positions)
+        for position, batches in zip(self.positions, self._loader.limits):
+            if self.fraction < 1 and isinstance(position, _IndexedPosition) and self.full_length is None:
+                position.limit_to(batches)
+        return [replace(position.place(), is_cycled=is_cycled) for position, is_cycled in zip(self.positions, cycled)]
 
     def seek(self, places: list[_Place]) -> tuple[_Count, list[str]]:
         """Places the loaders.
@@ -141,35 +174,31 @@ class _EpochPosition(_Epoch):
         Returns the batches that the epoch has left, and why any loader starts again.
 
         """
-        loader = self.loop._combined_loader
-        assert loader is not None
-        remaining = list(loader.limits or [])
+        remaining = list(self._loader.limits)
         reasons = []
-        if len(places) != len(self.parts):
+        if len(places) != len(self.positions):
             return self.combine(remaining), ["the number of dataloaders has changed"]
         self.cycled = [place.is_cycled for place in places]
-        for index, (part, place) in enumerate(zip(self.parts, places)):
-            if reason := part.seek(place):
+        for index, (position, place) in enumerate(zip(self.positions, places)):
+            if reason := position.seek(place):
                 reasons.append(f"dataloader {index}: {reason}" if len(places) > 1 else reason)
             else:
-                remaining[index] = part.batches_left()
+                remaining[index] = position.batches_left()
             if self.cycled[index] and remaining[index] != math.inf:
                 remaining[index] = 0
         return self.combine(remaining), reasons
 
     def combine(self, remaining: list[_Count]) -> _Count:
         """Returns the batches that the epoch has left, from those that each loader has."""
-        loader = self.loop._combined_loader
         limit = self.loop.trainer.limit_train_batches
-        assert loader is not None
-        batches = min(remaining) if loader._mode == "min_size" else max(remaining)
+        batches = min(remaining) if self._loader._mode == "min_size" else max(remaining)
         return max(min(batches, limit - self.consumed()), 0) if isinstance(limit, int) else batches
 
     def set_epoch(self, epoch: int) -> None:
         """Tells loaders that were built in mid-run their epoch, on which their length may depend."""
-        for part in self.parts:
-            _set_sampler_epoch(part.loader, epoch)
-            _set_batch_sampler_epoch(part.loader, epoch)
+        for position in self.positions:
+            _set_sampler_epoch(position.loader, epoch)
+            _set_batch_sampler_epoch(position.loader, epoch)
         self.loop._read_epoch_length()
 
     def set_length(self, batches: _Count) -> None:
@@ -179,11 +208,11 @@ class _EpochPosition(_Epoch):
 
     def reset_for_new_epoch(self) -> None:
         """Goes back to whole passes."""
-        self.was_reloaded = False
+        self.loop._reloader.has_reloaded = False
         self.cycled = []
         self.loop.epoch_loop._window.start = 0
-        for part in self.parts:
-            part.end_epoch()
+        for position in self.positions:
+            position.end_epoch()
         if self.full_length is not None:
             self.loop._set_epoch_length(self.full_length)
             self.full_length = None
@@ -192,16 +221,20 @@ class _EpochPosition(_Epoch):
         """Starts the epoch, once ``fetcher`` is running and knows how many batches the epoch has had."""
         self.fetcher = fetcher
         consumed = self.loop.batch_idx + 1
-        for part in self.parts:
-            part.first_batch = (
+        for position in self.positions:
+            position.first_batch = (
                 fetcher.fetched if isinstance(fetcher, _DataLoaderIterDataFetcher) else consumed + self.ahead
             )
-            if consumed and isinstance(part, _IndexedPosition) and part.has_restarted:
-                part.limit_to(self.loop.max_batches)
+            if consumed and isinstance(position, _IndexedPosition) and position.has_restarted:
+                position.limit_to(self.loop.max_batches)
         self.ahead = 0
         if len(flags := self._running("_consumed")) == len(self.cycled):
             flags[:] = [new or old for new, old in zip(flags, self.cycled)]
         self._limit(fetcher)
+        # a checkpoint could not hold the batch that is read ahead, so it needs the state from before that
+        self.states.takes_every_state |= bool(self.loop.trainer.checkpoint_callbacks) and not _is_plain_data(
+            self.read_ahead() if self.stateful else None
+        )
 
     def after_first_fetch(self, fetcher: _DataFetcher) -> None:
         """Allows for a batch sampler whose ``len()`` has changed as its pass began.
@@ -238,13 +271,12 @@ class _EpochPosition(_Epoch):
         self.fetcher = None
 
     def end_restored_passes(self) -> None:
-        for part in self.stateful:
-            _end_restored_pass(part.loader)
+        for position in self.stateful:
+            _end_restored_pass(position.loader)
 
     def teardown(self) -> None:
-        loader = self.loop._combined_loader
         self.fetcher = None
-        if loader is not None and self._running("iterators") and not self.loop.trainer.interrupted:
+        if self._running("iterators") and not self.loop.trainer.interrupted:
             self.states.before_teardown()
         self.states.takes_every_state = False
 
@@ -262,8 +294,8 @@ def _saves_on_exception(trainer: "pl.Trainer") -> bool:
 class _StateLog:
     """Keeps the loaders' states, by the number of batches that the epoch had fetched.
 
-    A loader without ``len()`` is read one batch ahead, so its state has to be taken before it is known to be needed. It
-    is taken only where that can be foreseen, since a state can cost more than a step.
+    A loader without ``len()`` is read one batch ahead, so its state would have to be taken before it is known to be
+    needed. A state can cost more than a step, so that is done only where a checkpoint cannot hold the batch instead.
 
     """
 
@@ -273,7 +305,6 @@ class _StateLog:
         self._ended: dict[int, Any] = {}
         self.fetched = 0
         self.takes_every_state = False
-        self.is_paused = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_ended": {}}
@@ -282,28 +313,11 @@ class _StateLog:
         self._states.clear()
         self.fetched = self._loop.epoch_loop.batch_progress.current.ready
 
-    def before_fetch(self, loader: CombinedLoader, is_prefetching: bool) -> None:
+    def before_fetch(self, loader: CombinedLoader) -> None:
         self._states.pop(self.fetched - _KEPT_STATES, None)
-        if not self.is_paused and (self.takes_every_state or (is_prefetching and self._will_be_needed())):
+        if self.takes_every_state and not self._loop._position.is_deferring:
             self._states[self.fetched] = deepcopy(loader._state_dicts())
         self.fetched += 1
-
-    def _will_be_needed(self) -> bool:
-        """Returns whether a callback is going to ask for the position after the batch that is being handed out."""
-        trainer = self._loop.trainer
-        loop = self._loop.epoch_loop
-        ready = loop.batch_progress.current.ready
-        if self.fetched == ready or loop._window.held_after(self.fetched):
-            return False
-        step = loop.global_step + math.ceil((self.fetched - ready) / loop._window.size)
-        for callback in trainer.callbacks:
-            if step in getattr(callback, "_steps_that_reload", ()):
-                return True
-            if isinstance(callback, Checkpoint):
-                every = getattr(callback, "_every_n_train_steps", 0)
-                if step == loop.max_steps or (step % every == 0 if every else _is_due_after(loop, self.fetched, step)):
-                    return True
-        return False
 
     def is_known_at(self, batches: int) -> bool:
         fetcher = self._loop._data_fetcher
@@ -311,11 +325,11 @@ class _StateLog:
 
     def states_at(self, batches: int) -> list[Any]:
         """Returns the states from which the loaders continue after ``batches``, or else their current ones."""
-        parts = [part.loader for part in self._loop._position.stateful]
-        return self._states.get(batches) or [self._ended.get(id(part), part).state_dict() for part in parts]
+        loaders = [position.loader for position in self._loop._position.stateful]
+        return self._states.get(batches) or [self._ended.get(id(loader), loader).state_dict() for loader in loaders]
 
     def before_teardown(self) -> None:
         """Holds on to torchdata's iterators, which alone know the position, for a checkpoint saved after ``fit``."""
-        kept = {id(part.loader): _cached_iterator(part.loader) for part in self._loop._position.stateful}
+        kept = {id(position.loader): _cached_iterator(position.loader) for position in self._loop._position.stateful}
         self._ended = {key: iterator for key, iterator in kept.items() if hasattr(iterator, "state_dict")}
         _stop_workers(*self._ended.values())

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from itertools import chain, islice
-from typing import Any, Optional
+from typing import TYPE_CHECKING, Any, Optional
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader
@@ -24,16 +24,15 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.loops._data import order as orders
 from lightning.pytorch.loops._data.order import _MAX_LISTED_INDICES, _Order, _SamplerProxy
-from lightning.pytorch.loops._data.position import _Epoch, _Position, _WatchedIterator
-from lightning.pytorch.loops._data.record import _Count, _IndexedPlace, _Origin, _PassStart, _Place
+from lightning.pytorch.loops._data.position import _Position, _WatchedIterator
+from lightning.pytorch.loops._data.record import _Count, _IndexedPlace, _PassStart, _Place
 from lightning.pytorch.utilities._batch_samplers import _batches_of_unseen
 from lightning.pytorch.utilities._compat import loaders as internals
 from lightning.pytorch.utilities._state.data import _leaving_untouched
-from lightning.pytorch.utilities._state.rng import _RNGState
-from lightning.pytorch.utilities._state.serialize import _decode, _encode, _fingerprint, _NotPlain
-from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+from lightning.pytorch.utilities._state.serialize import _encode, _NotPlain
 
-_CHECKED_INDICES = 8  # by which a resumed run tells whether its sampler has given the same order
+if TYPE_CHECKING:
+    from lightning.pytorch.loops._data.epoch import _EpochPosition
 
 
 class _IndexedPosition(_Position):
@@ -43,12 +42,11 @@ class _IndexedPosition(_Position):
 
     """
 
-    def __init__(self, loader: DataLoader, epoch: _Epoch) -> None:
+    def __init__(self, loader: DataLoader, epoch: "_EpochPosition") -> None:
         super().__init__(loader, epoch)
         batches = loader.batch_sampler
         self._is_batched = type(batches) is BatchSampler or internals._is_torchdata(batches, "BatchSampler")
         self._next: Optional[_IndexedPlace] = None  # where the next pass begins
-        self._loaded: Optional[_IndexedPlace] = None  # where torchdata is going to begin it
         self._pass = self._new_pass()  # where this one began
         self._has_begun = False
         self._iterator: Optional[weakref.ref] = None  # the loader's
@@ -58,7 +56,7 @@ class _IndexedPosition(_Position):
         self.is_detached = False  # the loader does not read from its own sampler, so its own state falls short
 
     def __getstate__(self) -> dict[str, Any]:
-        live = {"_next": None, "_loaded": None, "_iterator": None, "_drawing": iter(())}
+        live = {"_next": None, "_iterator": None, "_drawing": iter(())}
         return {**vars(self), **live, "_pass": replace(self._pass, order=None)}
 
     @property
@@ -115,10 +113,9 @@ class _IndexedPosition(_Position):
     @override
     def _begin_pass(self) -> Iterator[Any]:
         is_repeated = self._has_begun and self._epoch.fetcher is not None
-        self._pass = self._next or self._loaded or self._new_pass(self._pass.cycle + 1 if is_repeated else 0)
-        self.is_detached = self._next is not None and self._next.order is not None
+        self._pass = self._next or self._new_pass(self._pass.cycle + 1 if is_repeated else 0)
+        self.is_detached = self._pass.order is not None and not internals._holds_loaded_order(self.loader)
         self._next = None
-        self._loaded = None
         self._has_begun = True
         self._drawing = iter(())
         if is_repeated:
@@ -130,38 +127,38 @@ class _IndexedPosition(_Position):
             left = None if self._pass.end == math.inf else int(self._pass.end) - self._pass.samples_consumed
             return self._start_loader(_SamplerProxy(sampler, lambda: self._read_rest(sampler), left))
         if orders._is_unshuffled(sampler):
-            origin = orders._current_origin(sampler)
-            self._pass.order = _Order(orders._replay(origin, sampler), origin=origin)
-            return self._start_loader(sampler)
-        is_recorded = self._epoch.records_order or orders._is_replayable(sampler)
-        if is_recorded and not internals._holds_loaded_order(self.loader):
+            start = orders._start_of_pass(sampler)
+            self._pass.order = _Order(orders._replay(start, sampler), start=start)
+        elif (self._epoch.records_order or orders._is_torchs(sampler)) and not internals._holds_loaded_order(
+            self.loader
+        ):
             return self._start_loader(_SamplerProxy(sampler, lambda: self._record(sampler)))
         return self._start_loader(sampler)
 
     def _record(self, sampler: Any) -> Iterator[Any]:
-        """Starts the sampler's pass, and notes what it takes to know its order later."""
-        origin = orders._current_origin(sampler) if orders._is_replayable(sampler) else None
+        """Starts the sampler's pass, and notes the state in which it begins."""
+        start = orders._start_of_pass(sampler) if orders._is_torchs(sampler) else None
         if orders._is_drawn_at_once(sampler):  # it cannot be replayed once its weights have been changed
             indices = list(sampler)
-            self._pass.order = _Order(indices, origin=origin)
+            self._pass.order = _Order(indices, start=start)
             return iter(indices)
-        if origin is not None:
-            self._pass.order = _Order(orders._replay(origin, sampler), origin=origin)
+        if start is not None:
+            self._pass.order = _Order(orders._replay(start, sampler), start=start)
             self._drawing = iter(sampler)
             return self._drawing
-        start = _PassStart(_RNGState().state_dict(), self._epoch.samplers.save(sampler))
-        self._pass.order = _Order(sampler)
-        self._pass.order.pass_start = start
+        start = _PassStart(random=self._rng_states(), samplers=self._epoch.samplers.save(sampler))
+        self._pass.order = _Order(sampler, start=start)
         self.is_detached = True
         return self._pass.order.read(0)
 
     def _read_rest(self, sampler: Any) -> Iterator[Any]:
         place = self._pass
-        if place.is_own_order and place.order.origin is not None:
-            rest = orders._draw_from(place.order.origin, sampler, place.samples_consumed)
-            self._drawing = rest
-        else:
-            rest = place.order.read(place.samples_consumed)
+        start = place.order.start
+        if place.is_own_order and start is not None and start.own_generator:
+            # the orders of later epochs depend on all that this pass draws from the sampler's generator
+            place.order = _Order(orders._replay(start, sampler, orders._own_generator(sampler)), start=start)
+            self._drawing = place.order.read(place.samples_consumed)
+        rest = place.order.read(place.samples_consumed)
         return (
             rest
             if place.end in (place.length, math.inf)
@@ -180,7 +177,8 @@ class _IndexedPosition(_Position):
             # going on draws nothing from the run's generators, so later epochs keep their order
             generator = torch.Generator().set_state((generator or torch.default_generator).get_state())
             generator.manual_seed((internals._draw_worker_seed(generator) + place.samples_consumed) % 2**63)
-        seeded = self._epoch.exact and self._epoch.exact.seed_samples(self, source, place, self._is_batched)
+        exact = self._epoch.loop._exact
+        seeded = exact and exact.seed_samples(self, source, place, self._is_batched)
         if seeded is not None:
             generator = torch.Generator()  # or persistent workers, which draw no new seed, would get other orders
         batches = source
@@ -220,41 +218,46 @@ class _IndexedPosition(_Position):
         with internals._indices_from(self.loader, source, self.loader.generator):
             iter(self.loader)
 
-    def _take_live_order(self) -> None:
-        """Makes the indices that the running iterator has not drawn the order, where none was recorded."""
-        iterator = self._iterator and self._iterator()
-        if self._pass.order is not None or (undrawn := internals._undrawn_indices(iterator, self._is_batched)) is None:
-            return
-        ahead = internals._batches_in_flight(iterator) + len(self._epoch.read_ahead()) - self._epoch.ahead
-        order = _Order(undrawn, start=self._consumed + ahead * self._pass.batch_size)
-        self._pass.order = order
-        rest = order.read(order.start)
-        internals._set_undrawn(iterator, BatchSampler(rest, *self._pass.batching) if self._is_batched else rest)
-        self.is_detached = True
-
-    @override
     def prepare_for_reload(self) -> bool:
-        if self._unsupported_reason(for_another_loader=True) is None:
-            self._take_live_order()
-        return self._pass.order is None or self._pass.order.start <= self._consumed
+        """Takes over the indices that the running iterator has not drawn, if the order was not recorded.
 
-    def _last_requested(self) -> _Count:
-        """Returns the position up to which the loader asks its sampler for indices in this epoch."""
-        prefetched = self.loader.num_workers * (self.loader.prefetch_factor or 0)
-        return (
-            self._pass.samples_consumed
-            + (self._epoch.loop.max_batches - self.first_batch + prefetched) * self._pass.batch_size
-        )
+        Returns whether the order is known from the next batch on. It is not while workers hold earlier indices.
+
+        """
+        place = self._pass
+        iterator = self._iterator and self._iterator()
+        if place.order is None and self._unsupported_reason(for_another_loader=True) is None:
+            if (undrawn := internals._undrawn_indices(iterator, self._is_batched)) is None:
+                return True
+            ahead = internals._batches_in_flight(iterator) + len(self._epoch.read_ahead()) - self._epoch.ahead
+            place.order = _Order(undrawn, first=self._consumed + ahead * place.batch_size)
+            self._draw_rest()
+            rest = place.order.read(place.order.first)
+            internals._set_undrawn(iterator, BatchSampler(rest, *place.batching) if self._is_batched else rest)
+            self.is_detached = True
+        return place.order is None or place.order.first <= self._consumed
+
+    def _draw_rest(self) -> None:
+        """Lists the rest of a finite order, since the sampler that a reload brings cannot replay it."""
+        order = self._pass.order
+        if (length := self._sampler_length()) is not None and length <= _MAX_LISTED_INDICES:
+            order.take(length, length + 1)
+            order.start = None
 
     def finish_drawing(self) -> None:
-        """Runs the sampler to the end of its pass, if the epoch would have done so.
+        """Runs the sampler to the end of its pass before it is replaced, if the epoch would have done so.
 
         A ``RandomSampler`` that runs to its end draws once more, which the orders of later epochs depend on.
 
         """
-        if orders._own_generator(self.sampler) is not None and self._last_requested() > (
-            sized_len(self.sampler) or math.inf
-        ):
+        place = self._pass
+        if place.order is not None and self.is_detached and not self.has_start:
+            self._draw_rest()
+        prefetched = self.loader.num_workers * (self.loader.prefetch_factor or 0)
+        requested = (
+            place.samples_consumed + (self._epoch.loop.max_batches - self.first_batch + prefetched) * place.batch_size
+        )
+        if orders._own_generator(self.sampler) is not None and requested > (sized_len(self.sampler) or math.inf):
             deque(self._drawing, maxlen=0)
 
     @override
@@ -285,78 +288,27 @@ class _IndexedPosition(_Position):
         return not self._is_batched and self.loader.batch_sampler is not None
 
     @property
-    def has_new_budget(self) -> bool:
-        """Whether the resumed program has given its batch sampler other settings than the checkpoint's."""
-        is_changed = id(self.sampler) in self._epoch.samplers.changed and not self._epoch.keeps_saved_size
-        return is_changed and self.has_custom_batches
-
-    @property
-    def has_origin(self) -> bool:
-        """Whether a few numbers say where the pass stands, as they do for a sampler of torch's."""
+    def has_start(self) -> bool:
+        """Whether one generator's state says all about the pass, as it does for a sampler of torch's."""
         order = (self._next or self._pass).order
-        return order is not None and order.origin is not None and not self._unsupported_reason(False)
+        start = order and order.start
+        return start is not None and start.random is None and not self._unsupported_reason(for_another_loader=False)
 
     @override
     def place_to_save(self, place: _IndexedPlace) -> _Place:
+        order = place.order
         place = replace(place, sampler=orders._sampler_kind(self.sampler))
-        if place.order is None and place.samples_consumed and not self._unsupported_reason(for_another_loader=False):
-            self._take_live_order()
-            place.order = self._pass.order
-        order = place.order
-        if order is not None and order.origin is not None and self._can_be_replayed(order):
-            with suppress(TypeError, ValueError):
-                if order.first_indices is None:
-                    self._note_checks(order)
-                checks = {"first_indices": order.first_indices, "order_fingerprint": order.fingerprint}
-                place = replace(place, origin=order.origin, **checks)
-        if order is not None and place.origin is None and order.start <= place.samples_consumed:
-            if place.end - place.samples_consumed <= _MAX_LISTED_INDICES:
-                with suppress(_NotPlain):
-                    _encode(order.take(place.samples_consumed - 1, place.samples_consumed))  # before more are drawn
-                    place.indices = _encode(self._draw_rest(place))
-            if place.indices is None and order.pass_start is not None:
-                place.pass_start = order.pass_start
-                place.last_indices = _last_indices(order, place.samples_consumed)
-        place.checksum = place.compute_checksum()
+        if order is None:
+            return place
+        place.start = order.start
+        place.fingerprint = order.fingerprint(self.sampler)
+        # only a run that has asked for it pays for the list, which outlasts a change of a sampler's weights
+        is_listed = not self.has_start or (self._epoch.records_order and orders._is_drawn_at_once(self.sampler))
+        if is_listed and place.end - order.first <= _MAX_LISTED_INDICES:
+            with suppress(_NotPlain):
+                place.indices = _encode(order.known_indices())
+                place.first_listed = order.first
         return place
-
-    def _note_checks(self, order: Any) -> None:
-        """Notes, once for each pass, by what a resumed run tells that the sampler has given the same order."""
-        if orders._is_drawn_at_once(self.sampler):  # its weights or indices may be others by then
-            order.fingerprint = _fingerprint(order.take(0, len(self.sampler)))
-            first = order.take(0, _CHECKED_INDICES)
-        else:
-            first = islice(orders._replay(order.origin, self.sampler), _CHECKED_INDICES)
-        order.first_indices = list(map(int, first))
-
-    def _can_be_replayed(self, order: _Order) -> bool:
-        if order.origin is None or not orders._fits(order.origin, self.sampler):
-            return False
-        if not (self._epoch.records_order and orders._is_drawn_at_once(self.sampler)):
-            return True
-        # only a run that has asked for it pays for a second pass, and for a list of indices if the weights have changed
-        return _fingerprint(list(orders._replay(order.origin, self.sampler))) == _fingerprint(order.take(0, order.stop))
-
-    def _draw_rest(self, place: _IndexedPlace) -> list[Any]:
-        """Draws no further than the loader is going to, so that the sampler ends the epoch in the same state."""
-        order = place.order
-        reach = int(min(self._last_requested(), place.end + 1))
-        before = _RNGState()
-        order.take(reach, reach)
-        if _fingerprint(before.states) != _fingerprint(_RNGState().states):
-            rank_zero_warn(
-                f"`{type(self.sampler).__name__}` draws from a global generator as it goes. Saving a checkpoint has it"
-                " draw the rest of its epoch early, so the run is not exact: its random numbers depend on when it"
-                " saves. Give the sampler a generator of its own."
-            )
-        if (
-            0 < place.end - reach < place.batch_size
-        ):  # what `drop_last` leaves out, which a smaller batch size would use
-            with _leaving_untouched(self.sampler):
-                order.take(reach, reach := int(place.end))
-        if order.stop < reach:  # the pass was shorter than its length
-            place.end = min(place.end, order.stop)
-        return order.take(place.samples_consumed, int(min(reach, place.end)))
 
     @override
     def seek(self, place: _Place) -> Optional[str]:
@@ -365,29 +317,69 @@ class _IndexedPosition(_Position):
         is_saved = place.obstacle is None and place.order is None
         if reason := place.obstacle or self._unsupported_reason(for_another_loader=not is_saved):
             return reason
+        keeps_size = is_saved and self._epoch.keeps_saved_size
+        size, drop_last = place.batching if keeps_size and place.is_drawn else self.batching
+        self.is_rebatched = not keeps_size and place.batching != self.batching
         if not place.is_drawn:  # its first batch is going to draw the order
-            self._next = replace(place, batch_size=self.batching[0], drop_last=self.batching[1], order=None)
+            self._next = replace(place, batch_size=size, drop_last=drop_last, order=None)
             return None
         # a custom batch sampler's length follows its budget
-        has_same_length = place.length == self._sampler_length() or self.has_custom_batches or place.holds_batches
-        if not has_same_length or place.dataset_length not in (None, sized_len(self.loader.dataset)):
+        has_same_length = place.length == self._sampler_length()
+        is_regrouped = self.has_custom_batches or place.holds_batches
+        if not (has_same_length or is_regrouped) or place.dataset_length not in (None, sized_len(self.loader.dataset)):
             return "its length has changed"
-        order = self._saved_order(place) if is_saved else place.order
-        if order is None or order.start > place.samples_consumed:
+        has_new_budget = self.has_custom_batches and id(self.sampler) in self._epoch.samplers.changed and not keeps_size
+        order = self._saved_order(place, may_replay=not has_new_budget) if is_saved else place.order
+        if order is None and place.indices is not None and place.first_listed == 0:
+            return self._skip_seen_samples(place, is_expected=has_new_budget)
+        if order is None or order.first > place.samples_consumed:
             return "its order could not be replayed"
-        if not is_saved and (self.has_custom_batches or place.holds_batches):
-            return self._regroup(place)
-        if self.has_new_budget:
-            return self._regroup(replace(place, order=order, holds_batches=True))
-        size, drop_last = place.batching if is_saved and self._epoch.keeps_saved_size else self.batching
+        if has_new_budget or (is_regrouped and not is_saved):
+            return self._regroup(replace(place, order=order, holds_batches=place.holds_batches or has_new_budget))
         self._next = replace(
             self._new_pass(place.cycle),
             **{name: getattr(place, name) for name in ("samples_consumed", "end", "length", "dataset_length")},
             batch_size=size,
             drop_last=drop_last,
-            is_own_order=place.is_own_order and is_saved and place.length == self._sampler_length(),
+            is_own_order=place.is_own_order and is_saved and has_same_length,
             order=order,
         )
+        return None
+
+    def _saved_order(self, place: _IndexedPlace, may_replay: bool) -> Optional[_Order]:
+        """Runs the sampler from the start of its pass, or else takes the listed indices if they are complete."""
+        start = place.start
+        if start is not None and orders._can_replay(start, self.sampler):
+            order = orders._replayed_order(place, self.sampler)
+            if order.matches(place.fingerprint):
+                return order
+        elif start is not None and start.random is not None and may_replay:
+            present = self._rng_states()
+            self._set_rng_states(start.random)
+            try:
+                with suppress(Exception):  # `on_train_epoch_start` may have to prepare the sampler first
+                    if (order := _Order(self.sampler, start=start)).matches(place.fingerprint):
+                        return order
+            finally:
+                self._set_rng_states(present if place.is_own_order else {**present, "own": {}})
+        listed = orders._listed_order(place)
+        # without a start, the order was listed to its end, which a batch sampler may reach before its `len()`
+        return listed if place.indices is not None and (start is None or listed.stop >= place.end) else None
+
+    def _skip_seen_samples(self, place: _IndexedPlace, is_expected: bool) -> Optional[str]:
+        """Makes the next pass a new one, without the samples that the epoch has seen."""
+        seen = orders._listed_order(place).take(0, place.samples_consumed)
+        try:
+            rest = orders._without(self.sampler, seen, self.has_custom_batches)
+        except Exception as error:
+            return f"its sampler raised {error!r}"
+        if not is_expected:
+            self._epoch.note_inexact(
+                "the sampler gave another order when it ran again, so this epoch continues with the unseen samples of a"
+                " new pass (to keep the order, give the sampler a seeded generator of its own, and change it only"
+                " between epochs)"
+            )
+        self._continue_with(rest if self.has_custom_batches else rest[: int(place.end) - len(seen)], place)
         return None
 
     def _regroup(self, place: _IndexedPlace) -> Optional[str]:
@@ -396,55 +388,36 @@ class _IndexedPosition(_Position):
             return "its batch sampler has no `len()`"
         rest = place.order.take(place.samples_consumed, int(place.end))
         unseen = list(chain.from_iterable(rest)) if place.holds_batches else rest
-        rest = _batches_of_unseen(self.sampler, unseen) if self.has_custom_batches else unseen
-        self._next = replace(self._new_pass(place.cycle + 1), end=len(rest), is_own_order=False, order=_Order(rest))
+        self._continue_with(_batches_of_unseen(self.sampler, unseen) if self.has_custom_batches else unseen, place)
         return None
 
-    def _saved_order(self, place: _IndexedPlace) -> Optional[_Order]:
-        if (listed := _listed_indices(place)) is not None:
-            return _Order(_warn_past_end(listed, place), place.samples_consumed)
-        if place.origin is not None and orders._fits(place.origin, self.sampler):
-            order = orders._replayed_order(place, self.sampler)
-            if place.order_fingerprint is not None:
-                return order if _fingerprint(order.take(0, len(self.sampler))) == place.order_fingerprint else None
-            return order if order.take(0, len(place.first_indices or ())) == (place.first_indices or []) else None
-        if place.pass_start is None:
-            return None
-        # an endless sampler cannot be listed, so this process runs it from the start of its pass
-        present = _RNGState()
-        self._epoch.samplers.load(self.sampler, place.pass_start.samplers)
-        _RNGState().load_state_dict(place.pass_start.random)
-        order = _Order(self.sampler)
-        order.pass_start = place.pass_start
-        next(order.read(max(place.samples_consumed - 1, 0)), None)
-        present.restore()
-        return order if _last_indices(order, place.samples_consumed) == place.last_indices else None
+    def _continue_with(self, rest: list[Any], place: _IndexedPlace) -> None:
+        self._next = replace(self._new_pass(place.cycle + 1), end=len(rest), is_own_order=False, order=_Order(rest))
+        self.is_rebatched = True
 
-    def note_loaded_state(self, state: Any) -> Optional[int]:
-        """Follows a torchdata loader that goes on by itself.
-
-        Returns the batches left, if their size has changed.
-
-        """
+    def place_in(self, state: Any) -> Optional[_IndexedPlace]:
+        """Follows a torchdata loader that is going to resume by itself, and returns the place that ``state`` means."""
         progress = internals._sampler_progress(state)
-        if progress is None or not self._is_batched:
+        if progress is None or not self._is_batched or (length := sized_len(self.sampler)) is None:
             return None
         batches, samples, shuffle = progress
-        size, drop_last = self.batching
-        length = sized_len(self.sampler)
-        self._loaded = replace(self._new_pass(), samples_consumed=samples)
-        if shuffle is not None and orders._fits(origin := _Origin(True, shuffle), self.sampler):
-            self._loaded.order = _Order(orders._replay(origin, self.sampler), origin=origin)
-        if length is None or samples == min(batches * size, length):
-            return None
-        fraction = self._epoch.fraction
-        self._loaded.end = length if fraction == 1 else int(len(self.loader) * fraction) * size
-        return int(_batches_in(self._loaded.end - samples, size, drop_last))
+        self._next = place = replace(self._new_pass(), samples_consumed=samples)
+        self.is_rebatched = samples != min(batches * place.batch_size, length)
+        if self.is_rebatched:
+            fraction = self._epoch.fraction
+            place.end = length if fraction == 1 else int(len(self.loader) * fraction) * place.batch_size
+        if shuffle is not None:
+            place.start = _PassStart(True, shuffle)
+            if orders._can_replay(place.start, self.sampler):
+                place.order = _Order(orders._replay(place.start, self.sampler), start=place.start)
+        return place
 
     @override
     def batches_left(self) -> _Count:
-        assert self._next is not None
-        return _batches_in(self._next.end - self._next.samples_consumed, *self._next.batching)
+        place = self._next
+        assert place is not None
+        batches = max(place.end - place.samples_consumed, 0) / place.batch_size
+        return batches if batches == math.inf else math.floor(batches) if place.drop_last else math.ceil(batches)
 
     def take_over_generator(self, old: Optional[_Position]) -> None:
         """Copies the old sampler's generator state, so that a reload does not change later epochs' orders."""
@@ -463,7 +436,6 @@ class _IndexedPosition(_Position):
     def end_epoch(self) -> None:
         self._lengths = {}
         self._next = None
-        self._loaded = None
 
     def _unsupported_reason(self, for_another_loader: bool) -> Optional[str]:
         loader = self.loader
@@ -476,28 +448,3 @@ class _IndexedPosition(_Position):
         if type(loader).__len__ is not DataLoader.__len__ and sized_len(loader) != sized_len(loader.batch_sampler):
             return "it yields another number of batches than its batch sampler"
         return None
-
-
-def _listed_indices(place: _IndexedPlace) -> Optional[list[Any]]:
-    if isinstance(place.indices, dict):
-        return _decode(place.indices)
-    return place.indices.tolist() if isinstance(place.indices, torch.Tensor) else place.indices
-
-
-def _warn_past_end(listed: list[Any], place: _IndexedPlace) -> Iterator[Any]:
-    yield from listed
-    if place.samples_consumed + len(listed) < place.end:
-        rank_zero_warn(
-            "The resumed run is not exact: this epoch ends early, because the checkpoint lists only the samples that"
-            " `limit_train_batches` allowed at the earlier batch size."
-        )
-
-
-def _last_indices(order: _Order, consumed: int) -> int:
-    return _fingerprint(order.take(consumed - _CHECKED_INDICES, consumed))
-
-
-def _batches_in(samples: _Count, size: int, drop_last: bool) -> _Count:
-    if samples == math.inf:
-        return samples
-    return max(samples, 0) // size if drop_last else math.ceil(max(samples, 0) / size)

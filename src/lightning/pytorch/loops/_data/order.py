@@ -5,19 +5,13 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Records the order of a sampler's pass.
-
-A user's sampler runs once for each pass, and its indices are kept. Only torch's own samplers are ever run again,
-because their order is a function of one generator's state.
-
-"""
+"""Records the order of a sampler's pass, and replays it from the state in which the pass began."""
 
 import inspect
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
 from copy import copy
-from itertools import chain, cycle, islice, zip_longest
+from itertools import chain, islice
 from numbers import Integral
 from typing import Any, Callable, Optional
 
@@ -31,54 +25,76 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.fabric.utilities.types import _Stateful
-from lightning.pytorch.loops._data.record import _IndexedPlace, _Origin, _PassStart, _SamplerKind, _Shards
+from lightning.pytorch.loops._data.record import _IndexedPlace, _PassStart, _SamplerKind, _Shards
+from lightning.pytorch.utilities._batch_samplers import _DealtBatches
 from lightning.pytorch.utilities._compat.loaders import _inner_sampler, _is_torchdata
-from lightning.pytorch.utilities._shared_order import _SharedOrder
-from lightning.pytorch.utilities._state.snapshot import _override_attributes, _Snapshot
+from lightning.pytorch.utilities._shared_order import _key
+from lightning.pytorch.utilities._state.serialize import _decode, _fingerprint
 
 _UNSHUFFLED = (SequentialSampler, DistributedSampler, range)  # by any random state, that is
 _DRAWN_AT_ONCE = (SubsetRandomSampler, WeightedRandomSampler)
 _MAX_LISTED_INDICES = 50_000_000  # 400 MB in a checkpoint. A longer sampler is treated as an endless one
 _KEPT_INDICES = 1_000_000  # behind the one being read. It is more than workers ever read ahead
+_CHECKED_INDICES = 8  # of an order that is not recorded
 
 
 class _Order:
-    """Holds the indices of one pass from position ``start`` on, and draws them when they are first needed."""
+    """Holds the indices of one pass from position ``first`` on, and draws them when they are first needed."""
 
-    def __init__(self, indices: Iterable[Any], start: int = 0, origin: Optional[_Origin] = None) -> None:
+    def __init__(self, indices: Iterable[Any], first: int = 0, start: Optional[_PassStart] = None) -> None:
+        self.first = first
         self.start = start
-        self.origin = origin
-        self.first_indices: Optional[list[int]] = None  # once a checkpoint has asked for them
-        self.fingerprint: Optional[int] = None  # likewise, of an order that was drawn at once
-        self.pass_start: Optional[_PassStart] = None
-        self._drawn: list[Any] = list(indices) if isinstance(indices, list) else []
-        self._undrawn = iter(()) if isinstance(indices, list) else iter(indices)
+        self._drawn = list(indices) if isinstance(indices, list) else []
+        self._undrawn = iter(() if self._drawn else indices)
+        self._fingerprint = (0, 0, 0)
 
     @property
     def stop(self) -> int:
         """The position of the first index that has not been drawn."""
-        return self.start + len(self._drawn)
+        return self.first + len(self._drawn)
 
-    def take(self, start: int, stop: int) -> list[Any]:
+    def take(self, first: int, stop: int) -> list[Any]:
         self._drawn += map(_copy_of, islice(self._undrawn, max(stop - self.stop, 0)))
-        return self._drawn[max(start - self.start, 0) : max(stop - self.start, 0)]
+        return self._drawn[first - self.first : stop - self.first]
 
     def read(self, position: int) -> Iterator[Any]:
         while True:
-            if position - self.start > 2 * _KEPT_INDICES:
+            if position - self.first > 2 * _KEPT_INDICES:
                 self._forget_before(position - _KEPT_INDICES)
             if position >= self.stop and not self.take(position, position + 1):
                 return
-            yield self._drawn[position - self.start]
+            yield self._drawn[position - self.first]
             position += 1
+
+    def known_indices(self) -> list[Any]:
+        """Returns the drawn indices, and those that wait in a list, without running the sampler."""
+        iterator: Any = self._undrawn
+        while inspect.isgenerator(iterator):
+            iterator = iterator.gi_yieldfrom
+        is_listed = type(iterator).__name__ in ("list_iterator", "tuple_iterator", "range_iterator", "iterator")
+        return self._drawn + list(copy(iterator) if is_listed else ())
+
+    def fingerprint(self, sampler: Any) -> tuple[int, int, int]:
+        """Returns that of the drawn indices, or of the first few if the loader draws from a sampler of torch's."""
+        if self._fingerprint[1] < max(self.stop, 1):
+            drawn = self._drawn
+            if not drawn and self.start is not None and _can_replay(self.start, sampler):
+                drawn = list(islice(_replay(self.start, sampler), _CHECKED_INDICES))
+            self._fingerprint = (self.first, self.first + len(drawn), _fingerprint(drawn))
+        return self._fingerprint
+
+    def matches(self, fingerprint: Optional[tuple[int, int, int]]) -> bool:
+        """Draws as far as a saved order had, and returns whether the indices are the same."""
+        first, stop, checksum = fingerprint or (0, 0, 0)
+        self._forget_before(first)
+        return _fingerprint(self.take(first, stop)) == checksum
 
     def _forget_before(self, position: int) -> None:
         deque(islice(self._undrawn, max(position - self.stop, 0)), maxlen=0)
-        del self._drawn[: position - self.start]
-        self.start = position
+        del self._drawn[: position - self.first]
+        self.first = position
 
 
 def _copy_of(index: Any) -> Any:
@@ -86,6 +102,23 @@ def _copy_of(index: Any) -> Any:
     if isinstance(index, (int, Integral, Iterator)):
         return index
     return index.clone() if isinstance(index, Tensor) else copy(index)
+
+
+def _listed_order(place: _IndexedPlace) -> _Order:
+    return _Order(_decode(place.indices) or [], place.first_listed)
+
+
+def _without(sampler: Any, seen: list[Any], holds_batches: bool) -> list[Any]:
+    """Returns a new pass of a sampler or a batch sampler, without the ``seen`` samples."""
+    left = Counter(map(_key, chain.from_iterable(seen) if holds_batches else seen))
+
+    def is_unseen(index: Any) -> bool:
+        left[_key(index)] -= 1
+        return left[_key(index)] < 0
+
+    if not holds_batches:
+        return list(filter(is_unseen, sampler))
+    return [unseen for batch in sampler if (unseen := list(filter(is_unseen, batch)))]
 
 
 class _SamplerProxy:
@@ -116,10 +149,10 @@ class _SamplerProxy:
         return getattr(object.__getattribute__(self, "_sampler"), name)
 
 
-def _shared_order(sampler: Any) -> Optional[_SharedOrder]:
-    """Returns rank 0's order, if the sampler's pass has been drawn there."""
+def _shared_order(sampler: Any) -> Any:
+    """Returns the order that a ``DistributedSamplerWrapper`` shards, if the ranks have drawn it together."""
     shared = sampler.dataset if type(sampler) is DistributedSamplerWrapper else None
-    return shared if isinstance(shared, _SharedOrder) and shared.order is not None else None
+    return shared if getattr(shared, "order", None) is not None else None
 
 
 def _is_unshuffled(sampler: Any) -> bool:
@@ -127,10 +160,12 @@ def _is_unshuffled(sampler: Any) -> bool:
 
 
 def _is_drawn_at_once(sampler: Any) -> bool:
-    return type(_inner_sampler(sampler)) in _DRAWN_AT_ONCE
+    """Returns whether the sampler makes its whole pass before it yields, so that listing it changes nothing."""
+    is_dealt = type(sampler) is _DealtBatches and sampler.order is not None
+    return is_dealt or type(sampler) in (DistributedSamplerWrapper, *_DRAWN_AT_ONCE)
 
 
-def _is_replayable(sampler: Any) -> bool:
+def _is_torchs(sampler: Any) -> bool:
     """Returns whether it is a sampler of torch's whose order follows from one generator's state as the pass began."""
     inner = _inner_sampler(sampler)
     if (shared := _shared_order(sampler)) is not None and not shared.follows_seed:
@@ -138,7 +173,7 @@ def _is_replayable(sampler: Any) -> bool:
     if type(inner) is RandomSampler or _is_torchdata(inner, "RandomSampler"):
         # with these it draws as it goes, from a generator that others may use in between
         return inner.generator is None or not (inner.replacement or len(inner) > len(inner.data_source))
-    return _is_unshuffled(sampler) or _is_drawn_at_once(sampler)
+    return type(inner) in (*_UNSHUFFLED, *_DRAWN_AT_ONCE)
 
 
 def _own_generator(sampler: Any) -> Optional[torch.Generator]:
@@ -146,56 +181,47 @@ def _own_generator(sampler: Any) -> Optional[torch.Generator]:
     return generator if isinstance(generator, torch.Generator) else None
 
 
-def _current_origin(sampler: Any) -> _Origin:
+def _start_of_pass(sampler: Any) -> _PassStart:
+    """Returns the state from which a sampler of torch's is about to draw."""
     generator = _own_generator(sampler)
     state = None if _is_unshuffled(sampler) else (generator or torch.default_generator).get_state()
     shared = _shared_order(sampler)
-    return _Origin(generator is not None, state if shared is None else shared.generator_state)
+    return _PassStart(generator is not None, state if shared is None else shared.generator_state)
 
 
-def _fits(origin: _Origin, sampler: Any) -> bool:
-    return _is_replayable(sampler) and origin.own_generator == (_own_generator(sampler) is not None)
+def _can_replay(start: _PassStart, sampler: Any) -> bool:
+    return start.random is None and _is_torchs(sampler) and start.own_generator == (_own_generator(sampler) is not None)
 
 
-def _draw_from(origin: _Origin, sampler: Any, start: int) -> Iterator[Any]:
-    """Runs a sampler of torch's from ``origin``, and skips to ``start``.
+def _replay(start: _PassStart, sampler: Any, generator: Optional[torch.Generator] = None) -> Iterator[Any]:
+    """Yields the order that a sampler of torch's draws from ``start``, and leaves the sampler as it is.
 
-    A generator of its own moves on as it did in the first run.
+    A ``generator`` that is given moves on as the sampler's own did in the first run.
 
     """
-    shared = _shared_order(sampler)
-    drawing_anew = nullcontext() if shared is None else _override_attributes(shared, order=None)
-    with torch.random.fork_rng(devices=[]), drawing_anew:
-        if origin.state is not None:
-            (_own_generator(sampler) or torch.default_generator).set_state(origin.state.cpu())
-        indices = iter(sampler if shared is None else list(sampler))  # the wrapper reads its order lazily
-        first = list(islice(indices, max(start - 1, 0), start + 1))  # most draw only when an index is asked for
-    return chain(first[1:] if start else first, indices)
-
-
-def _replay(origin: _Origin, sampler: Any) -> Iterator[Any]:
-    """Yields the order that a sampler of torch's draws from ``origin``, and leaves the sampler as it is."""
-    before = _Snapshot()
-    before.keep(_own_generator(sampler))
-    is_wrapped = type(sampler) is DistributedSamplerWrapper
-    if is_wrapped:
-        before.keep_items(vars(sampler.dataset))
-    indices = _draw_from(origin, sampler, 0)
-    if is_wrapped or (origin.own_generator and (sized_len(sampler) or 0) <= _MAX_LISTED_INDICES):
-        indices = iter(list(indices))  # reading on later would use what is about to be put back
-    before.restore()
+    twin = copy(_inner_sampler(sampler))
+    if start.own_generator:
+        twin.generator = generator or torch.Generator(twin.generator.device)
+    with torch.random.fork_rng(devices=[]):
+        if start.state is not None:
+            (twin.generator if start.own_generator else torch.default_generator).set_state(start.state.cpu())
+        rest = iter(twin)
+        indices: Iterator[Any] = chain(list(islice(rest, 1)), rest)  # most draw only when an index is asked for
+    if type(sampler) is DistributedSamplerWrapper:
+        indices = map(list(indices).__getitem__, DistributedSampler.__iter__(sampler))
     yield from indices
 
 
 def _replayed_order(place: _IndexedPlace, sampler: Any) -> _Order:
     """Returns the saved pass's order, also if the distributed sampler then had another seed, or shuffled."""
-    assert place.origin is not None
+    assert place.start is not None
     saved = place.sampler and place.sampler.shards
     present = _sampler_kind(sampler).shards
     if not saved or present is None or (saved.shuffle, saved.seed) == (present.shuffle, present.seed):
-        return _Order(_replay(place.origin, sampler), origin=place.origin)
-    with _override_attributes(sampler, shuffle=saved.shuffle, seed=saved.seed):
-        return _Order(list(_replay(place.origin, sampler)))
+        return _Order(_replay(place.start, sampler), start=place.start)
+    twin = copy(sampler)
+    vars(twin).update(shuffle=saved.shuffle, seed=saved.seed)
+    return _Order(list(_replay(place.start, twin)))
 
 
 def _sampler_kind(sampler: Any) -> _SamplerKind:
@@ -206,43 +232,22 @@ def _sampler_kind(sampler: Any) -> _SamplerKind:
     return _SamplerKind(name, len(sampler.dataset), shards)
 
 
-def _unsharded_order(place: _IndexedPlace, sampler: Any) -> Optional[list[int]]:
-    """Returns the order as it was before it was shared among ranks."""
-    if place.origin is None or place.sampler is None:
+def _unseen_by_any_rank(place: _IndexedPlace, world_size: int, sampler: Any) -> Optional[list[int]]:
+    """Replays a sampler of torch's as it was before it was sharded, and returns the indices that are left."""
+    if place.start is None or place.sampler is None:
         return None
     inner = _inner_sampler(sampler)
     length = place.sampler.length or place.length or 0
     if place.sampler.kind in ("DistributedSampler", "SequentialSampler", "range"):
-        return list(range(length))
-    if type(inner).__name__ != place.sampler.kind:  # the Trainer has put a distributed sampler in its place
-        if place.sampler.kind != "RandomSampler" or length != place.dataset_length:
-            return None
-        inner = RandomSampler(range(length), generator=torch.Generator() if place.origin.own_generator else None)
-    return list(_replay(place.origin, inner)) if _fits(place.origin, inner) else None
-
-
-def _unseen_indices(
-    places: list[_IndexedPlace], rests: list[Any], world_size: int, sampler: Any
-) -> Optional[list[int]]:
-    """Returns the indices that none of the saved ranks has consumed.
-
-    ``rests`` are the indices that each of ``places`` lists, or ``None``.
-
-    """
-    if len(places) == world_size and None not in rests:
-        return [index for index in chain.from_iterable(zip_longest(*rests)) if index is not None]
-    first = places[0]
-    if first.sampler is None or (order := _unsharded_order(first, sampler)) is None:
+        inner = range(length)
+    elif place.sampler.kind == "RandomSampler" and type(inner) is DistributedSampler and length == place.dataset_length:
+        inner = RandomSampler(range(length), generator=torch.Generator() if place.start.own_generator else None)
+    elif place.sampler.kind != type(inner).__name__:
         return None
-    shards = first.sampler.shards
-    if shards is None or shards.count != world_size:
-        return order[first.samples_consumed : int(first.end)] if world_size == 1 else None
+    shards = place.sampler.shards or _Shards(False, 0, 0, 1)
+    if shards.count != world_size or not _can_replay(place.start, inner):
+        return None
+    order = list(_replay(place.start, inner))
     shuffler: Any = DistributedSampler(order, 1, 0, shards.shuffle, shards.seed)  # type: ignore[arg-type]
     shuffler.set_epoch(shards.epoch)
-    return [order[position] for position in shuffler][first.samples_consumed * world_size : int(first.end) * world_size]
-
-
-def _shard_for_rank(unseen: list[int], rank: int, ranks: int) -> list[int]:
-    """Pads as a distributed sampler does, so that all ranks have the same number of batches."""
-    padded = unseen + list(islice(cycle(unseen), -len(unseen) % ranks))
-    return padded[rank::ranks]
+    return [order[position] for position in shuffler][place.samples_consumed * world_size : int(place.end) * world_size]

@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The protocol by which a dataloader goes on from where another stood."""
+"""The protocol by which a dataloader continues from where another stood."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
@@ -13,60 +13,20 @@ from typing import TYPE_CHECKING, Any, Callable, Optional
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.loops._data.record import _Count, _Place
-from lightning.pytorch.loops.fetchers import _DataFetcher, _DataLoaderIterDataFetcher
 from lightning.pytorch.utilities._state.data import _generators_of
-from lightning.pytorch.utilities._state.rng import _generator_states, _GeneratorStates, _set_generator_states
-from lightning.pytorch.utilities._state.samplers import _SamplerStates
+from lightning.pytorch.utilities._state.rng import _generator_states, _RNGState, _set_generator_states
 
 if TYPE_CHECKING:
-    from lightning.pytorch.loops.fit_loop import _FitLoop
-
-
-class _Epoch:
-    """Holds what the position in one dataloader has to know of the running epoch."""
-
-    def __init__(self, loop: "_FitLoop") -> None:
-        self.loop = loop
-        self.samplers = _SamplerStates()
-        self.fetcher: Optional[_DataFetcher] = None  # set while an epoch runs
-        self.is_deferring = False  # the loaders are being set up, and are not to be started yet
-        self.records_order = False  # of users' samplers, which only a run that may reload or resume pays for
-        self.keeps_saved_size = False  # the resumed epoch has the checkpoint's batch size, and not its loaders'
-        self.inexact: list[str] = []  # the reasons why the resumed run differs from the one that was saved
-        self.exact: Any = None  # set by `ExactResume`
-        self.ahead = 0  # batches that are held outside the loaders, and count as consumed by them
-
-    def consumed(self) -> int:
-        """Returns the number of this epoch's batches that have reached ``training_step``."""
-        if isinstance(self.fetcher, _DataLoaderIterDataFetcher):  # a step takes any number of batches
-            return self.fetcher.fetched
-        return self.loop.epoch_loop.batch_progress.current.processed + self.ahead
-
-    def read_ahead(self) -> list[Any]:
-        """Returns the batches that the loop has fetched and not trained on."""
-        return [batch for batch, *_ in getattr(self.loop._data_fetcher, "batches", ())]
-
-    def unwrap(self, wrapper: Iterator[Any], iterator: Iterator[Any]) -> None:
-        """Makes the fetcher call ``iterator`` directly from now on."""
-        running = self._running("iterators")
-        running[:] = [iterator if found is wrapper else found for found in running]
-
-    def _running(self, name: str) -> list[Any]:
-        return getattr(getattr(self.loop._combined_loader, "_iterator", None), name, [])
-
-    @property
-    def fraction(self) -> float:
-        """How much of each loader an epoch uses."""
-        limit = self.loop.trainer.limit_train_batches
-        return limit if isinstance(limit, float) else 1.0
+    from lightning.pytorch.loops._data.epoch import _EpochPosition
 
 
 class _Position(Iterable):
     """Wraps one dataloader inside a ``CombinedLoader``, and tracks how much of it training has consumed."""
 
-    def __init__(self, loader: Any, epoch: _Epoch) -> None:
+    def __init__(self, loader: Any, epoch: "_EpochPosition") -> None:
         self.loader = loader
         self.first_batch = 0  # the batches that the epoch had consumed when this pass began
+        self.is_rebatched = False  # `seek` has cut the rest of the pass into other batches
         self._epoch = epoch
 
     def __len__(self) -> int:
@@ -80,7 +40,8 @@ class _Position(Iterable):
         if self._epoch.is_deferring:
             return iter(())
         self.first_batch = self._epoch.consumed()
-        with nullcontext() if self._epoch.exact is None else self._epoch.exact.workers.watching(self.loader):
+        exact = self._epoch.loop._exact
+        with nullcontext() if exact is None else exact.workers.watching(self.loader):
             return self._begin_pass()
 
     def _begin_pass(self) -> Iterator[Any]:
@@ -90,24 +51,16 @@ class _Position(Iterable):
     def _batches_in_pass(self) -> int:
         return max(self._epoch.consumed() - self.first_batch, 0)
 
-    def prepare_for_reload(self) -> bool:
-        """Returns whether the position is known at this batch, once a reload is due."""
-        return True
-
     def place(self) -> _Place:
         """Returns where training stands in this loader."""
         raise NotImplementedError
 
     def place_to_save(self, place: Any) -> _Place:
-        """Returns ``place`` with all that another process needs to go on from it."""
+        """Returns ``place`` with all that another process needs to resume from it."""
         return place
 
     def seek(self, place: _Place) -> Optional[str]:
-        """Makes the next pass yield the rest of the one that ``place`` is in.
-
-        Returns the reason where it cannot.
-
-        """
+        """Makes the next pass yield the rest of the one that ``place`` is in, or returns why it cannot."""
         raise NotImplementedError
 
     def batches_left(self) -> _Count:
@@ -121,11 +74,12 @@ class _Position(Iterable):
         """Returns the random generators that the loader and its dataset hold."""
         return _generators_of({"loader": self.loader})
 
-    def generator_states(self) -> _GeneratorStates:
-        return _generator_states(self.generators())
+    def _rng_states(self) -> dict[str, Any]:
+        return {"global": _RNGState().state_dict(), "own": _generator_states(self.generators())}
 
-    def set_generator_states(self, states: _GeneratorStates) -> None:
-        _set_generator_states(self.generators(), states)
+    def _set_rng_states(self, states: dict[str, Any]) -> None:
+        _RNGState().load_state_dict(states["global"])
+        _set_generator_states(self.generators(), states["own"])
 
 
 class _WatchedIterator(Iterator):

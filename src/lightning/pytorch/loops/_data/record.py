@@ -14,12 +14,11 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning.fabric.utilities.distributed import _distributed_is_initialized
-from lightning.pytorch.loops.accumulation import _WindowState
+from lightning.pytorch.loops._schedules.accumulation import _WindowState
 from lightning.pytorch.utilities._collectives import _on_first_rank
-from lightning.pytorch.utilities._records import _NOT_SAVED, _damaged, _load_record
+from lightning.pytorch.utilities._records import _NOT_SAVED, _load_record
 from lightning.pytorch.utilities._state.rng import _GeneratorStates
 from lightning.pytorch.utilities._state.samplers import _SamplerState
-from lightning.pytorch.utilities._state.serialize import _fingerprint
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -30,11 +29,18 @@ _Count = Union[int, float]  # of batches or samples. It is infinite where there 
 
 
 @dataclass
-class _Origin:
-    """The state of the one generator from which a sampler of torch's drew its order."""
+class _PassStart:
+    """The state in which a sampler began its pass.
 
-    own_generator: bool
-    state: Optional[Tensor]  # `None` for a sampler that draws nothing
+    For a sampler of torch's, that is the state of one generator. A user's sampler may depend on any generator, and on
+    its own attributes.
+
+    """
+
+    own_generator: bool = False  # torch's sampler has one, and does not use the global one
+    state: Optional[Tensor] = None  # of that generator, if the sampler draws from it
+    random: Optional[dict[str, Any]] = None
+    samplers: Optional[list[_SamplerState]] = None
 
 
 @dataclass
@@ -57,16 +63,12 @@ class _SamplerKind:
 
 
 @dataclass
-class _PassStart:
-    """The state in which a user's sampler began its pass."""
-
-    random: dict[str, Any]
-    samplers: list[_SamplerState]
-
-
-@dataclass
 class _IndexedPlace:
-    """A place in a sampler's order, which is saved as one of ``origin``, ``indices`` and ``pass_start``."""
+    """A place in a sampler's order: the state at the start of the pass, a count and a fingerprint.
+
+    Where running the sampler again may not give the same order, the indices that it has drawn are listed too.
+
+    """
 
     samples_consumed: int
     end: _Count  # the sample at which the epoch ends
@@ -77,13 +79,10 @@ class _IndexedPlace:
     is_drawn: bool = True  # false until the sampler has been asked for an index
     dataset_length: Optional[int] = None
     sampler: Optional[_SamplerKind] = None
-    origin: Optional[_Origin] = None
-    first_indices: Optional[list[int]] = None  # which `origin` has to give
-    order_fingerprint: Optional[int] = None  # of all that `origin` has to give, if it was drawn at once
-    indices: Union[Tensor, list, dict, None] = None  # those that were not consumed
-    pass_start: Optional[_PassStart] = None
-    last_indices: Optional[int] = None  # the fingerprint of the last consumed ones, which `pass_start` has to give
-    checksum: Optional[int] = None
+    start: Optional[_PassStart] = None
+    fingerprint: Optional[tuple[int, int, int]] = None  # a range of positions, and the checksum of the indices there
+    indices: Any = None  # encoded
+    first_listed: int = 0  # the position of the first of them
     cycle: int = 0  # the passes that this epoch has had before this one
     is_cycled: bool = False  # `max_size_cycle` is only repeating this loader
     order: Any = field(default=None, metadata=_NOT_SAVED)  # the live order, for a reload
@@ -93,9 +92,6 @@ class _IndexedPlace:
     @property
     def batching(self) -> tuple[int, bool]:
         return self.batch_size, self.drop_last
-
-    def compute_checksum(self) -> int:
-        return _fingerprint([self.samples_consumed, self.end, self.batching, self.origin, self.indices])
 
 
 @dataclass
@@ -155,6 +151,7 @@ class _LoggedState:
     metrics: list[Any]
     latest: dict[str, dict[str, Any]]
     validation_steps: dict[int, int]
+    to_reset: list[int] = field(default_factory=list)  # the metrics of a validation run that has just ended
     readers: dict[str, list[str]] = field(default_factory=dict)  # who has acted on each of the latest values
 
 
@@ -174,6 +171,7 @@ class _ExactState:
     training: Optional[dict[str, bool]] = None  # of the modules whose mode has changed since `fit` began
     requires_grad: dict[str, bool] = field(default_factory=dict)  # likewise
     dataset_lengths: Optional[list[Optional[int]]] = None
+    subsets: Optional[int] = None  # the fingerprint of the training `Subset`s' indices
     sample_seed: Optional[int] = None
     part_sizes: dict[str, Any] = field(default_factory=dict)  # for `micro_batch_size`, a record for each stage
     step_before_batch: Optional[int] = None
@@ -204,7 +202,7 @@ class _RankPosition:
 class _PositionRecord:
     """Describes the checkpoint key ``position``."""
 
-    VERSION = 2
+    VERSION = 3
 
     world_size: int
     ranks: dict[int, _RankPosition]
@@ -241,11 +239,4 @@ def _gather_ranks(trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
 
 
 def _read_record(loop_state: dict[str, Any]) -> Optional[_PositionRecord]:
-    if _KEY not in loop_state:
-        return None
-    record = _load_record(_PositionRecord, loop_state[_KEY], _KEY)
-    for rank, position in record.ranks.items():
-        for index, place in enumerate(position.places or ()):
-            if isinstance(place, _IndexedPlace) and place.checksum not in (None, place.compute_checksum()):
-                raise _damaged(f"{_KEY}.ranks.{rank}.places.{index}", "does not match its checksum")
-    return record
+    return _load_record(_PositionRecord, loop_state[_KEY], _KEY) if _KEY in loop_state else None

@@ -24,7 +24,7 @@ import lightning.pytorch as pl
 from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.pytorch.callbacks.early_stopping import EarlyStopping, EarlyStoppingReason
 from lightning.pytorch.callbacks.finetuning import BaseFinetuning
-from lightning.pytorch.loops._resume.restart import _as_of_epoch
+from lightning.pytorch.loops._resume.restore import _as_of_epoch
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._compat.torch import _nested_schedulers
 from lightning.pytorch.utilities._records import _dump_record, _load_record
@@ -118,15 +118,12 @@ class _Changes:
     def __init__(self, loop: "_FitLoop") -> None:
         self._loop = loop
         self._trainer = loop.trainer
+        self.ignored: frozenset[str] = frozenset()  # what the resumed run does not take from its checkpoint
         self.has_tuned_rate = False  # which may come out otherwise in each run
         self._configured: dict[str, str] = {}
         self._groups: list[list[dict[str, Any]]] = []  # the options of each optimizer's groups, as configured
         self._overridden: list[tuple[str, str, str]] = []  # a path, its value in the code, and that in the checkpoint
         self._saved_steps: Optional[list[int]] = None  # of the checkpoint's schedulers, if ours have to catch up
-
-    @property
-    def _ignored(self) -> frozenset[str]:
-        return self._loop._position.ignored
 
     def request(self, ckpt_ignore: Any, ckpt_path: Any) -> Any:
         """Returns the checkpoint to resume from.
@@ -154,7 +151,7 @@ class _Changes:
             raise MisconfigurationException(
                 "DeepSpeed loads its optimizer itself, so `ckpt_ignore` cannot leave it out."
             )
-        self._loop._position.ignored = ignored
+        self.ignored = ignored
         self._overridden = []
         self._saved_steps = None
         return ckpt_path
@@ -168,7 +165,7 @@ class _Changes:
         trainer = self._trainer
         if trainer.state.fn != "fit" or not (states := checkpoint.get("callbacks")):
             return
-        if "callbacks" in self._ignored:
+        if "callbacks" in self.ignored:
             kept = {callback.state_key for callback in trainer.callbacks if isinstance(callback, BaseFinetuning)}
             for key in states.keys() - kept:
                 del states[key]
@@ -183,7 +180,7 @@ class _Changes:
             elif state.get("patience", stopper.patience) != stopper.patience:
                 self._overridden.append(("EarlyStopping.patience", str(stopper.patience), str(state["patience"])))
             if state.get("stopping_reason"):
-                outcome = "it goes on until the next check" if self._loop._position.exact is None else "it stays ended"
+                outcome = "it goes on until the next check" if self._loop._exact is None else "it stays ended"
                 rank_zero_warn(
                     f"`EarlyStopping` has ended the run that is being resumed, and {outcome}. To train on, raise its"
                     " `patience`, remove it, or pass `ckpt_ignore=['callbacks']`."
@@ -195,7 +192,7 @@ class _Changes:
         self._configured = _settings(self._trainer)
         self._groups = [
             [deepcopy({key: group[key] for key in group if key != "params"}) for group in optimizer.param_groups]
-            for optimizer in (optimizers if self._ignored else ())
+            for optimizer in (optimizers if self.ignored else ())
         ]
 
     @contextmanager
@@ -206,12 +203,12 @@ class _Changes:
         saved = None if plain is None else _load_record(_SettingsRecord, plain, _KEY).configured
         # a plateau cannot be replayed, so a job that is restarted with the same settings keeps its scheduler
         has_plateau = any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)
-        if "optimizer" in self._ignored or (
-            "schedule" in self._ignored and not (has_plateau and saved == self._configured)
+        if "optimizer" in self.ignored or (
+            "schedule" in self.ignored and not (has_plateau and saved == self._configured)
         ):
             self._saved_steps = [state.get("last_epoch", 0) for state in checkpoint.get("lr_schedulers", ())]
             checkpoint["lr_schedulers"] = []
-        if "optimizer" in self._ignored:
+        if "optimizer" in self.ignored:
             checkpoint["optimizer_states"] = []
         yield
         loaded = _settings(trainer)
@@ -253,12 +250,12 @@ class _Changes:
         """Leaves the options that training has ``moved`` and no scheduler sets, since they are an optimizer's
         state."""
         for index, (optimizer, configured) in enumerate(zip(self._trainer.optimizers, self._groups)):
-            if "optimizer" in self._ignored:  # a sharded strategy has loaded it with the weights
+            if "optimizer" in self.ignored:  # a sharded strategy has loaded it with the weights
                 optimizer.state.clear()
             for number, (group, options) in enumerate(zip(optimizer.param_groups, configured)):
                 for key, value in options.items():
                     is_state = f"optimizers[{index}].param_groups[{number}].{key}" in moved
-                    if "optimizer" in self._ignored or key in (*_SCHEDULED, *_FIXED) or not is_state:
+                    if "optimizer" in self.ignored or key in (*_SCHEDULED, *_FIXED) or not is_state:
                         group[key] = value
 
     def move_schedulers(self) -> None:

@@ -7,7 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Compares a resumed run with the one that was saved, and saves the attributes that have a ``state_dict()``."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 from torchmetrics import Metric
 
 import lightning.pytorch as pl
@@ -84,7 +84,10 @@ def _attribute_fingerprints(trainer: "pl.Trainer") -> dict[str, int]:
         "datamodule": trainer.datamodule,
         **({"": model} if _is_sharded(trainer) else dict(model.named_modules())),
     }
-    internal = vars(pl.LightningModule()).keys() - {"_hparams"} | {"forward"}  # which DDP redirects in each step
+    # DDP redirects `forward` in each step
+    internal = {*vars(pl.LightningModule()), "forward"} - {"_hparams"}
+    for owner in (model, trainer.datamodule):
+        getattr(owner, "hparams", None)  # which is made when it is first read, as by a save
     by_id: dict[int, int] = {}  # all layers of a model may hold one configuration
     found = {}
     for prefix, owner in owners.items():
@@ -98,9 +101,9 @@ def _attribute_fingerprints(trainer: "pl.Trainer") -> dict[str, int]:
 def _stateful_attributes(trainer: "pl.Trainer") -> dict[str, Any]:
     """Returns the model's and the datamodule's objects with a ``state_dict()`` that the Trainer does not save."""
     model = trainer.lightning_module
-    parts = trainer.fit_loop._position.parts
+    positions = trainer.fit_loop._position.positions
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-    data = [owner for part in parts for owner in (part.loader, getattr(part, "sampler", None))]
+    data = [owner for position in positions for owner in (position.loader, getattr(position, "sampler", None))]
     optimizers = [*trainer.optimizers, *trainer.strategy._lightning_optimizers]
     saved = set(map(id, (*optimizers, *schedulers, *trainer.callbacks, *data, trainer.scaler)))
     holders = {id(trainer.datamodule), *map(id, model.modules())}
@@ -171,43 +174,53 @@ def _generators(trainer: "pl.Trainer") -> dict[str, Any]:
     })
 
 
-def _name_known_causes(trainer: "pl.Trainer", saved: _ExactState, was_cut_short: bool) -> None:
-    """Notes each way in which the resumed run is known to differ from the one that was saved."""
-    position = trainer.fit_loop._position
-    position.inexact += saved.inexact
-    if saved.dataset_lengths not in (None, position.dataset_lengths):
-        position.inexact.append(
-            f"the datasets' lengths were {saved.dataset_lengths}, and are {position.dataset_lengths}"
-        )
+def _subset_fingerprint(trainer: "pl.Trainer") -> int:
+    """Returns that of the indices of each ``Subset`` in the training data, which a random split may have drawn
+    anew."""
+    datasets = [getattr(position.loader, "dataset", None) for position in trainer.fit_loop._position.positions]
+    indices = []
+    while datasets:
+        dataset = datasets.pop()
+        if isinstance(dataset, Subset):
+            indices.append(_fingerprint(dataset.indices))
+            datasets.append(dataset.dataset)
+        elif isinstance(dataset, ConcatDataset):
+            datasets += dataset.datasets
+    return _fingerprint(indices)
+
+
+def _known_causes(trainer: "pl.Trainer", saved: _ExactState, was_cut_short: bool) -> Iterator[str]:
+    """Yields each way in which the resumed run is known to differ from the one that was saved."""
+    yield from saved.inexact
+    if saved.dataset_lengths not in (None, lengths := trainer.fit_loop._position.dataset_lengths):
+        yield f"the datasets' lengths were {saved.dataset_lengths}, and are {lengths}"
+    elif saved.subsets not in (None, _subset_fingerprint(trainer)):
+        yield "a `Subset` has other indices (give `random_split` a seeded generator)"
     if was_cut_short and any(result.options.get("on_epoch") for result in saved.logged.results.values()):
-        position.inexact.append("this epoch had been ended early, so the means that it logs start anew")
+        yield "this epoch had been ended early, so the means that it logs start anew"
     if trainer._val_check_time_interval is not None:
-        position.inexact.append("the clock of `val_check_interval` starts again")
+        yield "the clock of `val_check_interval` starts again"
     elif trainer.reload_dataloaders_every_n_epochs > 1 and trainer._val_check_step_interval is not None:
-        position.inexact.append("validation dataloaders may be reloaded in other epochs")
+        yield "validation dataloaders may be reloaded in other epochs"
     recurrent = (module for module in trainer.lightning_module.modules() if isinstance(module, torch.nn.RNNBase))
     if trainer.strategy.root_device.type == "cuda" and any(rnn.dropout and rnn.num_layers > 1 for rnn in recurrent):
-        position.inexact.append("cuDNN keeps the state of an RNN's dropout where it cannot be saved")
+        yield "cuDNN keeps the state of an RNN's dropout where it cannot be saved"
     ddp = trainer.model
     if isinstance(ddp, DistributedDataParallel) and trainer.world_size > 2 and not ddp.find_unused_parameters:
-        position.inexact.append(
-            "DDP's first step sums the ranks' gradients in another order, which may change their last bits"
-        )
+        yield "DDP's first step sums the ranks' gradients in another order, which may change their last bits"
 
 
-def _name_differences(trainer: "pl.Trainer", saved: _ExactState) -> None:
-    """Names what is not as it was when the checkpoint was saved."""
-    position = trainer.fit_loop._position
+def _differences(trainer: "pl.Trainer", saved: _ExactState) -> Iterator[str]:
+    """Yields what is not as it was when the checkpoint was saved, and warns of attributes that it does not hold."""
+    loop = trainer.fit_loop
     # the loaders may have drawn from theirs since
-    in_loaders = {id(generator) for part in position.parts for generator in part.generators().values()}
-    generators = _generators(trainer)
-    kept = _Snapshot()
-    kept.keep([generator for generator in generators.values() if id(generator) in in_loaders])
-    differing = _set_generator_states(generators, saved.generators)
-    kept.restore()
+    in_loaders = _Snapshot()
+    in_loaders.keep([position.generators() for position in loop._position.positions])
+    differing = _set_generator_states(_generators(trainer), saved.generators)
+    in_loaders.restore()
     found = _fingerprints(trainer)
     ignored = {"schedule": (".param_groups", "lr_schedulers["), "optimizer": ("optimizers[", "lr_schedulers[")}
-    skipped = [text for name in position.ignored for text in ignored.get(name, ())]
+    skipped = [text for name in loop._changes.ignored for text in ignored.get(name, ())]
     differing |= {
         path
         for path, fingerprint in saved.fingerprints.items()
@@ -215,7 +228,7 @@ def _name_differences(trainer: "pl.Trainer", saved: _ExactState) -> None:
     }
     if differing:
         names = _list_names(differing, _NAMES_SHOWN)
-        position.inexact.append(f"the checkpoint had other values for {names} (does a start hook set them?)")
+        yield f"the checkpoint had other values for {names} (does a start hook set them?)"
     present = _attribute_fingerprints(trainer) if saved.changed_attributes else {}
     if lost := sorted(path for path, old in saved.changed_attributes.items() if present.get(path) != old):
         rank_zero_warn(

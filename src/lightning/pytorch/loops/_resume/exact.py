@@ -9,20 +9,24 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING, Any, Optional
+from contextlib import suppress
+from copy import deepcopy
+from functools import partial
+from typing import TYPE_CHECKING, Any, Callable, Optional
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 
 import lightning.pytorch as pl
+from lightning.pytorch.callbacks.early_stopping import EarlyStopping
 from lightning.pytorch.loops._data.indexed import _IndexedPosition
 from lightning.pytorch.loops._data.record import _ExactState, _fit_loop_state, _IndexedPlace, _read_record
 from lightning.pytorch.loops._resume import compare, model_state
 from lightning.pytorch.loops._resume.logs import _logged_state
-from lightning.pytorch.loops._resume.restore import _is_stopped_early, _Restorer
 from lightning.pytorch.loops._resume.savers import _saver_states
 from lightning.pytorch.loops._resume.seeds import _SeededSource, _Workers
 from lightning.pytorch.utilities._compat.torch import _accepts_step_hooks
-from lightning.pytorch.utilities._csv_rows import _csv_writers
+from lightning.pytorch.utilities._csv_rows import _csv_writers, _cut_rows
 from lightning.pytorch.utilities._state.rng import _generator_states, _RNGState
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -43,41 +47,77 @@ def _count_csv_rows(trainer: "pl.Trainer") -> list[int]:
     return [writer._saved_rows for writer in writers]
 
 
+def _set_global_seed(seed: Optional[str]) -> None:
+    os.environ.pop("PL_GLOBAL_SEED", None)
+    if seed is not None:
+        os.environ["PL_GLOBAL_SEED"] = seed
+
+
+def _copy_state(state: Any) -> Any:
+    """Copies a state whose tensors may have a graph, which ``deepcopy`` refuses."""
+    return deepcopy(apply_to_collection(state, torch.Tensor, torch.Tensor.detach))
+
+
+def _is_stopped_early(trainer: "pl.Trainer") -> bool:
+    return any(isinstance(each, EarlyStopping) and each.stopping_reason.value for each in trainer.callbacks)
+
+
 class _ExactRun:
-    """Collects, during one ``fit``, the state that ``ExactResume`` adds to checkpoints."""
+    """Collects, during one ``fit``, the state that ``ExactResume`` adds to checkpoints.
+
+    The loops know it as ``fit_loop._exact``.
+
+    """
 
     def __init__(self, loop: "_FitLoop", seeds_samples: bool) -> None:
         self._loop = loop
         self._trainer = loop.trainer
         self._initial: Optional[model_state._InitialModel] = None
         self._last: Optional[_ExactState] = None  # as `fit` left it
-        self._step_hooks: list[Any] = []
+        self._cleanup: list[Callable[[], None]] = []
+        self.checkpoint: dict[str, Any] = {}  # the loaded one, until the run has resumed
+        self.has_cut_csv_files = False
         self.attributes: Optional[compare._Attributes] = None
-        self.restorer = _Restorer(loop, self)
         self.workers = _Workers(seeds_samples)
         self.sample_seed = int(os.environ.get("PL_GLOBAL_SEED") or torch.initial_seed()) if seeds_samples else None
         self.model_hooks = {name for name in _END_HOOKS if is_overridden(name, loop.trainer.lightning_module)}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Takes over what is needed before the dataloaders are built, and keeps the rest for `_Restorer`."""
+        record = _read_record(_fit_loop_state(checkpoint))
+        if record is None or (saved := record.ranks[min(record.ranks)].run) is None:
+            return
+        self._cleanup.append(partial(_set_global_seed, os.environ.get("PL_GLOBAL_SEED")))
+        _set_global_seed(saved.seed or "0")  # the Trainer seeds its distributed samplers from this
+        for writer, rows in zip(_csv_writers(self._trainer), saved.csv_rows or []):
+            _cut_rows(writer, lambda index, row, rows=rows: index >= rows)  # type: ignore[misc]
+            self.has_cut_csv_files = True
+        self.checkpoint = dict(checkpoint)
+        # the model may take over the keys that hooks have added, and then change them
+        for key in checkpoint.keys() - {"state_dict", "optimizer_states", "loops", "hyper_parameters"}:
+            with suppress(Exception):
+                self.checkpoint[key] = _copy_state(checkpoint[key])
 
     def on_fit_start(self) -> None:
         self._initial = model_state._InitialModel(self._trainer.lightning_module)
         if not self._trainer.lightning_module.automatic_optimization:
             for optimizer in filter(_accepts_step_hooks, self._trainer.optimizers):
-                self._step_hooks.append(optimizer.register_step_post_hook(model_state._mark_gradients_as_applied))
+                self._cleanup.append(optimizer.register_step_post_hook(model_state._mark_gradients_as_applied).remove)
 
     def teardown(self) -> None:
         if self._loop._data_fetcher is not None:
             self._last = self.state()
-        self.restorer.teardown()
-        while self._step_hooks:
-            self._step_hooks.pop().remove()
+        self.checkpoint = {}
+        while self._cleanup:
+            self._cleanup.pop()()
 
-    def seed_samples(self, part: _IndexedPosition, source: Any, place: _IndexedPlace, is_batched: bool) -> Any:
+    def seed_samples(self, position: _IndexedPosition, source: Any, place: _IndexedPlace, is_batched: bool) -> Any:
         """Returns ``source`` with a seed for each sample, or ``None`` without ``seed_samples``."""
         if self.sample_seed is None:
             return None
-        loader = self._loop._position.parts.index(part)
+        loader = self._loop._position.positions.index(position)
         key = (self.sample_seed, self._trainer.current_epoch, self._trainer.global_rank, loader, place.cycle)
-        return _SeededSource(source, part.loader, key, place.samples_consumed, is_batched)
+        return _SeededSource(source, position.loader, key, place.samples_consumed, is_batched)
 
     def before_batch(self) -> None:
         self.attributes = self.attributes or compare._Attributes(self._trainer)
@@ -105,6 +145,7 @@ class _ExactRun:
             training=initial.changed_training(loop.val_loop._module_mode.mode if is_validating else {}),
             requires_grad=initial.changed_requires_grad(),
             dataset_lengths=self._loop._position.dataset_lengths,
+            subsets=compare._subset_fingerprint(trainer),
             sample_seed=self.sample_seed,
             part_sizes={} if trainer._micro_batches is None else trainer._micro_batches.policy_states(),
             step_before_batch=loop._step_before_batch,

@@ -16,7 +16,7 @@ from torchmetrics import Metric
 
 from lightning.pytorch.loops._data.record import _LoggedResult, _LoggedState
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
-from lightning.pytorch.utilities._compat.metrics import _metric_states, _set_metric_states
+from lightning.pytorch.utilities._compat.metrics import _all_metric_states, _metric_states, _set_metric_states
 from lightning.pytorch.utilities._state.model import _modules_and_metrics
 from lightning.pytorch.utilities._state.serialize import _decode, _encode
 
@@ -55,32 +55,37 @@ def _logged_state(trainer: "pl.Trainer") -> _LoggedState:
         metric = None if result.is_tensor else indices.get(id(getattr(result, "value", None)))
         if result.is_tensor or metric is not None:
             options = {**{name: getattr(meta, name) for name in _OPTIONS}, "reduce_fx": meta.reduce_fx.__name__}
-            state = {**_clone_tensors(_metric_states(result, with_bookkeeping=True)), "has_reset": result.has_reset}
+            state = {**_clone_tensors(_all_metric_states(result)), "has_reset": result.has_reset}
             results[key] = _LoggedResult(options, (meta.sync.should, meta.sync.rank_zero_only), metric, state)
+    # the Trainer resets the metrics that validation has logged only after the hook in which checkpoints are saved
+    validated = [getattr(result, "value", None) for result in loop.val_loop._results.values() if trainer.validating]
     return _LoggedState(
         results=results,
-        metrics=[_encode(_metric_states(metric, with_bookkeeping=True)) for metric in metrics],
+        metrics=[_encode(_all_metric_states(metric)) for metric in metrics],
+        to_reset=[indices[id(metric)] for metric in validated if id(metric) in indices],
         latest={name: _clone_tensors(dict(getattr(trainer._logger_connector, name))) for name in _LATEST_VALUES},
         validation_steps=dict(loop.val_loop._seen_batches_per_dataloader),
         readers=deepcopy(trainer._logger_connector._readers),
     )
 
 
-def _load_logged_state(trainer: "pl.Trainer", state: _LoggedState) -> None:
+def _load_logged_state(trainer: "pl.Trainer", state: _LoggedState) -> list[str]:
+    """Restores logged values and metrics, and returns the reason if some of them start anew."""
+
     def on_device(value: Any) -> Any:
         return apply_to_collection(value, Tensor, lambda tensor: tensor.to(trainer.strategy.root_device, copy=True))
 
     loop = trainer.fit_loop.epoch_loop
     metrics = _metrics(trainer)
     has_same_metrics = len(metrics) == len(state.metrics)
-    if not has_same_metrics:
-        trainer.fit_loop._position.inexact.append("the model has other torchmetrics, so they start anew")
     for metric, values in zip(metrics, state.metrics) if has_same_metrics else ():
         states = _decode(values, trainer.strategy.root_device)
         for name, own in _metric_states(metric).items():  # 2.6.6+tuner.4 saved them from the CPU once `fit` had ended
             if isinstance(own, Tensor) and isinstance(states.get(name), Tensor):
                 states[name] = states[name].to(own.device)
         _set_metric_states(metric, states)
+    for index in state.to_reset if has_same_metrics else ():
+        metrics[index].reset()
     for key, saved in state.results.items():
         if saved.metric is not None and not has_same_metrics:
             continue
@@ -100,3 +105,4 @@ def _load_logged_state(trainer: "pl.Trainer", state: _LoggedState) -> None:
     connector = trainer._logger_connector
     connector._left_over = dict(connector._callback_metrics)
     connector._readers = {name: list(state.readers[name]) for name in state.readers.keys() & connector._left_over}
+    return [] if has_same_metrics else ["the model has other torchmetrics, so they start anew"]

@@ -14,7 +14,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning.pytorch.utilities._records import _damaged
-from lightning.pytorch.utilities._state.serialize import _encode
+from lightning.pytorch.utilities._state.serialize import _encode, _fingerprint
 
 _RENAMED = {
     "consumed": "samples_consumed",
@@ -34,6 +34,8 @@ def _migrate(checkpoint: dict[str, Any]) -> None:
             )
         if keys.get("position", {}).get("version") == 1:
             _position_to_version_2(keys["position"])
+        if keys.get("position", {}).get("version") == 2:
+            _position_to_version_3(keys["position"])
         if "position" in keys and "counters" not in keys["position"]:
             trackers = (loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]["current"])
             keys["position"]["counters"] = [found[name] for found in trackers for name in ("processed", "completed")]
@@ -72,6 +74,28 @@ def _position_to_version_2(record: dict[str, Any]) -> None:
             run["logged"]["metrics"] = apply_to_collection(
                 encoded, Tensor, lambda own: {"kind": "device", "items": own}
             )
+
+
+def _position_to_version_3(record: dict[str, Any]) -> None:
+    """Version 2 had three forms for a sampler's place, each with its own check."""
+    record["version"] = 3
+    for rank in record["ranks"].values():
+        for place in (*rank.get("places", ()), *rank.get("places_for_other_ranks", ())):
+            consumed = place.get("samples_consumed")
+            if (indices := place.get("indices")) is not None:
+                listed = indices.tolist() if isinstance(indices, Tensor) else indices
+                place.update(indices=listed if isinstance(listed, dict) else _encode(listed), first_listed=consumed)
+            elif consumed is not None and "origin" in place:
+                first = place.get("first_indices", [])
+                stop = place["length"] if "order_fingerprint" in place else len(first)
+                place.update(
+                    start=place["origin"], fingerprint=(0, stop, place.get("order_fingerprint", _fingerprint(first)))
+                )
+            elif "pass_start" in place:
+                random = {"global": place["pass_start"]["random"], "own": {}}
+                place["start"] = {**place["pass_start"], "random": random}
+                # the sampler's saved state is from later in the pass than this, so it must not be loaded
+                place.update(fingerprint=(max(consumed - 8, 0), consumed, place["last_indices"]), is_own_order=False)
 
 
 def _to_four_levels(record: dict[str, Any]) -> None:

@@ -15,32 +15,27 @@ are read.
 import math
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
 from lightning.pytorch.callbacks.callback import Callback
 from lightning.pytorch.callbacks.checkpoint import Checkpoint
-from lightning.pytorch.callbacks.lambda_function import LambdaCallback
 from lightning.pytorch.loops._data.checkpoint import _SavedPosition
 from lightning.pytorch.loops._data.record import _counters
+from lightning.pytorch.loops._resume.compare import _known_causes
+from lightning.pytorch.loops._resume.exact import _is_stopped_early
+from lightning.pytorch.loops._resume.restore import _as_of_epoch, _is_users, _Restorer, _restorer_for
 from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.trainer import call
-from lightning.pytorch.utilities._state.snapshot import _use_callbacks
+from lightning.pytorch.utilities._state.snapshot import _override_attributes, _use_callbacks
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.fetchers import _DataFetcher
     from lightning.pytorch.loops.fit_loop import _FitLoop
 
-_AFTER_BATCHES = (
-    "on_validation_start",
-    "on_validation_epoch_start",
-    "on_validation_epoch_end",
-    "on_validation_end",
-    "on_train_epoch_end",
-)
+# these hooks follow training batches. Those that end a validation run have batches of their own
+_AFTER_BATCHES = ("on_validation_start", "on_validation_epoch_start", "on_train_epoch_end")
 _MISSING_DATA_ERRORS = (AssertionError, AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError)
 # how torch words its `RuntimeError` for a reduction, `stack` or `cat` over nothing
 _MISSING_DATA_WORDS = re.compile(
@@ -93,7 +88,8 @@ class _Resume:
     def __init__(self, loop: "_FitLoop") -> None:
         self._loop = loop
         self._epoch_loop = loop.epoch_loop
-        self._exact = loop._position.exact and loop._position.exact.restorer
+        self._restorer: Optional[_Restorer] = None
+        self._inexact: list[str] = []  # why the resumed run differs from the one that was saved
         self._batches: Any = loop.epoch_loop.batch_progress
         self._stepped = loop.epoch_loop._batches_that_stepped
         self._batches_before = self._batches.total.processed
@@ -105,11 +101,13 @@ class _Resume:
         if record is not None and record.counters not in (None, _counters(loop)):
             record = None  # the program has edited the counters, and the position belongs to others
         self.position = _SavedPosition(loop, record, loop._combined_loader_states_to_load)
-        self._run = self.position.own.run if self._exact is not None else None
-        self._saved_at = _saved_at(loop, self._exact is not None and self._exact.stays_stopped(self._run))
+        self._run = self.position.own.run if loop._exact is not None else None
+        if self._run is not None:  # `EarlyStopping` has to have ended the saved run, and still to do so
+            self._run.should_stop &= _is_stopped_early(loop.trainer)
+        self._saved_at = _saved_at(loop, self._run is not None and self._run.should_stop)
         self._epoch = loop.epoch_progress.current.processed - (self._saved_at is _SavedAt.CUT_SHORT)
         self.skips_epoch_end = False  # the rest of the checkpoint's epoch is left out
-        if "data" in loop._position.ignored:
+        if "data" in loop._changes.ignored:
             has_begun = self.mid_epoch and self._batches.current.processed > 0
             self.skips_epoch_end = has_begun and not self._was_last_batch
             self._epoch += has_begun
@@ -145,7 +143,6 @@ class _Resume:
         """Sets the counters to the resume point, and gives the loop the loaders that it had there."""
         loop = self._loop
         batches = self._batches
-        loop._position.inexact = []
         if 0 <= loop.max_steps <= self._epoch_loop.global_step and not self._batch_is_open:
             loop.setup_data()
             return
@@ -155,12 +152,13 @@ class _Resume:
         every = loop.trainer.reload_dataloaders_every_n_epochs
         reloads_now = bool(every) and epoch > 0 and epoch % every == 0 and not self.mid_epoch
         loop._position.records_order |= self.position.own.samplers is not None
-        if self._exact is not None:
-            self._exact.before_loaders(self.position)
+        self._restorer = restorer = _restorer_for(loop, self.position, self._inexact)
+        if restorer is not None:
+            restorer.restore_rng_state()
         self._build_loaders(epoch)
         if self.mid_epoch and loop._data_fetcher is not None:
             loop._position.set_epoch(epoch)
-        self._seek(epoch)
+        self._seek()
         if self._saved_at is _SavedAt.CUT_SHORT and batches.current.ready >= loop.max_batches:
             self._saved_at = _SavedAt.EPOCH_END
             epoch += 1
@@ -182,27 +180,31 @@ class _Resume:
             iter(loop._data_fetcher)
         else:
             self._load_states()
-        if self._exact is not None:
-            self._exact.after_loaders(have_drawn=reloads_now)
+        if restorer is not None and reloads_now:
+            restorer.keep_rng_state()
+        elif restorer is not None:
+            loop._reloader.is_pending |= self.position.record.reload_is_pending
+            restorer.restore_rng_state(with_generators=False)
 
-    def _seek(self, epoch: int) -> None:
+    def _seek(self) -> None:
         if self._loop._data_fetcher is None:
             return
         if (window := self.position.own.window) is not None:
             self._epoch_loop._window.load(window, with_size=self.position.record.pending_accumulation is not None)
-            self._loop._position.pending_accumulation = self.position.record.pending_accumulation
+            self._loop._reloader.accumulation = self.position.record.pending_accumulation
         has_begun = self._batches.current.processed > 0 and not self._was_last_batch
         if self.mid_epoch and (has_begun or self.position.has_places):
-            self.position.seek(epoch, batches_remain=not self._was_last_batch)
+            self.position.seek(batches_remain=not self._was_last_batch)
 
     def before_epoch(self) -> None:
         if _counters(self._loop) != self._counters_at_start:  # `on_train_start` has edited the counters
             self._loop._position.reset_for_new_epoch()
         if self._run is not None and self.position.own.window is not None:
             self._epoch_loop._window.restore_size(self.position.own.window)
-        if self._exact is not None and not self.mid_epoch:
-            self._exact.check(was_cut_short=False)
-            self._exact.resume_between_epochs()
+        if self._restorer is not None and not self.mid_epoch:
+            self._inexact += _known_causes(self._loop.trainer, self._restorer.saved, was_cut_short=False)
+            self._restorer.resume_between_epochs()
+        if self._loop._exact is not None and not self.mid_epoch:
             self._loop.trainer._signal_connector.agree_on_stop()
             if self._loop.trainer.should_stop and self._loop._can_stop_early:
                 raise StopIteration
@@ -210,29 +212,34 @@ class _Resume:
     def repeat_epoch_start(self) -> None:
         """Calls ``on_train_epoch_start`` again, where stock does or ``ExactResume`` needs to."""
         trainer = self._loop.trainer
-        position = self._loop._position
-        is_protected = self.mid_epoch and self._exact is not None and self._exact.repeats_epoch_start
+        reloader = self._loop._reloader
+        restorer = self._restorer
         callbacks = [
             callback
             for callback in trainer.callbacks
             if _is_users(callback) and is_overridden("on_train_epoch_start", callback, Callback)
         ]
-        if not is_protected or not (callbacks or is_overridden("on_train_epoch_start", trainer.lightning_module)):
+        has_hooks = callbacks or is_overridden("on_train_epoch_start", trainer.lightning_module)
+        # the checkpoints of 2.6.6+tuner.2 do not hold enough to call the hooks again without harm
+        if not has_hooks or restorer is None or restorer.saved.training is None:
             if self._calls_epoch_start:
                 self._call_epoch_start(trainer.callbacks)
             return
-        was_pending = position.reload_is_pending
-        was_reloaded = position.was_reloaded
-        position.reload_is_pending = False
-        with self._exact.protecting_saved_state(callbacks), _as_of_epoch_start(self._loop):
+        was_pending = reloader.is_pending
+        had_reloaded = reloader.has_reloaded
+        reloader.is_pending = False
+        steps = self._epoch_loop.automatic_optimization.optim_progress.optimizer.step
+        first_step = steps.total.completed - steps.current.completed
+        with restorer.protecting_saved_state(callbacks), _override_attributes(steps.total, completed=first_step):
             self._call_epoch_start(trainer.callbacks if self._calls_epoch_start else callbacks)
-        has_asked_for_reload = position.reload_is_pending
+        has_asked_for_reload = reloader.is_pending
         if has_asked_for_reload:  # which in the first run came before the epoch's first batch
-            self._loop._reloader.rebuild()
-        position.reload_is_pending = was_pending
-        position.was_reloaded = was_reloaded
-        if has_asked_for_reload or self.position.reasons:  # the hook may also have given the dataset its length
-            self._seek(trainer.current_epoch)
+            reloader.rebuild()
+        reloader.is_pending = was_pending
+        reloader.has_reloaded = had_reloaded
+        if has_asked_for_reload or self.position.reasons:  # the hook may also have prepared the dataset or the sampler
+            self._loop._position.set_epoch(trainer.current_epoch)
+            self._seek()
             self._close_batch()
             self._load_states()
 
@@ -245,13 +252,14 @@ class _Resume:
     def start_epoch(self, fetcher: "_DataFetcher") -> None:
         """Creates the iterator, after ``set_epoch`` and ``on_train_epoch_start`` as in any other epoch."""
         self._loop._changes.check_optimizers()
-        inexact = self._loop._position.inexact
         self._epoch_loop._batches_that_stepped = self._stepped
         window = self.position.own.window
         if self.mid_epoch and window is not None and not self._epoch_loop._window.realign(window):
-            inexact.append("the open accumulation window does not divide into batches of the new size")
-        if self._exact is not None and self.mid_epoch:
-            self._exact.check(self._saved_at is _SavedAt.CUT_SHORT)
+            self._inexact.append("the open accumulation window does not divide into batches of the new size")
+        if self._restorer is not None and self.mid_epoch:
+            self._inexact += _known_causes(
+                self._loop.trainer, self._restorer.saved, self._saved_at is _SavedAt.CUT_SHORT
+            )
         if not self._batches.is_last_batch:
             self.position.start(fetcher)
         if self.mid_epoch and (bar := self._loop.trainer.progress_bar_callback) is not None:
@@ -259,7 +267,7 @@ class _Resume:
 
     def _warn_if_inexact(self) -> None:
         trainer = self._loop.trainer
-        reasons = dict.fromkeys((*self._loop._position.inexact, *self.position.reasons))
+        reasons = dict.fromkeys((*self._inexact, *self.position.reasons))
         # the ranks' streams and samplers differ, so each speaks for itself where rank 0 has nothing to say
         is_first = not trainer.strategy.broadcast(bool(reasons)) or trainer.is_global_zero
         if reasons and is_first:
@@ -303,8 +311,11 @@ class _Resume:
         self._batch_is_open = False
         loop.restarting = False
         loop.on_iteration_done()
-        if self._exact is not None and self.mid_epoch:
-            self._exact.resume_in_mid_epoch()
+        if self._restorer is not None and self.mid_epoch:
+            self._restorer.resume_in_mid_epoch()
+        self._restorer = None
+        if self._loop._exact is not None:
+            self._loop._exact.checkpoint = {}  # it holds a copy of the weights
         self._warn_if_inexact()
         if unfinished:
             loop._validate_next = validate
@@ -356,18 +367,12 @@ class _Resume:
         try:
             self.position.load_between_epochs(batches.is_last_batch if self.mid_epoch else batches.total.ready > 0)
         except Exception as error:
-            loop._position.inexact.append(
+            self._inexact.append(
                 f"the dataloader state in the checkpoint could not be loaded ({error!r}), so the next epoch starts from"
                 " a new dataloader (to keep the order of samples, define the dataloaders as they were)"
             )
             loop._combined_loader = None
             self._build_loaders(loop.trainer.current_epoch)
-
-
-def _is_users(callback: Any) -> bool:
-    """Lightning's own callbacks, and those built on them, resume by themselves."""
-    bases = (kind for kind in type(callback).__mro__ if kind not in (Callback, LambdaCallback))
-    return not any(kind.__module__.startswith(Callback.__module__.rpartition(".")[0]) for kind in bases)
 
 
 def _may_be_missing_data(error: BaseException) -> bool:
@@ -384,25 +389,3 @@ def _last_val_reload(epoch: int, reload_every: int, validate_every: int) -> Opti
     first = validate_every - 1
     period = math.ceil(reload_every / validate_every) * validate_every
     return None if epoch < first else epoch - (epoch - first) % period
-
-
-@contextmanager
-def _as_of_epoch(loop: "_FitLoop", epoch: int) -> Iterator[None]:
-    progress = loop.epoch_progress.current
-    actual = progress.completed
-    progress.completed = epoch
-    try:
-        yield
-    finally:
-        progress.completed = actual
-
-
-@contextmanager
-def _as_of_epoch_start(loop: "_FitLoop") -> Iterator[None]:
-    """Sets ``global_step`` back to the first step of the epoch."""
-    steps = loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step
-    steps.total.completed -= steps.current.completed
-    try:
-        yield
-    finally:
-        steps.total.completed += steps.current.completed

@@ -57,7 +57,7 @@ class _SavedAnswer:
         """
         if report.batch_size is None or trainer.state.fn != "fit":
             return
-        is_plain = report.accumulate_grad_batches is None and trainer.fit_loop._position.exact is None
+        is_plain = report.accumulate_grad_batches is None and trainer.fit_loop._exact is None
         if is_plain and set(_BatchSizeSetting(trainer, self._name).values()) == {report.batch_size}:
             return  # it changes nothing
         self._is_needed = not is_plain or trainer.lightning_module._current_fx_name != "on_fit_start"
@@ -85,6 +85,6 @@ class _SavedAnswer:
 
     def resumed_size(self, trainer: "pl.Trainer") -> Optional[int]:
         """Returns the size with which ``ExactResume`` goes on, in place of another search at the start of the fit."""
-        exact = trainer.fit_loop._position.exact
-        answer = None if exact is None else _read_answers(exact.restorer.checkpoint).get(self._name)
+        exact = trainer.fit_loop._exact
+        answer = None if exact is None else _read_answers(exact.checkpoint).get(self._name)
         return None if answer is None else answer.batch_size

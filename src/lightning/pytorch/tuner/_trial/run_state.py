@@ -140,9 +140,7 @@ class _RunState:
         if is_overridden("on_load_checkpoint", model) or any(map(_has_custom_loading, model.modules())):
             with (
                 _use_callbacks(trainer, []),
-                _override_attributes(
-                    trainer.fit_loop._position, exact=None, was_reloaded=False
-                ),  # these would run the samplers on
+                _override_attributes(trainer.fit_loop, _exact=None),  # which has no state of the model's hooks
                 _override_attributes(trainer.strategy, **_without_gathering(trainer)),
             ):
                 checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)

@@ -10,6 +10,7 @@
 from typing import Any
 
 _ENCODINGS = "_encodings"  # where Transformers' `BatchEncoding` keeps one more list of samples, beside its items
+_SHOWN_WARNINGS = "deprecation_warnings"  # where its tokenizers note which warnings they have given
 
 
 def _argument_names(parser: Any) -> list[str]:

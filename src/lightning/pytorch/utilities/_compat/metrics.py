@@ -24,10 +24,15 @@ from lightning.pytorch.utilities._collectives import _from_all_ranks
 _BOOKKEEPING = ("_update_count", "_update_called", "_forward_cache")  # each version of torchmetrics has some of these
 
 
-def _metric_states(metric: Metric, with_bookkeeping: bool = False) -> dict[str, Any]:
+def _metric_states(metric: Metric) -> dict[str, Any]:
     """Returns the live tensors and lists that were registered with ``add_state``."""
-    extra = [name for name in _BOOKKEEPING if with_bookkeeping and name in vars(metric)]
-    return {name: getattr(metric, name) for name in (*metric._defaults, *extra)}
+    return {name: getattr(metric, name) for name in metric._defaults}
+
+
+def _all_metric_states(metric: Metric) -> dict[str, Any]:
+    """Returns also the metric's bookkeeping, and tensors that outlast a ``reset``, as those of ``MinMaxMetric`` do."""
+    others = {name: value for name, value in vars(metric).items() if name in _BOOKKEEPING or isinstance(value, Tensor)}
+    return {**others, **_metric_states(metric)}
 
 
 def _set_metric_states(metric: Metric, states: dict[str, Any]) -> None:

@@ -138,10 +138,12 @@ class _SamplerStates:
                 state.generators[name] = _plain_state(_generator_state(value))
             elif inspect.isgenerator(value) or type(value).__name__.endswith(("_iterator", "cycle")):
                 state.iterators.append(name)
+            elif not _may_be_plain(value):  # such as a dataset or a data frame
+                continue
             elif (is_changed := first.get(name) != _fingerprint(value)) or not _is_setting(owner, name, value):
                 with suppress(_NotPlain):
                     (state.changed if is_changed else state.constant)[name] = _encode(value)
-            elif _may_be_plain(value):
+            else:
                 state.settings[name] = first[name]
         return state
 
@@ -171,11 +173,13 @@ class _SamplerStates:
 
 
 def _may_be_plain(value: Any) -> bool:
-    return isinstance(value, (type(None), str, int, float, list, tuple, dict, set, range, Tensor)) or _is_numpy(value)
+    return isinstance(
+        value, (type(None), str, int, float, list, tuple, dict, set, frozenset, deque, range, Tensor)
+    ) or _is_numpy(value)
 
 
 def _fingerprints(owner: Any) -> dict[str, int]:
-    return {name: _fingerprint(value) for name, value in _attributes(owner).items()}
+    return {name: _fingerprint(value) for name, value in _attributes(owner).items() if _may_be_plain(value)}
 
 
 def _load(owner: Any, state: _SamplerState, with_constants: bool) -> None:

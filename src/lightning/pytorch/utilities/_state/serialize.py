@@ -14,6 +14,8 @@ import sys
 import zlib
 from collections import Counter, OrderedDict, deque
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import chain
 from numbers import Integral
 from typing import Any, Optional
 
@@ -21,9 +23,10 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from lightning.pytorch.utilities._compat.libraries import _SHOWN_WARNINGS
 from lightning.pytorch.utilities._state.rng import _generator_state, _is_generator, _plain_state
 from lightning.pytorch.utilities._state.tensor_store import _is_plain
-from lightning.pytorch.utilities._state.walk import _children, _container_type, _roots, _walk
+from lightning.pytorch.utilities._state.walk import _children, _container_type, _is_state, _Node, _roots, _walk
 
 _SCALARS = (type(None), str, int, float, bool)
 _CONTAINERS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
@@ -71,11 +74,25 @@ def _encode(value: Any) -> Any:
     if type(value) not in _CONTAINERS.values():
         raise _NotPlain(type(value).__name__)
     plain = {"kind": type(value).__name__, **({"maxlen": value.maxlen} if type(value) is deque else {})}
+    if (rows := _joined_rows(value)) is not None:
+        return {**plain, "items": _encode(rows), "sizes": torch.tensor(list(map(len, value)))}
     if not all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, value))):
         return {**plain, "items": [_encode(item) for item in value]}
     numbers = list(map(int, value))  # a sampler's indices, which may be NumPy's. A long list is slow to load
     is_long = len(numbers) > _SHORT_LIST and max(map(abs, numbers)) < 2**63
     return {**plain, "items": torch.tensor(numbers) if is_long else numbers}
+
+
+def _joined_rows(rows: Any) -> Any:
+    """Joins many lists or arrays of one kind, such as a sampler's batches, which are slow to handle one by one."""
+    if len(rows) <= _SHORT_LIST or len(kinds := set(map(type, rows))) > 1:
+        return None
+    if kinds == {list}:
+        return list(chain.from_iterable(rows))
+    first = next(iter(rows))
+    if not (kinds == {Tensor} or _is_numpy(first)) or {(row.ndim, row.dtype) for row in rows} != {(1, first.dtype)}:
+        return None
+    return torch.cat(list(rows)) if kinds == {Tensor} else sys.modules["numpy"].concatenate(list(rows))
 
 
 def _bytes_as_tensor(data: bytes) -> Tensor:
@@ -100,7 +117,12 @@ def _decode(plain: Any, device: Optional[torch.device] = None) -> Any:
         return items.to(device or "cpu", copy=True)
     if kind in _MAPPINGS:
         return _MAPPINGS[kind]({_decode(key): _decode(item, device) for key, item in items})
-    items = items.tolist() if isinstance(items, Tensor) else [_decode(item, device) for item in items]
+    if "sizes" in plain:
+        joined = _decode(items, device)
+        ends = plain["sizes"].cumsum(0).tolist()
+        items = [joined[start:end] for start, end in zip([0, *ends], ends)]
+    else:
+        items = items.tolist() if isinstance(items, Tensor) else [_decode(item, device) for item in items]
     return deque(items, plain.get("maxlen")) if kind == "deque" else _CONTAINERS[kind](items)
 
 
@@ -123,8 +145,10 @@ def _fingerprint(value: Any, max_items: Optional[int] = None, checksum: int = 0)
         return zlib.crc32(repr(value).encode(), checksum)
     items = _items(value)
     items = items[:: _stride(len(items), max_items)]
-    if all(type(item) is int and abs(item) < 2**63 for item in items):
-        return zlib.crc32(array.array("q", items), checksum)
+    numbers = list(chain.from_iterable(items)) if max_items is None and set(map(type, items)) == {list} else items
+    if {kind.__name__ for kind in set(map(type, numbers))} <= {"int", "int64"}:
+        with suppress(OverflowError):
+            return zlib.crc32(array.array("q", numbers), checksum)
     for item in items:
         checksum = _fingerprint(item, max_items, checksum)
     return checksum
@@ -137,7 +161,7 @@ def _deep_fingerprint(value: Any, max_items: int) -> int:
 
     """
     checksum = _fingerprint(value if type(value) in _SCALARS else None)
-    for found in (node.value for node in _walk(_roots({"": value}), max_items=max_items)):
+    for found in (node.value for node in _walk(_roots({"": value}), _is_compared, max_items=max_items)):
         if _is_generator(found):
             found = _plain_state(_generator_state(found))
         elif not (isinstance(found, Tensor) or _is_numpy(found)):
@@ -146,6 +170,10 @@ def _deep_fingerprint(value: Any, max_items: int) -> int:
             found = [len(items), *(item for item in sampled if type(item) in _SCALARS)]
         checksum = _fingerprint(found, max_items, checksum)
     return checksum
+
+
+def _is_compared(node: _Node) -> bool:
+    return _is_state(node) and node.key != _SHOWN_WARNINGS
 
 
 def _stride(length: int, max_items: Optional[int]) -> int:

@@ -62,16 +62,6 @@ def _is_due_by_steps(loop: "_TrainingEpochLoop", interval: int) -> bool:
     return _crossed(step_before, step, interval)
 
 
-def _is_due_after(loop: "_TrainingEpochLoop", batches: int, step: int) -> bool:
-    """Returns whether validation will follow once the epoch has had ``batches``, as far as counting can tell."""
-    trainer = loop.trainer
-    if not loop._should_check_val_epoch():
-        return False
-    if trainer._val_check_step_interval is not None:
-        return step % trainer._val_check_step_interval == 0
-    return trainer.val_check_batch not in (None, float("inf")) and loop._val_check_falls_due(batches, step)
-
-
 def _counts_across_epochs(trainer: "pl.Trainer") -> bool:
     return trainer.check_val_every_n_epoch is None and isinstance(trainer.val_check_interval, int)
 

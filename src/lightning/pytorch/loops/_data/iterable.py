@@ -11,17 +11,20 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, Optional
+from typing import TYPE_CHECKING, Any, Optional
 
 from typing_extensions import override
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
-from lightning.pytorch.loops._data.position import _Epoch, _Position, _WatchedIterator
+from lightning.pytorch.loops._data.position import _Position, _WatchedIterator
 from lightning.pytorch.loops._data.record import _Count, _CountedPlace, _Place, _StatefulPlace, _UnknownPlace
 from lightning.pytorch.utilities._compat.loaders import _counts_batches_only
 from lightning.pytorch.utilities._state.rng import _RNGState
 from lightning.pytorch.utilities._state.serialize import _deep_fingerprint, _fingerprint
+
+if TYPE_CHECKING:
+    from lightning.pytorch.loops._data.epoch import _EpochPosition
 
 _NO_STATE = "it is a stream without `state_dict()`"
 _FINGERPRINT_ITEMS = 256  # of each tensor in a stream's batch
@@ -30,7 +33,7 @@ _FINGERPRINT_ITEMS = 256  # of each tensor in a stream's batch
 class _StatefulPosition(_Position):
     """Tracks the position in a stream that has a ``state_dict()``."""
 
-    def __init__(self, loader: Any, epoch: _Epoch) -> None:
+    def __init__(self, loader: Any, epoch: "_EpochPosition") -> None:
         super().__init__(loader, epoch)
         self.size = _batch_size(loader)  # a loader that was passed to `fit` is given its new one before the reload
         self._share = 0.0  # of the stream that had been consumed when this pass began
@@ -65,6 +68,7 @@ class _StatefulPosition(_Position):
         self._share = place.share + place.later_batches * self.share_per_batch
         self._earlier_share_per_batch = place.share_per_batch or self.share_per_batch
         self.first_batch = self._epoch.consumed()
+        self.is_rebatched = place.size not in (None, self.size)
         return None
 
     @override
@@ -96,20 +100,13 @@ class _CountedPosition(_Position):
 
     """
 
-    def __init__(self, loader: Any, epoch: _Epoch) -> None:
+    def __init__(self, loader: Any, epoch: "_EpochPosition") -> None:
         super().__init__(loader, epoch)
         self._next: Optional[_CountedPlace] = None
         self._origin: list[dict[str, Any]] = []
         self._skipped = 0
         self._fetched = 0
         self._latest: deque[tuple[int, _RNGState, int, int]] = deque(maxlen=3)  # the loop reads ahead by up to two
-
-    def _rng_states(self) -> dict[str, Any]:
-        return {"global": _RNGState().state_dict(), "own": self.generator_states()}
-
-    def _set_rng_states(self, states: dict[str, Any]) -> None:
-        _RNGState().load_state_dict(states["global"])
-        self.set_generator_states(states["own"])
 
     @override
     def _begin_pass(self) -> Iterator[Any]:
@@ -120,7 +117,7 @@ class _CountedPosition(_Position):
         self._latest.clear()
         if place is not None:
             return _WatchedIterator(self._read_forward(place), self._fetch)
-        if self._epoch.exact is None:
+        if self._epoch.loop._exact is None:
             return iter(self.loader)
         self._origin = [self._rng_states()]
         return _WatchedIterator(iter(self.loader), self._fetch)
@@ -152,7 +149,7 @@ class _CountedPosition(_Position):
             next(_WatchedIterator(iterator, self._fetch), None)
             found = self._latest[-1][2:] if self._latest else (0, 0)
             if place.last_batch not in (None, found[0]) or place.last_objects not in (None, found[1]):
-                self._epoch.inexact.append(
+                self._epoch.note_inexact(
                     "reading the stream again led to another batch than the checkpoint's, so samples may be repeated"
                     " or left out (seed the stream from the epoch, or give it `state_dict()`)"
                 )

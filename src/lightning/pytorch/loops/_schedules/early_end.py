@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Lets an epoch be longer or shorter than its dataloader's ``len()``."""
+"""Gives an epoch that ends early its last optimizer step, its epoch schedulers and its validation."""
 
 import math
 from typing import TYPE_CHECKING, Union
@@ -14,16 +14,12 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.loops._schedules.validation import _counts_across_epochs, _crossed
 from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
-from lightning.pytorch.loops.validation_schedule import _counts_across_epochs, _crossed
-from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
-    import lightning.pytorch as pl
     from lightning.pytorch.loops.fetchers import _DataFetcher
     from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
-
-_UNEVEN_REMEDY = "To use them, give every rank the same number of batches."
 
 
 def _data_ran_out(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> bool:
@@ -112,45 +108,3 @@ def _step_with_held_gradients(loop: "_TrainingEpochLoop") -> None:
     # the precision plugins take a closure that returns no loss for a skipped step
     result = ClosureResult(None if gradient is None else gradient.new_zeros(()))
     loop.automatic_optimization._optimizer_step(loop.batch_idx, Closure(lambda: result))
-
-
-def _fewest_batches(trainer: "pl.Trainer", batches: Union[int, float]) -> Union[int, float]:
-    """Returns the shortest of the ranks' epochs, so that schedules and validation intervals are the same on all."""
-    if not trainer._signal_connector.has_other_ranks:
-        return batches
-    own = torch.zeros(trainer.world_size, dtype=torch.int64, device=trainer.strategy.root_device)
-    own[trainer.global_rank] = -1 if batches == math.inf else batches
-    counts = trainer.strategy.reduce(own, reduce_op="sum").tolist()
-    if min(counts) < 0:  # the vote before each batch ends such an epoch
-        return batches
-    if min(counts) < max(counts):
-        left_out = sum(counts) - len(counts) * min(counts)
-        rank_zero_warn(
-            f"The ranks have from {min(counts)} to {max(counts)} training batches, so the epoch ends on all of them"
-            f" after {min(counts)}. That leaves out {left_out} batch(es). {_UNEVEN_REMEDY}"
-        )
-    return min(counts)
-
-
-def _end_together(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher", dry: int, done: int) -> None:
-    """Ends the epoch's data on this rank if it has ended on another, and warns of what is left out.
-
-    Args:
-        loop: The epoch's loop.
-        fetcher: The loop's fetcher.
-        dry: How many ranks have found no batch.
-        done: How many ranks have no further batch.
-
-    """
-    trainer = loop.trainer
-    ranks = trainer.world_size
-    if 0 < (dry or done) < ranks:
-        loop._data_ended_early |= bool(dry)  # which would give a second warning, about `len()`
-        own = 0 if fetcher.done else 1 if fetcher.length is None else fetcher.length - fetcher.fetched
-        unseen = int(trainer.strategy.reduce(torch.tensor(own, device=trainer.strategy.root_device), reduce_op="sum"))
-        loop._warning_cache.warn(
-            f"{dry or done} of {ranks} ranks ran out of training batches first, so the epoch ends on all of them. At"
-            f" least {unseen + (ranks - dry if dry else 0)} batch(es) of the others are left out. {_UNEVEN_REMEDY}"
-        )
-    if done:
-        fetcher.done = True
