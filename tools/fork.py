@@ -30,7 +30,7 @@ def main() -> None:
         action="store_false",
         help="leave out the edits to upstream's tests and docs, for a tree that has only the package",
     )
-    export.set_defaults(run=series.export)
+    export.set_defaults(run=series.print_table)
     commands.add_parser("prove", help="test each small pull request alone").set_defaults(run=proof.prove)
     arguments = vars(parser.parse_args())
     try:

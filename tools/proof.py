@@ -53,8 +53,9 @@ def check_fails_before(patch: Path, checkout: Path) -> None:
 def prove() -> None:
     with tempfile.TemporaryDirectory() as folder:
         checkout = Path(folder, "checkout")
-        tree.start(checkout, upstream.base_wheel(), ignored=["conftest.py"])
+        tree.start(checkout, upstream.base_wheel(), ignored=["conftest.py", series.RUNIF])
         shutil.copyfile(ROOT / "tests" / "conftest.py", checkout / "conftest.py")
+        series.copy([series.RUNIF], checkout)
         for patch, mail in zip(tree.small_patches(), series.export(Path(folder, "series"), with_checkout_edits=False)):
             check_fails_before(patch, checkout)
             git(checkout, "am", str(mail))

@@ -1,5 +1,6 @@
 """Exports the fork as a series of upstream pull requests."""
 
+import email
 import re
 import tempfile
 from collections import Counter
@@ -10,6 +11,7 @@ from tree import git
 from upstream import ROOT, ForkError
 
 CHANGELOG = "src/lightning/pytorch/CHANGELOG.md"
+RUNIF = "tests/tests_pytorch/helpers/runif.py"  # upstream has its own, so no pull request carries ours
 
 
 def _header(patch: Path) -> str:
@@ -21,7 +23,7 @@ def carried(patch: Path) -> list[str]:
     if patch in tree.small_patches():
         return tree.trailers(_header(patch), "Carries")
     tests = [path.relative_to(ROOT).as_posix() for path in (ROOT / "tests" / "tests_pytorch").rglob("*.py")]
-    ours = {*tree.modules(), *tests}
+    ours = {*tree.modules(), *tests} - {RUNIF}
     named = Counter(path for small in tree.small_patches() for path in carried(small))
     if wrong := [path for path, count in named.items() if count > 1 or path not in ours]:
         raise ForkError(f"`Carries:` lines name files twice, or files that do not exist: {', '.join(wrong)}.")
@@ -81,3 +83,17 @@ def export(out: Path, with_checkout_edits: bool = True) -> list[Path]:
     for path, mail in mails.items():
         path.write_bytes(mail.encode())
     return list(mails)
+
+
+def print_table(out: Path, with_checkout_edits: bool = True) -> None:
+    """Exports the pull requests, and prints the title, the reports and the added source lines of each."""
+    print(f"{'Pull request':<80}  {'Reports':<30}  Added lines")
+    for patch, mail in zip(tree.patches(), export(out, with_checkout_edits)):
+        title = " ".join(email.message_from_string(_header(patch))["Subject"].split()).removeprefix("[PATCH] ")
+        reports = ", ".join(re.findall(r"^Fixes (#\d+)", _header(patch), flags=re.MULTILINE)) or "none filed"
+        print(f"{title:<80}  {reports:<30}  {added_source_lines(mail):>11}")
+
+
+def added_source_lines(mail: Path) -> int:
+    counts = git(Path(mail.resolve().anchor), "apply", "--numstat", str(mail.resolve())).splitlines()
+    return sum(int(line.split()[0]) for line in counts if re.search(r"\tsrc/.*\.py$", line))

@@ -1,4 +1,7 @@
+import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -54,7 +57,8 @@ def test_assembling_keeps_edits_that_were_not_written_back(project, python):
 
 
 def test_exported_series_applies_and_equals_the_package(project, tmp_path, python):
-    python("-S", project / "tools" / "fork.py", "export", "--package-only", tmp_path / "out")  # with nothing installed
+    table = python("-S", project / "tools" / "fork.py", "export", "--package-only", tmp_path / "out")  # -S: no packages
+    assert re.search(r"^Run real batch size trials in the middle of training +#21903 +1\d\d$", table, re.MULTILINE)
     checkout, built = tmp_path / "checkout", tmp_path / "built"
     tree.start(checkout, upstream.base_wheel(), ignored=[])
     tree.git(checkout, "am", *sorted(map(str, (tmp_path / "out").iterdir())))
@@ -62,8 +66,10 @@ def test_exported_series_applies_and_equals_the_package(project, tmp_path, pytho
     assert sources(checkout) == sources(built)
     for patch in tree.small_patches():
         text = (tmp_path / "out" / patch.name).read_text()
-        for part in ("Fault:", "Cause:", "Fix:", "Test:", "Upstream issues:", "pytorch/CHANGELOG.md"):
+        for part in ("## What does this PR do?", "\nFixes #", "## Breaking changes", "pytorch/CHANGELOG.md"):
             assert part in text, patch.name
+        reproduction = re.search(r"## Reproduction\n\n```python\n(.*?)```", text, re.DOTALL)
+        assert re.search(r"\nFixes #\d", text) or reproduction[1].count("\n") < 30, patch.name
 
 
 def test_file_that_no_small_patch_names_goes_with_the_features(project, tmp_path, python):
@@ -93,9 +99,14 @@ def test_small_pull_requests_are_small_and_apply_alone(tmp_path):
     checkout = tmp_path / "checkout"
     tree.start(checkout, upstream.base_wheel(), ignored=[])
     for mail in series.export(tmp_path / "out")[:-1]:
-        counts = tree.git(checkout, "apply", "--numstat", "--include=src/*.py", str(mail)).splitlines()
-        assert 0 < sum(int(line.split()[0]) for line in counts) <= 150
-        tree.git(checkout, "apply", "--check", "--include=src/*", str(mail))
+        assert 0 < series.added_source_lines(mail) <= 150, mail.name
+        tree.git(checkout, "apply", "--index", "--include=src/*.py", str(mail))
+        changed = tree.git(checkout, "diff", "--cached", "--name-only").split()
+        # our settings are upstream's, and stricter in rules that its own files break
+        ruff = [sys.executable, "-m", "ruff"]
+        settings = ["--config", str(upstream.ROOT / "pyproject.toml"), *changed]
+        assert subprocess.run([*ruff, "check", "--select=E501,F,I", *settings], cwd=checkout).returncode == 0, mail.name
+        tree.git(checkout, "reset", "--hard")
 
 
 def test_import_error_is_no_proof_of_a_fix(tmp_path, monkeypatch):

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchmetrics import MeanSquaredError
 
 from lightning.pytorch import LightningModule, Trainer, seed_everything
-from lightning.pytorch.callbacks import WeightAveraging, ExactResume, ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import ExactResume, ModelCheckpoint, OnExceptionCheckpoint, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from tests_pytorch.helpers.devices import DEVICE
 

@@ -37,6 +37,10 @@ def _with_names(samples):
     return {"names": [str(sample) for sample in samples], "x": torch.tensor(samples)}
 
 
+def _nested(samples):
+    return {"pair": (torch.ones(len(samples), 2), torch.tensor(samples)), "list": [torch.tensor(samples)]}
+
+
 def _time_first(samples):
     return torch.ones(2, len(samples))
 
@@ -75,3 +79,18 @@ def test_short_batch_in_mid_epoch_warns_once(tmp_path, dataloaders):
 )
 def test_no_false_alarm(tmp_path, dataloaders):
     assert _warnings(tmp_path, dataloaders) == []
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("collate_fn", [None, _nested])
+def test_rebatched_loader_fills_short_batches(tmp_path, collate_fn, drop_last):
+    from lightning.pytorch.utilities import RebatchedLoader
+
+    def samples(loader):
+        return [(batch["pair"][1] if collate_fn else batch).tolist() for batch in loader]
+
+    loader = _stream(13, 70, collate_fn=collate_fn)
+    rebatched = RebatchedLoader(loader, drop_last=drop_last)
+    assert list(map(len, samples(rebatched))) == [8] * 10 + ([] if drop_last else [3])
+    assert sum(samples(rebatched), []) == sum(samples(loader), [])[: 80 if drop_last else None]
+    assert _warnings(tmp_path, rebatched) == []

@@ -130,3 +130,13 @@ def test_short_batch_warning_names_the_wrapper_that_mends_it():
     (message,) = said(TracedModel(loader=lambda _: loader), "is not the last")
     assert "RebatchedLoader" in message
     assert said(TracedModel(loader=lambda _: RebatchedLoader(loader)), "is not the last") == []
+
+
+@pytest.mark.parametrize(("accumulation", "steps"), [(1, [3, 6]), (2, [2, 4])])
+def test_epoch_that_a_hook_ends_validates_as_a_short_stream_does(accumulation, steps):
+    class CutShort(TracedModel):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 3 else None
+
+    quiet_trainer(max_epochs=2, accumulate_grad_batches=accumulation).fit(model := CutShort())
+    assert model.val_steps == steps

@@ -9,7 +9,6 @@ import errno
 import multiprocessing
 import os
 import signal
-import sys
 import tempfile
 import tracemalloc
 from contextlib import contextmanager
@@ -22,8 +21,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
+from tests_pytorch.helpers.runif import RunIf
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and limits the size of files")
+pytestmark = RunIf(linux_only=True)
 save = TorchCheckpointIO().save_checkpoint
 
 

@@ -11,8 +11,9 @@ import torch
 from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.plugins import MixedPrecision
+from tests_pytorch.helpers.runif import RunIf
 
-pytestmark = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="needs a scaler for the CPU")
+pytestmark = RunIf(min_torch="2.3.0")
 
 
 class Skipping(BoringModel):

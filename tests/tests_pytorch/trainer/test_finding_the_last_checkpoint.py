@@ -6,7 +6,6 @@
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
 import os
-import sys
 from unittest import mock
 
 import pytest
@@ -16,6 +15,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.plugins import TorchCheckpointIO
+from tests_pytorch.helpers.runif import RunIf
 
 SLURM = {"SLURM_NTASKS": "1", "SLURM_JOB_NAME": "job", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NODEID": "0"}
 
@@ -58,7 +58,17 @@ def test_damaged_files_are_passed_over(tmp_path, size):
     assert (trainer.lightning_module.began, trainer.ckpt_path) == (4, str(tmp_path / "saved" / "step=4.ckpt"))
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs links")
+@pytest.mark.parametrize("start", [100, 1500])
+def test_file_that_is_damaged_inside_is_passed_over(tmp_path, start):
+    fit(tmp_path, 6)
+    with open(tmp_path / "saved" / "last.ckpt", "r+b") as file:
+        file.seek(start)
+        file.write(bytes([255] * 300))
+    with pytest.warns(UserWarning, match=r"takes .*step=6.ckpt, because .*last.ckpt does not open"):
+        assert fit(tmp_path, 8).lightning_module.began == 6
+
+
+@RunIf(skip_windows=True)
 def test_link_that_dangles_is_passed_over(tmp_path):
     fit(tmp_path, 4, saving={"save_top_k": -1, "save_last": "link"})
     os.remove(tmp_path / "saved" / "step=4.ckpt")
@@ -86,7 +96,7 @@ def test_error_on_a_whole_file_is_raised(tmp_path):
         fit(tmp_path, 4, plugins=[Failing()])
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@RunIf(linux_only=True)
 def test_all_ranks_take_the_same_file(tmp_path):
     class OwnDisk(TorchCheckpointIO):
         """Rank 1 alone sees the newest files damaged."""

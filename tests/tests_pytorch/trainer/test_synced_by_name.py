@@ -6,7 +6,6 @@
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
 import json
-import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -19,8 +18,9 @@ from torchmetrics import SumMetric
 from lightning.pytorch import Trainer
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.strategies import DDPStrategy
+from tests_pytorch.helpers.runif import RunIf
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks")
+pytestmark = RunIf(linux_only=True)
 
 
 def on_two_ranks(tmp_path, model, **flags):

@@ -5,13 +5,12 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-import sys
 
-import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from lightning.pytorch import LightningModule, Trainer
+from tests_pytorch.helpers.runif import RunIf
 
 
 class Mean(LightningModule):
@@ -22,7 +21,7 @@ class Mean(LightningModule):
         return DataLoader(torch.arange(5.0)[self.global_rank :: 2], batch_size=2)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@RunIf(linux_only=True)
 def test_synced_mean_of_unequal_counts(tmp_path):
     flags = {"accelerator": "cpu", "devices": 2, "strategy": "ddp_fork", "use_distributed_sampler": False}
     assert Trainer(default_root_dir=tmp_path, logger=False, **flags).validate(Mean()) == [{"mean": 2.0}]

@@ -135,7 +135,7 @@ def test_allocator_is_left_alone_without_a_binding_cap_or_on_request(cap, enviro
             cap_memory(cap)
         with (
             mock.patch.dict("os.environ", environment),
-            mock.patch("lightning.pytorch.utilities._memory.heap._glibc") as library,
+            mock.patch("lightning.pytorch.utilities._memory.cleanup._glibc") as library,
         ):
             return search_then_train(Hungry(), max_trials=1)[1], library.return_value.mallopt.call_count
 

@@ -126,7 +126,6 @@ class _TuneCommand:
         size = self._tuner.scale_batch_size(self._cli.model, datamodule=self._cli.datamodule, **arguments)
         report = self._tuner.batch_size_report
         assert report is not None
-        rank_zero_info(str(report))
         if size is None:
             raise MisconfigurationException("No batch size fits, so no config was written. Free some memory.")
         if report.accumulate_grad_batches is not None:

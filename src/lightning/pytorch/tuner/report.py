@@ -28,7 +28,7 @@ class BatchSizeTrial:
 
     Attributes:
         batch_size: The size that was tried.
-        outcome: ``"passed"``, ``"out of memory"``, or ``"too few samples"`` if a stream could not fill one batch.
+        outcome: ``"passed"``, ``"out of memory"``, or ``"too few samples"`` if the run would lack a batch.
         peak_memory: In bytes, if the trial passed and memory can be measured.
         memory_budget: The peak at which memory would have run out, in bytes.
         samples_per_second: Of one process, data loading included and the first batch left out.

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
+from itertools import chain
 from numbers import Integral
 from typing import Any, Optional
 
@@ -20,6 +21,7 @@ from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.utilities._arguments import _flag
 from lightning.pytorch.utilities._batch import _Layout
 from lightning.pytorch.utilities._collator import _Collator
+from lightning.pytorch.utilities._rebatch import _HeldBatch, _rebatch
 from lightning.pytorch.utilities._records import _dump_record, _load_record
 from lightning.pytorch.utilities._state.rng import _RNGState
 from lightning.pytorch.utilities._state.serialize import _fingerprint
@@ -35,13 +37,8 @@ class _RebatchedRecord:
 
 
 @dataclass
-class _Held:
-    """An inner batch whose samples from ``start`` on have not been yielded."""
-
-    batch: Any
-    start: int
-    size: int
-    state_before: Optional[dict[str, Any]]
+class _Held(_HeldBatch):
+    state_before: Optional[dict[str, Any]] = None  # of the inner loader
 
 
 class RebatchedLoader(Iterable):
@@ -104,36 +101,14 @@ class RebatchedLoader(Iterable):
         return {**vars(self), "_held": deque()}
 
     def __iter__(self) -> Iterator[Any]:
-        held: deque[_Held] = deque()
-        skip = self._skip
+        self._held = held = deque()
+        batches = self._inner_batches(self._skip)
         self._skip = 0
-        self._held = held
-        inner = self._inner_batches()
-        count = 0
-        is_exhausted = False
-        while True:
-            while count < self.batch_size and not is_exhausted:
-                state, batch = next(inner)
-                if is_exhausted := batch is None:
-                    # a state from after the inner loader's end would begin a new pass, and this one is not over
-                    held.append(_Held(None, 0, 0, state))
-                else:
-                    assert self._layout is not None
-                    size = self._layout.size(batch)
-                    if size > skip:
-                        held.append(_Held(batch, skip, size, state))
-                        count += size - skip
-                    skip = max(skip - size, 0)
-            if count < (self.batch_size if self.drop_last else 1):
-                held.clear()
-                return
-            assert self._layout is not None
-            size = min(count, self.batch_size)
-            count -= size
-            yield _take(held, size, self._layout)
+        first = next(batches)  # which shows the layout
+        yield from _rebatch(chain([first], batches), held, self.batch_size, self.drop_last, self._layout)
 
-    def _inner_batches(self) -> Iterator[tuple[Optional[dict[str, Any]], Any]]:
-        """Yields each batch with the loader's state from before it, and then ``None`` for a batch."""
+    def _inner_batches(self, skip: int) -> Iterator[_Held]:
+        """Yields the inner loader's batches without their first ``skip`` samples, and then an empty one."""
         collator = None if self._layout else _Collator.install(self.loader, sends_above=0)
         try:
             inner = iter(self.loader)
@@ -147,11 +122,14 @@ class RebatchedLoader(Iterable):
                 if collator is not None:
                     collator.uninstall(self.loader)
                     collator = None
-                yield state, batch
+                if (size := self._layout.size(batch)) > skip:
+                    yield _Held(batch, size, skip, state)
+                skip = max(skip - size, 0)
         finally:
             if collator is not None:
                 collator.uninstall(self.loader)
-        yield state, None
+        # a state from after the inner loader's end would begin a new pass, and this one may have a batch left
+        yield _Held(None, 0, 0, state)
 
     def _learn_layout(self, batch: Any, collator: Optional[_Collator]) -> _Layout:
         if getattr(self.loader, "collate_fn", None) is default_collate:
@@ -192,17 +170,3 @@ class _StatefulRebatchedLoader(RebatchedLoader):
         self.loader.load_state_dict({key: value for key, value in state.items() if key != _STATE_KEY})
         self._held = deque()
         self._skip = own.skip
-
-
-def _take(held: deque[_Held], size: int, layout: _Layout) -> Any:
-    parts = []
-    while size:
-        oldest = held[0]
-        stop = min(oldest.size, oldest.start + size)
-        is_whole = (oldest.start, stop) == (0, oldest.size)
-        parts.append(oldest.batch if is_whole else layout.take(oldest.batch, range(oldest.start, stop)))
-        size = size - (stop - oldest.start)
-        oldest.start = stop
-        if stop == oldest.size:
-            held.popleft()
-    return parts[0] if len(parts) == 1 else layout.join(parts)

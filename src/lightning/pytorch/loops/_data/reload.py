@@ -28,8 +28,6 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 if TYPE_CHECKING:
     from lightning.pytorch.loops.fit_loop import _FitLoop
 
-_CLOCKS = ("_train_start_time", "_last_val_time")
-
 
 class _Reloader:
     """Queues a request, and applies it before an epoch or before a batch that opens an accumulation window."""
@@ -232,10 +230,7 @@ class _Reloader:
         kept = _Snapshot()
         old_positions = self._epoch.positions
         kept.keep_rng_state()
-        for owner, names in ((loop, ("_last_train_dl_reload_epoch",)), (trainer, _CLOCKS)):
-            for name in names:
-                if hasattr(owner, name):
-                    kept.keep_attribute(owner, name)
+        kept.keep_attribute(loop, "_last_train_dl_reload_epoch")
         try:
             if as_at_setup and self._before_first_iter is not None:
                 self._before_first_iter.restore()

@@ -26,9 +26,8 @@ from lightning.pytorch.loops._micro_batches.recompute import _BlockRecompute
 from lightning.pytorch.loops._micro_batches.runner import _blame_micro_batch, _Runner
 from lightning.pytorch.loops._micro_batches.split import _CannotSplit
 from lightning.pytorch.loops._micro_batches.stage import _Stage
+from lightning.pytorch.utilities._memory.cleanup import _limit_heap_growth, _onednn_is_stuck, _turn_onednn_off
 from lightning.pytorch.utilities._memory.errors import _is_memory_error, _is_out_of_memory
-from lightning.pytorch.utilities._memory.heap import _limit_heap_growth
-from lightning.pytorch.utilities._memory.onednn import _onednn_is_stuck, _turn_onednn_off
 
 log = logging.getLogger(__name__)
 

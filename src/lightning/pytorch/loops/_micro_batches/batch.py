@@ -30,7 +30,8 @@ from lightning.pytorch.utilities._batch import _batch_nodes, _data_size, _fields
 from lightning.pytorch.utilities._batch_size import _declared_size
 from lightning.pytorch.utilities._collator import _Collator, _signature
 from lightning.pytorch.utilities._free_names import _overrides
-from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory
+from lightning.pytorch.utilities._memory.cleanup import _drop_frames
+from lightning.pytorch.utilities._memory.errors import _is_out_of_memory
 from lightning.pytorch.utilities._pytree import tree_unflatten
 from lightning.pytorch.utilities._state.copies import _SMALL_ITEMS, _ArrayCopy, _Copies, _item_count
 from lightning.pytorch.utilities._state.rng import _RNGState

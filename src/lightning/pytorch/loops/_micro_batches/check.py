@@ -35,7 +35,8 @@ from lightning.pytorch.plugins.precision import MixedPrecision
 from lightning.pytorch.utilities._collectives import _before_each_collective
 from lightning.pytorch.utilities._compat.dispatch import _Observer
 from lightning.pytorch.utilities._compat.torch import _without_tf32
-from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory
+from lightning.pytorch.utilities._memory.cleanup import _drop_frames
+from lightning.pytorch.utilities._memory.errors import _is_out_of_memory
 from lightning.pytorch.utilities._state.model import _step_tracker, _training_batch_norms
 from lightning.pytorch.utilities._state.rng import _RNGState
 from lightning.pytorch.utilities._state.serialize import _fingerprint

@@ -38,7 +38,8 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._collator import _NEVER, _Collator
 from lightning.pytorch.utilities._compat.ddp import _broadcast_buffers, _bypass_ddp
 from lightning.pytorch.utilities._free_names import _overrides
-from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_out_of_memory
+from lightning.pytorch.utilities._memory.cleanup import _drop_frames
+from lightning.pytorch.utilities._memory.errors import _is_out_of_memory
 from lightning.pytorch.utilities._records import _dump_record, _load_record
 from lightning.pytorch.utilities._state.model import _is_sharded
 

@@ -32,8 +32,7 @@ from lightning.pytorch.utilities._collectives import _before_each_collective
 from lightning.pytorch.utilities._compat.ddp import _bypass_ddp
 from lightning.pytorch.utilities._compat.torch import _next_hook_id
 from lightning.pytorch.utilities._memory import gauge
-from lightning.pytorch.utilities._memory.errors import _drop_frames
-from lightning.pytorch.utilities._memory.heap import _limit_heap_growth
+from lightning.pytorch.utilities._memory.cleanup import _drop_frames, _limit_heap_growth
 from lightning.pytorch.utilities._memory.usage import _bytes_in, _describe_memory, _measure_activations
 from lightning.pytorch.utilities._state.walk import _list_names
 

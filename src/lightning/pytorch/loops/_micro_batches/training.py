@@ -30,7 +30,8 @@ from lightning.pytorch.utilities._compat.ddp import _broadcast_buffers, _bypass_
 from lightning.pytorch.utilities._compat.dispatch import _Observer
 from lightning.pytorch.utilities._compat.torch import _REGISTRIES, _uses_cuda_graphs
 from lightning.pytorch.utilities._memory import gauge
-from lightning.pytorch.utilities._memory.errors import _drop_frames, _is_memory_error, _is_out_of_memory
+from lightning.pytorch.utilities._memory.cleanup import _drop_frames
+from lightning.pytorch.utilities._memory.errors import _is_memory_error, _is_out_of_memory
 from lightning.pytorch.utilities._state.snapshot import _override_attributes
 from lightning.pytorch.utilities._state.walk import _list_names
 

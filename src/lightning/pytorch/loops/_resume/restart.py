@@ -177,6 +177,7 @@ class _Resume:
             if not loop._data_source.is_module():  # the same samplers go on
                 self.position.load_sampler_states()
             # this epoch replaces the saved loaders. A reload calls `iter()` once more, which moves a seeded sampler on
+            loop._spare_iterable_datasets()
             iter(loop._data_fetcher)
         else:
             self._load_states()

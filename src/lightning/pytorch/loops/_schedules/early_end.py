@@ -10,12 +10,7 @@
 import math
 from typing import TYPE_CHECKING, Union
 
-import torch
-from torch.nn.parallel import DistributedDataParallel
-
 from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch.loops._schedules.validation import _counts_across_epochs, _crossed
-from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.fetchers import _DataFetcher
@@ -71,40 +66,26 @@ def _end_early(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher", expected: Un
         expected: The number of batches for which validation was scheduled.
 
     """
-    trainer = loop.trainer
-    progress = loop.batch_progress
     has_validated = loop._should_check_val_fx(fetcher)
     window_is_open = loop._should_accumulate()
-    progress.is_last_batch = True
+    loop.batch_progress.is_last_batch = True
     if steps := window_is_open and not loop._should_accumulate():
-        _step_with_held_gradients(loop)
+        loop.automatic_optimization.step_with_held_gradients(loop.batch_idx)
         loop.update_lr_schedulers("step", update_plateau_schedulers=False)
     loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
 
-    interval = trainer.val_check_batch
-    is_per_epoch = interval is not None and interval != math.inf and not _counts_across_epochs(trainer)
-    was_to_come = is_per_epoch and _crossed(progress.current.ready, int(expected), int(interval or 1))
-    is_due = (was_to_come and loop._should_check_val_epoch()) or loop._should_check_val_fx(fetcher)
-    loop._validate_next = is_due and not has_validated
+    loop._validate_next = _is_validation_owed(loop, fetcher, expected) and not has_validated
     if steps:
         loop.on_advance_end(fetcher)
     else:
         loop._validate_if_needed(fetcher)
 
 
-def _step_with_held_gradients(loop: "_TrainingEpochLoop") -> None:
+def _is_validation_owed(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher", expected: Union[int, float]) -> bool:
+    """Returns whether validation is due, or was still to come within the ``expected`` batches of the epoch."""
     trainer = loop.trainer
-    if trainer._micro_batches is not None:
-        trainer._micro_batches.close_window()
-    if isinstance(trainer.model, DistributedDataParallel):
-        # DDP reduces gradients in a window's last backward pass, and this window had none
-        parameters = list(trainer.model.parameters())
-        used = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int64, device=parameters[0].device)
-        for parameter, ranks in zip(parameters, trainer.strategy.reduce(used, reduce_op="sum").tolist()):
-            if ranks:
-                held = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                parameter.grad = trainer.strategy.reduce(held, reduce_op="mean")
-    gradient = next((p.grad for p in trainer.lightning_module.parameters() if p.grad is not None), None)
-    # the precision plugins take a closure that returns no loss for a skipped step
-    result = ClosureResult(None if gradient is None else gradient.new_zeros(()))
-    loop.automatic_optimization._optimizer_step(loop.batch_idx, Closure(lambda: result))
+    interval = trainer.val_check_batch
+    counts_across_epochs = trainer.check_val_every_n_epoch is None and isinstance(trainer.val_check_interval, int)
+    is_per_epoch = interval not in (None, math.inf) and not counts_across_epochs
+    was_to_come = is_per_epoch and expected // interval > (loop.batch_idx + 1) // interval
+    return (was_to_come and loop._should_check_val_epoch()) or loop._should_check_val_fx(fetcher)

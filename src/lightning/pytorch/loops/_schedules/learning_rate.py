@@ -95,9 +95,9 @@ class _StepPlan:
         trainer = self._loop.trainer
         if self.steps is None or not trainer.lr_scheduler_configs or math.inf in (batches_left, batches_per_epoch):
             return
-        window = trainer.accumulate_grad_batches
-        later_epochs = (trainer.max_epochs or 1) - trainer.current_epoch - 1
-        steps = math.ceil(batches_left / window) + later_epochs * math.ceil(batches_per_epoch / window)
+        later_epochs = range(trainer.current_epoch + 1, max(trainer.max_epochs or 1, trainer.current_epoch + 1))
+        steps = trainer._steps_in_epochs(batches_left, range(trainer.current_epoch, later_epochs.start))
+        steps += trainer._steps_in_epochs(batches_per_epoch, later_epochs)
         steps += self._loop.epoch_loop._batches_that_stepped
         if trainer.max_steps != -1:
             steps = min(steps, trainer.max_steps)

@@ -5,65 +5,18 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Validation every so many optimizer steps, and what other code needs to know of the schedule."""
+"""What other code needs to know of the validation schedule, and what a checkpoint holds of it."""
 
 from dataclasses import dataclass
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, Optional
 
 from lightning.pytorch.utilities._records import _dump_record, _load_record
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 if TYPE_CHECKING:
-    import lightning.pytorch as pl
     from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
 _KEY = "validation_schedule"
 _VALIDATED_KEY = "validated"
-_DURATION_KEYS = ("weeks", "days", "hours", "minutes", "seconds", "milliseconds", "microseconds")
-
-
-def _parse_step_interval(interval: Any, check_val_every_n_epoch: Optional[int]) -> Optional[int]:
-    """Returns the ``N`` of ``val_check_interval={"steps": N}``, and ``None`` for every other kind of interval."""
-    if not isinstance(interval, dict):
-        return None
-    if unknown := [key for key in interval if key != "steps" and key not in _DURATION_KEYS]:
-        raise MisconfigurationException(
-            f"`val_check_interval={interval!r}` has the unknown key {unknown[0]!r}. Use 'steps' for optimizer steps, or"
-            f" any of {_DURATION_KEYS} for a duration."
-        )
-    if "steps" not in interval:
-        return None
-    steps = interval["steps"]
-    if len(interval) > 1:
-        raise MisconfigurationException(
-            f"`val_check_interval={interval!r}` mixes 'steps' with other keys. Pass either steps or a duration."
-        )
-    if isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 1:
-        raise MisconfigurationException(f"The 'steps' in `val_check_interval={interval!r}` must be a positive int.")
-    if check_val_every_n_epoch not in (None, 1):
-        raise MisconfigurationException(
-            f"`val_check_interval={interval!r}` counts steps across epochs, so it cannot be combined with"
-            f" `check_val_every_n_epoch={check_val_every_n_epoch}`. Remove `check_val_every_n_epoch`."
-        )
-    return int(steps)
-
-
-def _crossed(before: int, after: int, interval: int) -> bool:
-    """Returns whether a multiple of ``interval`` lies in ``(before, after]``."""
-    return after // interval > before // interval
-
-
-def _is_due_by_steps(loop: "_TrainingEpochLoop", interval: int) -> bool:
-    step = loop.global_step
-    step_before = loop._step_before_batch
-    if step_before is None:  # the batch ran before the checkpoint was saved
-        step_before = step if loop._should_accumulate() else max(step - 1, 0)
-    return _crossed(step_before, step, interval)
-
-
-def _counts_across_epochs(trainer: "pl.Trainer") -> bool:
-    return trainer.check_val_every_n_epoch is None and isinstance(trainer.val_check_interval, int)
 
 
 @dataclass

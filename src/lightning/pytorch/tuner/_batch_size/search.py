@@ -9,6 +9,7 @@
 
 import gc
 from dataclasses import replace
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Callable
 
 from lightning.pytorch.tuner._batch_size.apply import _use_new_size
@@ -29,8 +30,7 @@ from lightning.pytorch.utilities._batch_size import (
     _ignored_size,
     _names_a_batch_size,
 )
-from lightning.pytorch.utilities._memory.heap import _limit_heap_growth
-from lightning.pytorch.utilities._memory.onednn import _turn_onednn_off
+from lightning.pytorch.utilities._memory.cleanup import _limit_heap_growth, _turn_onednn_off
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
@@ -57,6 +57,12 @@ class _Search:
         self._memory_use = ""  # if no size fits
         self._setting = _BatchSizeSetting(trainer, options.batch_arg_name)
         self._before = self._setting.snapshot()
+        for value in self._setting.values():
+            if not isinstance(value, (Integral, type(None))):
+                raise MisconfigurationException(
+                    f"`{options.batch_arg_name}` is {value!r}, and the batch size finder needs an int. Make it one, or"
+                    " name another attribute in `batch_arg_name`."
+                )
         self._start = _Evidence(
             options.init_val,
             options.max_val,

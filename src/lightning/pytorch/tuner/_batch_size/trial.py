@@ -12,8 +12,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import fmean
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Callable, Optional
+from typing import TYPE_CHECKING, Any, Callable, Optional, Union
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.tuner._batch_size.evidence import _Memory, _Try
 from lightning.pytorch.tuner._batch_size.meter import (
@@ -33,8 +34,8 @@ from lightning.pytorch.tuner.report import OUT_OF_MEMORY, PASSED, TOO_FEW_SAMPLE
 from lightning.pytorch.utilities._batch import _leading_size
 from lightning.pytorch.utilities._batch_size import _BatchSizeSetting, _declared_size, _names_a_batch_size
 from lightning.pytorch.utilities._memory import gauge
-from lightning.pytorch.utilities._memory.errors import _drop_frames, _may_be_out_of_memory
-from lightning.pytorch.utilities._memory.onednn import _onednn_is_stuck
+from lightning.pytorch.utilities._memory.cleanup import _drop_frames, _onednn_is_stuck
+from lightning.pytorch.utilities._memory.errors import _may_be_out_of_memory
 from lightning.pytorch.utilities._memory.usage import _bytes_in, _describe_memory, _measure_activations
 from lightning.pytorch.utilities._state.model import _training_batch_norms
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -90,6 +91,11 @@ def _worst_result(votes: list[_Result]) -> _Result:
     )
 
 
+def _has_no_batch(loader: Any, limit: Union[int, float]) -> bool:
+    """Returns whether a run with ``limit`` as its ``limit_*_batches`` would get no batch from ``loader``."""
+    return (batches := sized_len(loader)) is not None and batches * min(limit, 1) < 1
+
+
 class _SizeTrials:
     """Runs the trials of one search.
 
@@ -115,6 +121,7 @@ class _SizeTrials:
         self._gauge = gauge._gauge_for(trainer.strategy.root_device, trainer.num_devices)
         self._request = _BatchRequest(0)
         self._has_probed = False
+        self._whole_data: dict[int, Optional[int]] = {}  # by size: the samples of a pass that had only one batch
 
     def run(self, wanted: _Try) -> _Result:
         return _worst_result(self._ranks.vote(partial(self._attempt, wanted)))
@@ -193,6 +200,11 @@ class _SizeTrials:
             )
         if is_training and trainer.enable_validation:
             validation = trial.load(validation=True)
+            if size > 1 and any(
+                _declared_size(each) == size and _has_no_batch(each, trainer.limit_val_batches)
+                for each in validation.flattened
+            ):
+                raise _TooFewSamples(None)
             # each of several loaders may have a step of its own
             repeats = _RepeatFilter(meter, sure_steps) if may_skip and len(validation.flattened) == 1 else None
             validation.serve(_BatchRequest(evaluation_batches, should_skip=repeats))
@@ -205,6 +217,9 @@ class _SizeTrials:
         result.keeps_last_batch = keeps_short and has_batch_norm
         if result.samples is not None and 0 < result.samples < size:
             raise _TooFewSamples(result.samples)
+        limit = getattr(trainer, f"limit_{trial.stage.dataloader_prefix}_batches")
+        if size > 1 and 0 < limit < 1 and any(_has_no_batch(each, limit) for each in loader.flattened):
+            raise _TooFewSamples(None)
 
         def note(batch: Any) -> None:
             result.batches += 1
@@ -234,9 +249,18 @@ class _SizeTrials:
         loader.serve(self._request)
         with self._ranks.without_collectives():
             trial.run(None if is_timed else steps, after_steps)
+        self._check_if_data_has_grown(size, result.counted[0] if result.counted and loader.has_one_batch else None)
         if (speed := watch.batches_per_second) is not None and not wanted.is_probe:
             result.samples_per_second = speed * (result.samples_per_batch or size)
             result.is_timing_steady = watch.is_steady
+
+    def _check_if_data_has_grown(self, size: int, samples: Optional[int]) -> None:
+        """Raises if a smaller size has held all ``samples`` already, for a loader that does not say how many it
+        has."""
+        self._whole_data[size] = samples
+        smallest = min(other for other, found in self._whole_data.items() if found == samples)
+        if samples is not None and smallest < size and None in self._whole_data.values():
+            raise _TooFewSamples(smallest)
 
     def _stopwatch(self, trial: _Trial, loader: _TrialLoader, is_timed: bool) -> _Stopwatch:
         window = self._trainer.accumulate_grad_batches if trial.stage == RunningStage.TRAINING else 1

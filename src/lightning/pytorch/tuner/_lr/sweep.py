@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 
 import torch
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning.pytorch.callbacks.callback import Callback
@@ -21,6 +22,7 @@ from lightning.pytorch.tuner._lr.curve import _UNSTEADY_STEPS, _RunningMean
 from lightning.pytorch.tuner._trial.data import _BatchRequest
 from lightning.pytorch.tuner._trial.run_state import _needs_checkpoint, _restore_through_checkpoint
 from lightning.pytorch.tuner._trial.session import _check_may_search, _TrialSession
+from lightning.pytorch.utilities._compat.torch import _accepts_step_hooks
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 if TYPE_CHECKING:
@@ -45,8 +47,23 @@ class _Sweep(Callback):
     @override
     def on_train_batch_start(self, trainer: "pl.Trainer", *_: Any) -> None:
         self._step_before = trainer.global_step
-        for group, share in zip(trainer.optimizers[0].param_groups, self._relative_rates):
+        self._set_rates(trainer.optimizers[0])
+
+    def _set_rates(self, optimizer: Optimizer) -> None:
+        for group, share in zip(optimizer.param_groups, self._relative_rates):
             _set_rate(group, self._plan[len(self.rates)] * share)
+
+    def before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Overrides a warm-up that has set the learning rate by hand, as the optimizer's pre-step hook."""
+        self._set_rates(optimizer)
+        closure = kwargs.get("closure")
+
+        def closure_and_rates() -> Any:
+            loss = closure()  # type: ignore[misc]
+            self._set_rates(optimizer)  # the step and its hooks run in there
+            return loss
+
+        return args, kwargs if closure is None else {**kwargs, "closure": closure_and_rates}
 
     @override
     def on_train_batch_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", outputs: Any, *_: Any) -> None:
@@ -95,6 +112,8 @@ def _sweep(
         sweep = _Sweep(rates, shares, early_stop_threshold, bar)
         session = stack.enter_context(_TrialSession(trainer, with_weights=not needs_checkpoint))
         trial = stack.enter_context(session.trial([sweep]))
+        if _accepts_step_hooks(optimizer := trainer.optimizers[0]):
+            stack.enter_context(optimizer.register_step_pre_hook(sweep.before_step))
         is_rising = _rate_is_rising(trainer)
         batches_before = trial.loop.epoch_loop.batch_progress.total.ready
         trial.load().serve(_BatchRequest(trial.batches_for(len(rates)), full_only=False))

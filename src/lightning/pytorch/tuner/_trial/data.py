@@ -91,6 +91,7 @@ class _CyclingLoader(Iterable):
         self._per_pass = per_pass
         self._is_alone = is_alone
         self._iterator: Any = None
+        self.batches_per_pass: Optional[int] = None
 
     def __len__(self) -> int:
         return self._request.batches
@@ -100,11 +101,12 @@ class _CyclingLoader(Iterable):
             _set_sampler_epoch(self._loader, epoch)
             _set_batch_sampler_epoch(self._loader, epoch)
             self._iterator = iter(self._loader)
-            is_empty = True
+            batches = 0
             for batch in islice(self._one_pass(), self._per_pass):
-                is_empty = False
+                batches += 1
                 yield batch
-            if is_empty:
+            self.batches_per_pass = batches
+            if not batches:
                 return
 
     def close(self) -> None:
@@ -196,6 +198,10 @@ class _TrialLoader(CombinedLoader):
         lengths = [length for length in map(_samples, self.flattened) if length is not None]
         is_known = lengths and (self._mode == "min_size" or len(lengths) == len(self.flattened))
         return _SUPPORTED_MODES[self._mode]["fn"](lengths) if is_known else None
+
+    @property
+    def has_one_batch(self) -> bool:
+        return {cycling.batches_per_pass for cycling in self._cycling_loaders} == {1}
 
     def serve(self, request: _BatchRequest) -> None:
         trainer = self._trainer

@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any, Callable, Optional, cast
 import torch
 
 from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.loops._trial_loops import _TrialEvaluationLoop, _TrialFitLoop, _TrialPredictionLoop
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn, TrainerStatus
 from lightning.pytorch.tuner._trial.data import _TrialLoader
-from lightning.pytorch.tuner._trial.loops import _TrialEvaluationLoop, _TrialFitLoop, _TrialPredictionLoop
 from lightning.pytorch.tuner._trial.run_state import _preserve_device_rng, _RunState
 from lightning.pytorch.utilities._compat.ddp import _preserve_ddp_state
 from lightning.pytorch.utilities._compat.fsdp import _end_failed_step, _preserve_fsdp_state

@@ -7,7 +7,6 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Recognises the errors with which the backends report that memory has run out."""
 
-import traceback
 from collections.abc import Iterator
 from typing import Optional
 
@@ -107,21 +106,3 @@ def _may_be_out_of_memory(exception: BaseException) -> bool:
 def _is_memory_error(exception: BaseException) -> bool:
     """Returns whether the error is worth another attempt with less data."""
     return _is_out_of_memory(exception) or _may_be_out_of_memory(exception)
-
-
-def _drop_frames(exception: BaseException) -> None:
-    """Frees the tensors of the step that failed, and keeps the traceback as text.
-
-    Clearing the frames would not be enough, since their functions hold closures.
-
-    """
-    for cause in _causes(exception):
-        if cause.__traceback__ is not None:
-            where = "".join(["It was raised at:\n", *traceback.format_tb(cause.__traceback__)])
-            vars(cause).setdefault("__notes__", []).append(where)
-            traceback.clear_frames(cause.__traceback__)
-        cause.__traceback__ = None
-        cause.__context__ = None
-    # what a failed backward pass has queued on the CPU keeps its graph alive, until the next pass clears the queue
-    with torch.inference_mode(False), torch.enable_grad():
-        torch.zeros((), device="cpu", requires_grad=True).clone().backward()

@@ -15,7 +15,7 @@ from typing import Any, Optional
 import torch
 from typing_extensions import override
 
-from lightning.pytorch.utilities._memory import heap, host
+from lightning.pytorch.utilities._memory import cleanup, host
 
 _SHARE_OF_SYSTEM = 0.85  # of the host's free memory. The rest is left for errors in a prediction, which would be fatal
 
@@ -168,7 +168,7 @@ class _HostGauge(_Gauge):
 
     @override
     def release(self) -> None:
-        heap._trim()
+        cleanup._trim()
 
     @override
     def reset_peak(self) -> None:

@@ -57,6 +57,10 @@ class _TrialEpochLoop(_TrainingEpochLoop):
         )
 
     @override
+    def _end_before_batch(self) -> None:
+        pass
+
+    @override
     def _on_data_end(self, data_fetcher: _DataFetcher) -> None:
         pass
 
