@@ -3,14 +3,6 @@ VENV ?= .venv
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 BIN := $(VENV)/bin
-PACKAGING_TESTS := tools/tests/test_installs.py tools/tests/test_maintenance.py
-LONG_NAMES := *_sweep search_modes search_on_shards search_under_ddp \
-	micro_batches_on_ranks ranks_end_together signals_on_ranks skipped_batches unpadded_evaluation \
-	batch_samplers batch_sampler_lengths offloading \
-	rolled_back_state step_check hooks_around_parts ckpt_ignore reload_checkpoints exact_resume_state \
-	exact_resume_samplers search_leaves_no_trace search_on_devices tune_command
-LONG_TESTS := tools/tests/test_differential.py tools/tests/test_checkpoint_exchange.py \
-	$(foreach name,$(LONG_NAMES),$(shell find tests -name 'test_$(name).py'))
 
 .PHONY: setup demo test test-long test-device test-packaging lint series matrix benchmark gpu ecosystem
 
@@ -30,14 +22,15 @@ setup: $(VENV)/installed
 	$(BIN)/python -m compileall -q build/tree/src
 
 demo: setup
+	$(BIN)/python examples/five_reports.py --stock "$$($(BIN)/python benchmarks/stock.py)"
 	$(BIN)/python examples/out_of_memory.py --stock "$$($(BIN)/python benchmarks/stock.py)"
 	$(BIN)/python examples/finetune.py
 
 test: setup
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(LONG_TESTS) $(PACKAGING_TESTS))
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not long and not packaging"
 
 test-long: setup
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(LONG_TESTS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m long
 
 # it is built against the installed torch, whose headers need C++20
 build/sim/device.so: TORCH = $(shell $(BIN)/python -c "import torch; print(torch.__path__[0])")
@@ -49,7 +42,7 @@ test-device: setup build/sim/device.so
 	TEST_DEVICE=sim $(BIN)/python -m pytest -q -n 2 --dist worksteal -m device tests
 
 test-packaging: setup
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(PACKAGING_TESTS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m packaging tools/tests
 
 # mypy reads our modules where they lie in the whole package
 lint: setup
@@ -98,7 +91,7 @@ build/ecosystem/installed: ecosystem/requirements.txt
 ecosystem: build/ecosystem/installed
 	CUDA_VISIBLE_DEVICES= build/ecosystem/bin/python ecosystem/compare.py
 
-# installs and downloads nothing: see docs/maintaining.md
+# installs and downloads nothing: see CONTRIBUTING.md
 gpu: TEST_DEVICE ?= cuda
 gpu:
 	$(PYTHON) tools/fork.py assemble

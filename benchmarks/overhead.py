@@ -6,14 +6,16 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from collections.abc import Iterator
 from statistics import median, quantiles
 from time import perf_counter, process_time
 from typing import Any
 
+import pandas
 import torch
 from stock import stock_path
 from torch.nn import TransformerEncoderLayer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Sampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning.pytorch import Trainer, callbacks
@@ -54,6 +56,7 @@ def step_seconds(kind: str, folder: str) -> float:
     """Of one fit, which may save checkpoints and never comes to it."""
     chosen = [callbacks.ModelCheckpoint(folder, every_n_train_steps=2 * STEPS)]
     chosen += [callbacks.ExactResume()] if "exact" in kind else []
+    chosen += [callbacks.OnExceptionCheckpoint(folder)] if "exception" in kind else []
     model = Timed()
     loader = StatefulDataLoader if kind == "stateful" else DataLoader
     trainer(callbacks=chosen).fit(model, loader(torch.randn(STEPS, 32), shuffle=True))
@@ -113,6 +116,7 @@ def ratios() -> dict[str, float]:
             "DataLoader, fork / stock": ratio((stock, "plain"), (fork, "plain")),
             "StatefulDataLoader, fork / stock": ratio((stock, "stateful"), (fork, "stateful")),
             "ExactResume, with / without": ratio((twin, "plain"), (fork, "exact")),
+            "OnExceptionCheckpoint beside that, with / without": ratio((twin, "exact"), (fork, "exact exception")),
             "DDP on two ranks, fork / stock": in_turns(stock, fork),
         }
 
@@ -146,6 +150,45 @@ def resume_seconds(samples: int = 10_000_000, size: int = 1000) -> float:
         start = perf_counter()
         trainer(callbacks=[callbacks.ExactResume()], enable_checkpointing=False).fit(Indices(), loader, ckpt_path=path)
         return perf_counter() - start
+
+
+class Buckets:
+    """A batch sampler as people write them, which keeps its batches."""
+
+    def __init__(self, samples: int) -> None:
+        self.batches = [batch.tolist() for batch in torch.randperm(samples).split(32)]
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return iter(self.batches)
+
+
+class FrameSampler(Sampler):
+    def __init__(self, samples: int) -> None:
+        self.frame = pandas.DataFrame({"length": torch.rand(samples).numpy(), "label": "text"})
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.frame.sort_values("length").index.tolist())
+
+
+def slowest_save_seconds(loader: DataLoader) -> float:
+    """Returns the longest of three saves with ``ExactResume`` in mid-epoch."""
+
+    class Saving(Indices):
+        def on_train_batch_end(self, *_: Any) -> None:
+            start = perf_counter()
+            self.trainer.save_checkpoint(f"{folder}/saved.ckpt")
+            seconds.append(perf_counter() - start)
+
+    seconds: list[float] = []
+    with tempfile.TemporaryDirectory() as folder:
+        trainer(callbacks=[callbacks.ExactResume()], max_steps=3, enable_checkpointing=False).fit(Saving(), loader)
+    return max(seconds)
 
 
 def share_of_a_save() -> float:
@@ -183,5 +226,9 @@ if __name__ == "__main__":
     else:
         compare()
         print(f"ExactResume adds {share_of_a_save():.1%} to a save")
+        data: Any = range(500_000)
+        batched = slowest_save_seconds(DataLoader(data, batch_sampler=Buckets(len(data))))
+        framed = slowest_save_seconds(DataLoader(data, 32, sampler=FrameSampler(len(data))))
+        print(f"A save at 500,000 samples: {batched:.2f} s with a batch sampler, {framed:.2f} s with a data frame")
         print(f"seed_samples: {seeding_microseconds():.1f} microseconds a sample")
         print(f"Resuming two batches before the end of ten million shuffled samples: {resume_seconds():.1f} s")

@@ -1,4 +1,4 @@
-"""Measures recomputed and offloaded activations, `in_parts`, and parts of like length, each run in a process."""
+"""Measures activation checkpointing, offloading, `in_parts`, and micro-batches of padded texts."""
 
 import logging
 import multiprocessing
@@ -182,10 +182,10 @@ def like_lengths(spread: float = 0.75) -> None:
     for size in (8, 4):
         rounds = [(run(padded_texts, size, spread), run(padded_texts, None, spread)) for _ in range(ROUNDS)]
         speed = median(whole.seconds / ours.seconds for ours, whole in rounds)
-        print(f"With {padding:.0%} padding, parts of {size} are {speed:.2f} times as fast as the whole batch")
+        print(f"With {padding:.0%} padding, micro-batches of {size} are {speed:.2f} times as fast")
         print(f"  Weights differ by {weight_gap(*rounds[0]):.0e}")
     speed = median(run(padded_texts, 8, 0, False).seconds / run(padded_texts, 8, 0).seconds for _ in range(2 * ROUNDS))
-    print(f"With equal lengths, collated parts are {speed:.2f} times as fast as cut ones")
+    print(f"With equal lengths, collated micro-batches are {speed:.2f} times as fast as cut ones")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Trains a small transformer on scikit-learn's digits under a memory cap that its batches exceed.
 
-The run ends on stock Lightning. On the fork it goes on, and reaches the weights that stock reaches without the cap.
+The run ends on stock Lightning. On the fork it continues, and reaches the weights that stock reaches without the cap.
 It trains in float64, where rounding on any CPU stays far below what float32 could show.
 """
 
@@ -54,8 +54,8 @@ def train(path: str, cap: int, is_auto: bool) -> None:
         cap_memory(cap)
     trainer.fit(model, DataLoader(data, batch_size=256, shuffle=True))
     torch.save(nn.utils.parameters_to_vector(model.parameters()).detach(), path)
-    parts = f", in parts of {trainer.micro_batch_size}" if is_auto else ""
-    print(f"finished {trainer.global_step} steps of 256 samples{parts}")
+    split = f", in micro-batches of {trainer.micro_batch_size}" if is_auto else ""
+    print(f"finished {trainer.global_step} steps of 256 samples{split}")
 
 
 def compare(stock: str) -> None:

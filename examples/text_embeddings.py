@@ -42,7 +42,8 @@ class Embedder(L.LightningModule):
         return F.cross_entropy(20 * names @ docs.T, torch.arange(len(names), device=self.device))
 
     def on_train_batch_end(self, outputs: Any, *_: Any) -> None:
-        print(f"step {self.global_step}: loss {outputs['loss']:.2f}, parts of {self.trainer.micro_batch_size}")
+        size = self.trainer.micro_batch_size
+        print(f"step {self.global_step}: loss {outputs['loss']:.2f}, micro-batches of {size}")
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=1e-4)

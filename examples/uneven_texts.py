@@ -24,7 +24,7 @@ class Classifier(L.LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self.tokenize = AutoTokenizer.from_pretrained(ENCODER)
-        # parts draw other dropout masks than a whole batch does, so weights can be compared only without dropout
+        # micro-batches draw other dropout masks than a whole batch, so weights can be compared only without dropout
         self.net = AutoModelForSequenceClassification.from_pretrained(
             ENCODER, num_labels=len(MODULES), hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0
         ).train()
@@ -42,8 +42,8 @@ class Classifier(L.LightningModule):
         return self.net(**batch).loss
 
     def on_train_batch_end(self, outputs: Any, batch: dict[str, torch.Tensor], batch_idx: int) -> None:
-        parts = self.trainer.micro_batch_size or "whole"
-        print(f"{batch['input_ids'].shape[1]:4} tokens, loss {outputs['loss']:.4f}, parts: {parts}")
+        size = self.trainer.micro_batch_size or "whole"
+        print(f"{batch['input_ids'].shape[1]:4} tokens, loss {outputs['loss']:.4f}, micro-batch size: {size}")
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=2e-4)

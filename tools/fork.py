@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Maintains the fork. docs/maintaining.md explains each command."""
+"""Maintains the fork. CONTRIBUTING.md explains each command."""
 
 import argparse
 import sys

@@ -155,7 +155,13 @@ FOURTH_RUNS = {
     "position-compared": THIRD_RUNS["position-parts"],
     "micro_batch_size-ladder": lambda: (Deep(), [], {"micro_batch_size": "whole"}),
 }
-LATER_RUNS = {**SECOND_RUNS, **THIRD_RUNS, **FOURTH_RUNS}
+FIFTH_RUNS = {
+    "position-replayed": SECOND_RUNS["position-listed"],
+    "position-fingerprint": FOURTH_RUNS["position-default"],
+    "position-terms": THIRD_RUNS["position-parts"],
+    "micro_batch_size-levels": FOURTH_RUNS["micro_batch_size-ladder"],
+}
+LATER_RUNS = {**SECOND_RUNS, **THIRD_RUNS, **FOURTH_RUNS, **FIFTH_RUNS}
 
 
 class Saver(callbacks.ModelCheckpoint):
@@ -186,6 +192,7 @@ RELEASES = {
     "2.6.6+tuner.2": SECOND_RUNS,
     "2.6.6+tuner.3": THIRD_RUNS,
     "2.6.6+tuner.4": FOURTH_RUNS,
+    "2.6.6+tuner.5": FIFTH_RUNS,
 }
 
 if __name__ == "__main__":

@@ -38,6 +38,8 @@ print(json.dumps([model.events, model.layer.weight.item()]))
 OPEN = """
 from tests_pytorch.helpers.resizing import StatefulStream
 
+pytestmark = pytest.mark.long
+
 loaders = {
     "stateful": lambda _: StatefulDataLoader(range(64), 8),
     "rebatched": lambda _: StatefulDataLoader(StatefulStream(64), 5),

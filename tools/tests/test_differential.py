@@ -14,6 +14,8 @@ import pytest
 import rank_programs
 import upstream
 
+pytestmark = pytest.mark.long
+
 PROGRAMS = int(os.environ.get("PROGRAMS", "100"))
 RANK_PROGRAMS = int(os.environ.get("RANK_PROGRAMS", "40"))
 

@@ -118,6 +118,8 @@ def test_import_error_is_no_proof_of_a_fix(tmp_path, monkeypatch):
 UNPRINTABLE = """
 import os
 
+pytestmark = pytest.mark.packaging
+
 class Trace:
     def __repr__(self):
         os._exit(1)

@@ -42,7 +42,7 @@ def imports(nodes):
 
 
 def layer(module):
-    if module in ("tuner.report", "tuner._plot"):  # plain data, and its plots
+    if module == "tuner.report":  # plain data, and its plots
         return LAYERS.index("tuner._trial")
     return max((index for index, name in enumerate(LAYERS) if f"{module}.".startswith(f"{name}.")), default=None)
 

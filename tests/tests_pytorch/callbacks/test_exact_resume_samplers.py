@@ -34,6 +34,8 @@ from tests_pytorch.helpers.ranks import orders_on_ranks
 from tests_pytorch.helpers.resumed import Learner, assert_resumes_exactly, fit, inexact_warnings
 from tests_pytorch.helpers.traced import quiet_trainer
 
+pytestmark = pytest.mark.long
+
 
 class Unseeded(Sampler):
     def __len__(self):

@@ -34,7 +34,7 @@ from tests_pytorch.helpers.ranks import on_ranks
 from tests_pytorch.helpers.resumed import Learner, assert_resumes_exactly, fit, inexact_warnings
 from tests_pytorch.helpers.traced import quiet_trainer
 
-pytestmark = pytest.mark.device
+pytestmark = [pytest.mark.long, pytest.mark.device]
 
 
 def saved_position(name):

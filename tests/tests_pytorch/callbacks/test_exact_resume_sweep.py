@@ -13,6 +13,8 @@ import pytest
 
 from tests_pytorch.helpers.exact_runs import case, check
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("EXACT_CASES", "24"))))
 def test_resumed_run_is_the_uninterrupted_one(tmp_path, seed):

@@ -36,7 +36,7 @@ WAYS = [
     ("everyone", signal.SIGKILL, "any"),
     ("one rank", signal.SIGTERM, "any"),
 ]
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="signals process groups")
+pytestmark = [pytest.mark.long, pytest.mark.skipif(sys.platform != "linux", reason="signals process groups")]
 
 
 def start(folder, launch):

@@ -21,6 +21,8 @@ from tests_pytorch.helpers.ranks import fit_as_ranks, on_ranks
 from tests_pytorch.helpers.resumed import Learner, assert_resumes_exactly
 from tests_pytorch.helpers.traced import TracedModel, quiet_trainer, warnings_with
 
+pytestmark = pytest.mark.long
+
 EPOCHS = 5
 
 

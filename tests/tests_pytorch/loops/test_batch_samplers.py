@@ -27,6 +27,8 @@ from tests_pytorch.helpers.resumed import Learner, assert_resumes_exactly, fit, 
 from tests_pytorch.helpers.searching import finder_at
 from tests_pytorch.helpers.traced import TracedModel, quiet_trainer
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(autouse=True)
 def in_tmp_path(tmp_path, monkeypatch):

@@ -34,7 +34,7 @@ from tests_pytorch.helpers.capped import on_linux
 from tests_pytorch.helpers.ranks import on_ranks
 from tests_pytorch.helpers.resumed import Learner, fit, inexact_warnings
 
-pytestmark = [on_linux, pytest.mark.timeout(120)]
+pytestmark = [pytest.mark.long, on_linux, pytest.mark.timeout(120)]
 
 
 class Stream(IterableDataset):

@@ -15,6 +15,8 @@ from lightning.pytorch.utilities import RebatchedLoader
 from tests_pytorch.helpers.resizing import Resizing, SizedStatefulStream, StatefulStream
 from tests_pytorch.helpers.traced import TracedModel, fit_on_ranks, quiet_trainer
 
+pytestmark = pytest.mark.long
+
 StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 
 LOADERS = {

@@ -235,7 +235,7 @@ class SizedStream(Stream):
     ("make", "reason"),
     [
         (lambda m: DataLoader(range(20 if m.batch_size == 5 else 64), m.batch_size), "length has changed"),
-        (lambda m: DataLoader(Stream(20), m.batch_size), "stream without"),
+        (lambda m: DataLoader(Stream(20), m.batch_size), "iterable dataset without"),
         (lambda m: StatefulDataLoader(SizedStream(20), m.batch_size), "dataset has no `state_dict"),
     ],
 )

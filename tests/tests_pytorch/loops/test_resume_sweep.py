@@ -27,6 +27,8 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.plugins import TorchCheckpointIO
 from tests_pytorch.helpers.traced import Stream, TracedModel, fit_on_ranks, quiet_trainer
 
+pytestmark = pytest.mark.long
+
 StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 RandomSampler = pytest.importorskip("torchdata.stateful_dataloader.sampler").RandomSampler
 

@@ -19,7 +19,7 @@ from tests_pytorch.helpers.ranks import on_ranks
 from tests_pytorch.helpers.resumed import Learner
 from tests_pytorch.helpers.traced import quiet_trainer
 
-pytestmark = [on_linux, pytest.mark.timeout(120)]
+pytestmark = [pytest.mark.long, on_linux, pytest.mark.timeout(120)]
 
 
 class Skipping(Learner):

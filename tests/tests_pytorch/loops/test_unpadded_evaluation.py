@@ -24,7 +24,7 @@ from tests_pytorch.helpers.ranks import needs_fsdp2, on_ranks
 from tests_pytorch.helpers.resumed import Learner
 from tests_pytorch.helpers.traced import quiet_trainer
 
-pytestmark = [on_linux, pytest.mark.timeout(120)]
+pytestmark = [pytest.mark.long, on_linux, pytest.mark.timeout(120)]
 
 
 class Correlation(SpearmanCorrCoef):

@@ -23,6 +23,8 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tests_pytorch.helpers.traced import quiet_trainer, warnings_with
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(autouse=True)
 def in_tmp_path(tmp_path, monkeypatch):

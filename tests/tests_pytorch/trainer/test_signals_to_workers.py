@@ -167,7 +167,7 @@ def test_a_worker_that_hangs_inside_fork_is_replaced():
     def run():
         with (
             mock.patch("os.fork", fork_whose_first_child_hangs),
-            mock.patch("lightning.pytorch.utilities._worker_forks._FIRST_TIMEOUT_SECONDS", 0.5),
+            mock.patch("lightning.pytorch.utilities._workers.forks._FIRST_TIMEOUT_SECONDS", 0.5),
         ):
             trainer = fit(DataLoader(torch.randn(4, 32), num_workers=1, timeout=10))
         return trainer.global_step, Path(f"/proc/{children[0]}").exists()

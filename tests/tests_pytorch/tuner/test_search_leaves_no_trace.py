@@ -26,6 +26,8 @@ from tests_pytorch.helpers.searching import Limited, finder_at
 from tests_pytorch.helpers.traced import quiet_trainer
 from tests_pytorch.helpers.untraced import Busy, plain, record_of
 
+pytestmark = pytest.mark.long
+
 StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 
 HOOKS = {

@@ -22,6 +22,8 @@ from tests_pytorch.helpers.capped import MIB, cap_memory, in_child, on_linux
 from tests_pytorch.helpers.searching import Hungry, Limited, finder_at
 from tests_pytorch.helpers.traced import quiet_trainer
 
+pytestmark = pytest.mark.long
+
 
 def search_then_train(model, **options):
     tuner = Tuner(quiet_trainer(max_steps=20, limit_val_batches=1, accelerator=options.pop("accelerator", "cpu")))

@@ -26,6 +26,8 @@ from tests_pytorch.helpers.fake_device import FakeDevice, OnDevice
 from tests_pytorch.helpers.searching import Limited, WithState, search
 from tests_pytorch.helpers.traced import fit_on_ranks, quiet_trainer
 
+pytestmark = pytest.mark.long
+
 MODES = ["power", "binsearch", "estimate"]
 
 

@@ -22,7 +22,7 @@ from tests_pytorch.helpers.searching import at_hook, finder_at
 from tests_pytorch.helpers.sharded import PLACES, Sharded, fit_sharded, strategy_for
 from tests_pytorch.helpers.traced import quiet_trainer
 
-pytestmark = [on_linux, needs_fsdp2]
+pytestmark = [pytest.mark.long, on_linux, needs_fsdp2]
 KINDS = [("fsdp1", 2), ("fsdp1 flat", 2), ("fsdp2", 2), ("tensor", 2), ("both", 4), ("zero", 2)]
 
 

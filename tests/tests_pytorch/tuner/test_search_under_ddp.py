@@ -27,7 +27,7 @@ from tests_pytorch.helpers.searching import Hungry, Limited, finder_at
 from tests_pytorch.helpers.traced import fit_on_ranks, quiet_trainer
 from tests_pytorch.helpers.untraced import Busy, prepare
 
-pytestmark = [on_linux, pytest.mark.timeout(120)]
+pytestmark = [pytest.mark.long, on_linux, pytest.mark.timeout(120)]
 
 
 class Talkative(Limited):

@@ -16,6 +16,8 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+pytestmark = pytest.mark.long
+
 pytest.importorskip("jsonargparse")
 
 CONFIG = """

@@ -5,13 +5,13 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Which parameters a finetuning callback has made trainable, for a resumed run."""
+"""Keeps in checkpoints which parameters a finetuning callback has made trainable."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.utilities._compat.torch import _is_batch_norm
-from lightning.pytorch.utilities._records import _dump_record, _load_record
+from lightning.pytorch.utilities._state.records import _dump_record, _load_record
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl

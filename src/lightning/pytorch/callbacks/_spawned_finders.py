@@ -15,7 +15,7 @@ from typing import Any, Optional
 
 import lightning.pytorch as pl  # the launchers are imported before what is used of it here
 from lightning.pytorch.tuner._trial.hyperparameters import _set_initial_hyperparameter
-from lightning.pytorch.utilities._batch_size import _flatten, _given_loaders, _is_resizable, _resize
+from lightning.pytorch.utilities._batches.size import _flatten, _given_loaders, _is_resizable, _resize
 from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr
 
 _RESULTS = ("optimal_batch_size", "report", "optimal_lr")
@@ -35,7 +35,7 @@ def _tuned_name(finder: Any, model: "pl.LightningModule") -> Optional[str]:
 
 
 def _pack_results(trainer: "pl.Trainer") -> dict[str, str]:
-    """Writes them to a file, because the queue blocks on a large item until the process has ended."""
+    """Writes the results to a file, because the queue blocks on a large item until the process has ended."""
     if not (finders := _finders(trainer)):
         return {}
     model = trainer.lightning_module
@@ -70,7 +70,7 @@ def _unpack_results(trainer: "pl.Trainer", extra: dict[str, Any], arguments: Seq
         if (report := getattr(finder, "report", None)) is None or report.batch_size is None:
             continue
         trainer.accumulate_grad_batches = report.accumulate_grad_batches or trainer.accumulate_grad_batches
-        for loader in (part for argument in arguments for part in _flatten(argument)) if has_loaders else ():
+        for loader in (each for argument in arguments for each in _flatten(argument)) if has_loaders else ():
             if _is_resizable(loader):
                 _resize(loader, report.batch_size)
     owners = [trainer.lightning_module, *(a for a in arguments if isinstance(a, pl.LightningDataModule))]

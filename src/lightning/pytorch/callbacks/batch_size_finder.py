@@ -15,13 +15,13 @@ from typing_extensions import override
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks.callback import Callback
-from lightning.pytorch.tuner._batch_size.apply import _expose_loaders
 from lightning.pytorch.tuner._batch_size.options import _MODES, _SearchOptions
-from lightning.pytorch.tuner._batch_size.saved import _SavedAnswer
+from lightning.pytorch.tuner._batch_size.saved import _SavedResult
+from lightning.pytorch.tuner._batch_size.search import _expose_loaders
 from lightning.pytorch.tuner._trial.ranks import _check_strategy
 from lightning.pytorch.tuner.batch_size_scaling import _scale_batch_size
 from lightning.pytorch.tuner.report import BatchSizeReport
-from lightning.pytorch.utilities._batch_size import _BatchSizeSetting
+from lightning.pytorch.utilities._batches.size import _BatchSizeSetting
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, _TunerExitException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.parsing import lightning_hasattr
@@ -89,7 +89,7 @@ class BatchSizeFinder(Callback):
         self._mode = _SearchOptions(**self._arguments()).mode  # raises for a bad argument
 
         self._early_exit = False  # the `Tuner` wants the search alone, and no run after it
-        self._saved = _SavedAnswer(batch_arg_name)
+        self._saved = _SavedResult(batch_arg_name)
         self.optimal_batch_size: Optional[int] = init_val
         self.report: Optional[BatchSizeReport] = None
 

@@ -16,14 +16,14 @@ from typing_extensions import override
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks.callback import Callback
 from lightning.pytorch.loops._data.record import _IndexedPlace
-from lightning.pytorch.utilities._batch_size import _BatchSizeSetting
+from lightning.pytorch.utilities._batches.size import _BatchSizeSetting
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 
 class BatchSizeScheduler(Callback):
     """Sets the batch size from given values of ``global_step`` on, also in the middle of an epoch.
 
-    The epoch goes on with the samples that it has not seen, as with
+    The epoch continues with the samples that it has not seen, as with
     :meth:`~lightning.pytorch.trainer.trainer.Trainer.reload_dataloaders`. The validation dataloaders are reloaded too.
 
     Args:

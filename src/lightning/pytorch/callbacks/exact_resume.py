@@ -18,8 +18,12 @@ from lightning.pytorch.utilities._arguments import _flag
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 _BATCH_HOOKS = (
-    *("on_train_batch_start", "on_before_zero_grad", "on_before_backward"),
-    *("on_after_backward", "on_before_optimizer_step", "on_train_batch_end"),
+    "on_train_batch_start",
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_train_batch_end",
 )
 
 
@@ -66,9 +70,10 @@ class ExactResume(Callback):
     def on_load_checkpoint(
         self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", checkpoint: dict[str, Any]
     ) -> None:
-        if trainer.state.fn == "fit":
-            trainer.fit_loop._exact.on_load_checkpoint(checkpoint)
+        if trainer.state.fn == "fit" and (run := trainer.fit_loop._exact) is not None:
+            run.on_load_checkpoint(checkpoint)
 
     @override
     def on_fit_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
-        trainer.fit_loop._exact.on_fit_start()
+        if (run := trainer.fit_loop._exact) is not None:
+            run.on_fit_start()

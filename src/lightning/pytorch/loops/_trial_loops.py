@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The throw-away loops on which trials run."""
+"""Defines the throw-away loops on which the trials of a search run."""
 
 from typing import TYPE_CHECKING, Any, Optional
 

@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The ``tune`` subcommand, which runs both searches for a config and writes one with their answers."""
+"""Implements the ``tune`` subcommand, which runs both searches and writes a config with their answers."""
 
 import os
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Optional
 
 import lightning.pytorch as pl
 from lightning.fabric.utilities.cloud_io import get_filesystem
-from lightning.pytorch.tuner import _plot
 from lightning.pytorch.tuner.lr_finder import _USUAL_NAMES
+from lightning.pytorch.tuner.report import _MATPLOTLIB_AVAILABLE, _pyplot
 from lightning.pytorch.tuner.tuning import Tuner
 from lightning.pytorch.utilities._compat.libraries import _argument_links, _argument_names
 from lightning.pytorch.utilities._state.snapshot import _use_callbacks
@@ -99,18 +99,18 @@ class _TuneCommand:
         if config.get("ckpt_path") not in (None, "last") or trainer.fast_dev_run:
             raise MisconfigurationException("`tune` prepares a whole new run. Unset `ckpt_path` and `fast_dev_run`.")
         size_name = options.batch_arg_name
-        rate_name = options.lr_arg_name or next((n for n in _USUAL_NAMES if _keys_of(config, ("model",), n)), "lr")
+        lr_name = options.lr_arg_name or next((n for n in _USUAL_NAMES if _keys_of(config, ("model",), n)), "lr")
         size_keys = []  # both are found first, so that a bad config costs no search
-        rate_keys = []
+        lr_keys = []
         if options.scale_batch_size:
             size_keys = _with_sources(parser, _keys_of(config, ("data", "model"), size_name), "batch", size_name)
         if options.lr_find:
-            rate_keys = _with_sources(parser, _rate_keys(parser, config, rate_name), "lr", rate_name)
+            lr_keys = _with_sources(parser, _lr_keys(parser, config, lr_name), "lr", lr_name)
         with _use_callbacks(trainer, [c for c in trainer.callbacks if not isinstance(c, pl.cli.SaveConfigCallback)]):
             if size_keys:
                 self._set(size_keys, self._find_size())
-            if rate_keys and (rate := self._find_rate(rate_name)) is not None:
-                self._set(rate_keys, rate)
+            if lr_keys and (lr := self._find_lr(lr_name)) is not None:
+                self._set(lr_keys, lr)
         folder = options.output_dir or trainer.log_dir
         if trainer.is_global_zero:
             self._save(str(folder))
@@ -133,7 +133,7 @@ class _TuneCommand:
         self._plots["batch_size.png"] = report.plot
         return size
 
-    def _find_rate(self, name: str) -> Optional[float]:
+    def _find_lr(self, name: str) -> Optional[float]:
         finder = self._tuner.lr_find(
             self._cli.model,
             datamodule=self._cli.datamodule,
@@ -151,13 +151,13 @@ class _TuneCommand:
         files.makedirs(folder, exist_ok=True)
         self._parser.save(self._config, path, skip_none=False, overwrite=True, multifile=False)
         rank_zero_info(f"Train with: fit --config {path}")
-        if not _plot._MATPLOTLIB_AVAILABLE:
+        if not _MATPLOTLIB_AVAILABLE:
             rank_zero_warn("No plots were saved. To get them, run `pip install matplotlib`.")
             return
         for name, plot in self._plots.items():
             with files.open(os.path.join(folder, name), "wb") as file:
                 (figure := plot()).savefig(file, format="png")
-            _plot._pyplot().close(figure)
+            _pyplot().close(figure)
 
 
 def _keys_of(config: Any, owners: tuple[str, ...], name: str) -> list[str]:
@@ -166,7 +166,7 @@ def _keys_of(config: Any, owners: tuple[str, ...], name: str) -> list[str]:
     return [key for key in keys if key in config]
 
 
-def _rate_keys(parser: Any, config: Any, name: str) -> list[str]:
+def _lr_keys(parser: Any, config: Any, name: str) -> list[str]:
     """Returns the keys of the learning rate, also in an optimizer that the config describes."""
     keys = _keys_of(config, ("model",), name) + _keys_of(config, tuple(parser._optimizers), "lr")
     nested = [key for key in config.keys() if key.startswith("model.") and key.endswith(".init_args.lr")]  # noqa: SIM118

@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The entry to the batch size search."""
+"""Starts a batch size search, and applies its answer."""
 
 import logging
 from typing import TYPE_CHECKING, Any, Callable, Optional

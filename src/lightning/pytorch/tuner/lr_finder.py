@@ -5,17 +5,17 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The entry to the learning rate search, and its results."""
+"""Starts a learning rate search, and holds its results."""
 
 import logging
 import math
 from typing import TYPE_CHECKING, Any, Optional, Union
 
-from lightning.pytorch.tuner._lr.apply import _relative_rates, _set_attribute, _use_new_rate
+from lightning.pytorch.tuner._lr.apply import _relative_lrs, _set_attribute, _use_new_lr
 from lightning.pytorch.tuner._lr.curve import _UNSTEADY_STEPS, _middle_of_fall
 from lightning.pytorch.tuner._lr.sweep import _check_may_sweep, _sweep
-from lightning.pytorch.tuner._plot import _pyplot
 from lightning.pytorch.tuner._trial.hyperparameters import _record_tuned
+from lightning.pytorch.tuner.report import _pyplot
 from lightning.pytorch.utilities._arguments import _flag, _number, _whole_number
 from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
@@ -32,13 +32,13 @@ _USUAL_NAMES = ("lr", "learning_rate")
 
 
 class _LRFinder:
-    """The rates that a search tried, and the smoothed loss at each.
+    """The learning rates that a search tried, and the smoothed loss at each.
 
     Args:
-        mode: How the rate rises, ``"linear"`` or ``"exponential"``.
-        lr_min: The first rate.
-        lr_max: The last rate.
-        num_training: The number of rates.
+        mode: How the learning rate rises, ``"linear"`` or ``"exponential"``.
+        lr_min: The first learning rate.
+        lr_max: The last learning rate.
+        num_training: The number of learning rates.
 
     Attributes:
         results: The lists ``"lr"`` and ``"loss"``. They are shorter than ``num_training`` if the loss diverged.
@@ -56,24 +56,25 @@ class _LRFinder:
         self._total_batch_idx = 0
         self._optimal_idx: Optional[int] = None
 
-    def _rate(self, step: int) -> float:
+    def _lr_at(self, step: int) -> float:
         progress = (step + 1) / self.num_training if step else 0.0
         if self.mode == "linear":
             return self.lr_min + progress * (self.lr_max - self.lr_min)
         return self.lr_min * (self.lr_max / self.lr_min) ** progress
 
     def suggestion(self, skip_begin: Optional[int] = None, skip_end: int = 1) -> Optional[float]:
-        """Returns the rate in the middle of the loss's fall, or ``None`` if the loss fell no more than by chance.
+        """Returns the learning rate in the middle of the loss's fall, or ``None`` if the loss fell no more than by
+        chance.
 
         Args:
-            skip_begin: How many of the first rates to ignore. By default 10, or none in linear mode, whose first
-                rates span most of the orders of magnitude.
-            skip_end: How many of the last rates to ignore, at which training may already be diverging.
+            skip_begin: How many of the first learning rates to ignore. By default 10, or none in linear mode, whose
+                first steps span most of the orders of magnitude.
+            skip_end: How many of the last learning rates to ignore, at which training may already be diverging.
 
         """
         if skip_begin is None:
             skip_begin = _UNSTEADY_STEPS if self.mode == "exponential" else 0
-        rates = self.results["lr"]
+        lrs = self.results["lr"]
         losses = self.results["loss"]
         finite = [i for i in range(len(losses) - skip_end) if math.isfinite(losses[i])]
         skipped = sum(i < skip_begin for i in finite)
@@ -87,32 +88,32 @@ class _LRFinder:
         middle = _middle_of_fall([float(losses[i]) for i in finite], skipped)
         if middle is None:
             rank_zero_warn(
-                f"No learning rate is suggested: the loss never fell by more than its noise between {rates[0]:.2g} and"
-                f" {rates[-1]:.2g}. Try a wider range, more steps, or larger batches."
+                f"No learning rate is suggested: the loss never fell by more than its noise between {lrs[0]:.2g} and"
+                f" {lrs[-1]:.2g}. Try a wider range, more steps, or larger batches."
             )
             return None
         self._optimal_idx = finite[middle]
-        return rates[self._optimal_idx]
+        return lrs[self._optimal_idx]
 
     def plot(
         self, suggest: bool = False, show: bool = False, ax: Optional["Axes"] = None
     ) -> Optional[Union["Figure", "SubFigure"]]:
-        """Plots the loss against the rate, and returns the figure.
+        """Plots the loss against the learning rate, and returns the figure.
 
         Args:
-            suggest: Whether to mark the suggested rate.
+            suggest: Whether to mark the suggested learning rate.
             show: Whether to open the figure as well.
             ax: The axes to draw on. By default a new figure is made.
 
         """
         plt = _pyplot()
         axes = plt.subplots()[1] if ax is None else ax
-        rates = self.results["lr"]
+        lrs = self.results["lr"]
         losses = self.results["loss"]
-        axes.plot(rates, losses)
+        axes.plot(lrs, losses)
         axes.set(xlabel="Learning rate", ylabel="Loss", xscale="log" if self.mode == "exponential" else "linear")
-        if suggest and (rate := self.suggestion()) is not None:
-            axes.plot(rate, losses[self._optimal_idx], "o", color="red", markersize=10)
+        if suggest and (lr := self.suggestion()) is not None:
+            axes.plot(lr, losses[self._optimal_idx], "o", color="red", markersize=10)
         if show:
             plt.show()
         return axes.figure
@@ -163,19 +164,19 @@ def _lr_find(
     name = _determine_lr_attr_name(model, attr_name) if _flag("update_attr", update_attr) else None
     _check_may_sweep(trainer)
     names = (attr_name,) if attr_name else _USUAL_NAMES
-    shares = _relative_rates(
+    ratios = _relative_lrs(
         trainer, next((lightning_getattr(model, n) for n in names if lightning_hasattr(model, n)), None)
     )
-    sweep = _sweep(trainer, list(map(finder._rate, range(finder.num_training))), shares, early_stop_threshold)
+    sweep = _sweep(trainer, list(map(finder._lr_at, range(finder.num_training))), ratios, early_stop_threshold)
     finder.results = sweep.results
     finder._total_batch_idx = sweep.last_batch_idx
     if (tried := len(finder.results["lr"])) < finder.num_training:
         log.info(f"LR finder stopped early, after {tried} of {finder.num_training} steps.")
-    if name is not None and (rate := finder.suggestion()) is not None:
-        _set_attribute(trainer, name, rate)
-        _record_tuned(trainer, name, rate)
-        trainer.fit_loop._changes.has_tuned_rate = True
+    if name is not None and (lr := finder.suggestion()) is not None:
+        _set_attribute(trainer, name, lr)
+        _record_tuned(trainer, name, lr)
+        trainer.fit_loop._changes.has_tuned_lr = True
         as_base = sweep.is_warming_up or trainer.global_step == 0
-        _use_new_rate(trainer, [rate * share for share in shares], as_base, lead=rate)
-        log.info(f"Learning rate set to {rate}")
+        _use_new_lr(trainer, [lr * ratio for ratio in ratios], as_base, lead=lr)
+        log.info(f"Learning rate set to {lr}")
     return finder

@@ -5,12 +5,14 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""What a batch size search tried and found."""
+"""Describes and plots what a batch size search has tried and found."""
 
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Optional
 
-from lightning.pytorch.tuner._plot import _pyplot
+from lightning_utilities.core.imports import RequirementCache
+
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -20,6 +22,7 @@ _MIB = 2**20
 PASSED = "passed"
 OUT_OF_MEMORY = "out of memory"
 TOO_FEW_SAMPLES = "too few samples"
+_MATPLOTLIB_AVAILABLE = RequirementCache("matplotlib")
 
 
 @dataclass(frozen=True)
@@ -117,3 +120,11 @@ class BatchSizeReport:
         if show:
             plt.show()
         return figure
+
+
+def _pyplot() -> Any:
+    if not _MATPLOTLIB_AVAILABLE:
+        raise MisconfigurationException("Plotting needs Matplotlib. Install it with `pip install matplotlib`.")
+    import matplotlib.pyplot as plt
+
+    return plt

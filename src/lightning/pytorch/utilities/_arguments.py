@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Checks of arguments, which may come from YAML or a command line."""
+"""Checks arguments, which may come from YAML or a command line."""
 
 import math
 from contextlib import suppress

@@ -19,10 +19,10 @@ from torch.utils.data import default_collate
 
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.utilities._arguments import _flag
-from lightning.pytorch.utilities._batch import _Layout
-from lightning.pytorch.utilities._collator import _Collator
+from lightning.pytorch.utilities._batches.collator import _Collator
+from lightning.pytorch.utilities._batches.layout import _Layout
 from lightning.pytorch.utilities._rebatch import _HeldBatch, _rebatch
-from lightning.pytorch.utilities._records import _dump_record, _load_record
+from lightning.pytorch.utilities._state.records import _dump_record, _load_record
 from lightning.pytorch.utilities._state.rng import _RNGState
 from lightning.pytorch.utilities._state.serialize import _fingerprint
 
@@ -61,7 +61,7 @@ class RebatchedLoader(Iterable):
     Example::
 
         def train_dataloader(self):
-            return RebatchedLoader(DataLoader(stream, batch_size=32, num_workers=4), drop_last=True)
+            return RebatchedLoader(DataLoader(dataset, batch_size=32, num_workers=4), drop_last=True)
 
     """
 
@@ -101,7 +101,8 @@ class RebatchedLoader(Iterable):
         return {**vars(self), "_held": deque()}
 
     def __iter__(self) -> Iterator[Any]:
-        self._held = held = deque()
+        held: deque[_Held] = deque()
+        self._held = held
         batches = self._inner_batches(self._skip)
         self._skip = 0
         first = next(batches)  # which shows the layout

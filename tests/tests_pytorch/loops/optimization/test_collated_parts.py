@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities import CombinedLoader
-from lightning.pytorch.utilities._collator import _Collator
+from lightning.pytorch.utilities._batches.collator import _Collator
 from tests_pytorch.helpers.blocks import run_out_above
 from tests_pytorch.helpers.steps import ByTokens, Stepping, fit, pad, sequence_mean, texts, token_mean, warnings_of
 from tests_pytorch.helpers.traced import quiet_trainer
@@ -148,7 +148,7 @@ def test_batch_with_an_empty_tensor_is_recognised_after_it_was_pinned():
     loader = DataLoader(range(4), 2, collate_fn=lambda ids: [torch.ones(index, 4) for index in ids])
     collator = _Collator.install(loader)
     collator._pins = True
-    with mock.patch("lightning.pytorch.utilities._collator._pinned", pin):
+    with mock.patch("lightning.pytorch.utilities._batches.collator._pinned", pin):
         assert collator.claim(pin(next(iter(loader)))).samples() == [0, 1]
 
 

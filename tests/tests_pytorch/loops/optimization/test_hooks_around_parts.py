@@ -37,6 +37,8 @@ from tests_pytorch.helpers.steps import (
 )
 from tests_pytorch.helpers.traced import quiet_trainer
 
+pytestmark = pytest.mark.long
+
 
 def fitting_eight(model, batch):
     run_out_above(8, len(batch[0]))

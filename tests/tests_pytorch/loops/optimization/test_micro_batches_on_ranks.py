@@ -27,7 +27,7 @@ from tests_pytorch.helpers.sharded import strategy_for
 from tests_pytorch.helpers.steps import Stepping, contrastive, cross_entropy, fit, labelled
 from tests_pytorch.helpers.traced import quiet_trainer
 
-pytestmark = [on_linux, pytest.mark.timeout(120)]
+pytestmark = [pytest.mark.long, on_linux, pytest.mark.timeout(120)]
 
 
 def outcomes(model, strategy=DDPStrategy, **flags):

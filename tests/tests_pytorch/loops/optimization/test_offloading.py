@@ -27,7 +27,7 @@ from tests_pytorch.helpers.ranks import on_ranks
 from tests_pytorch.helpers.steps import Stepping, contrastive, cross_entropy, fit, labelled
 from tests_pytorch.helpers.traced import quiet_trainer
 
-pytestmark = pytest.mark.device
+pytestmark = [pytest.mark.long, pytest.mark.device]
 
 
 def outcome(model, size="auto", batches=3, **flags):

@@ -29,6 +29,8 @@ from tests_pytorch.helpers.blocks import deep, run_out_above
 from tests_pytorch.helpers.steps import Stepping, contrastive, fit, labelled, warnings_of
 from tests_pytorch.helpers.traced import quiet_trainer
 
+pytestmark = pytest.mark.long
+
 
 @dataclass(slots=True)
 class Meter:

@@ -21,6 +21,8 @@ from tests_pytorch.helpers import steps
 from tests_pytorch.helpers.blocks import run_out_above
 from tests_pytorch.helpers.steps import NOT_SPLITTABLE, SPLITTABLE, Stepping, cross_entropy, fit, judge, labelled
 
+pytestmark = pytest.mark.long
+
 needs_cpu_autocast = pytest.mark.skipif(torch.__version__ < "2.2", reason="its masked attention fails under autocast")
 PRECISIONS = ["32-true", pytest.param("bf16-mixed", marks=needs_cpu_autocast)]
 CAUSES = {

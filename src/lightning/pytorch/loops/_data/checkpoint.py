@@ -30,10 +30,10 @@ from lightning.pytorch.loops._data.record import (
     _StatefulPlace,
     _UnknownPlace,
 )
-from lightning.pytorch.utilities._collectives import _from_all_ranks
 from lightning.pytorch.utilities._compat import loaders as internals
-from lightning.pytorch.utilities._records import _dump_record
-from lightning.pytorch.utilities._shared_order import _draw_orders
+from lightning.pytorch.utilities._ranks.collectives import _from_all_ranks
+from lightning.pytorch.utilities._ranks.samplers import _draw_orders
+from lightning.pytorch.utilities._state.records import _dump_record
 from lightning.pytorch.utilities._state.rng import _generator_states, _set_generator_states
 from lightning.pytorch.utilities._state.serialize import _encode, _is_plain_data
 from lightning.pytorch.utilities._state.snapshot import _override_attributes
@@ -61,8 +61,9 @@ def _save_position(loop: "_FitLoop") -> dict[str, Any]:
     needs_all = loop._exact is not None or reloader.has_reloaded
     needed = [needs_all or _needs_saved_place(loop, position) for position in epoch.positions]
     if any(needed) or own.states:
-        for position in epoch.indexed if reloader.is_pending else ():
-            position.prepare_for_reload()
+        if reloader.is_pending:
+            for position in epoch.indexed:
+                position.prepare_for_reload()
         with _override_attributes(epoch, ahead=len(read_ahead)):
             places = epoch.places()
         own.places_for_other_ranks = [
@@ -183,7 +184,7 @@ class _SavedPosition:
                 " and its seed as they were)"
             )
         self.load_sampler_states(as_pass_began=False)
-        is_rebatched = is_resharded or any(position.is_rebatched for position in epoch.positions)
+        is_rebatched = is_resharded or epoch.is_rebatched
         saved_length = self.own.batches if self.record.reloaded or self.own.run or epoch.stateful else None
         length = epoch.consumed() + left if is_rebatched and not reasons else saved_length or loop.max_batches
         if length != loop.max_batches:
@@ -206,9 +207,7 @@ class _SavedPosition:
         # without our key, the checkpoint does not say how many ranks there were. Under DDP torchdata does not shuffle
         if len(shuffled) == len(epoch.positions) and not self._has_record and self.record.world_size > 1:
             self.record = replace(self.record, world_size=1, ranks={0: _RankPosition(places=shuffled)})
-        elif self.record.world_size == self._loop.trainer.world_size and any(
-            position.is_rebatched for position in epoch.positions
-        ):
+        elif self.record.world_size == self._loop.trainer.world_size and epoch.is_rebatched:
             epoch.set_length(epoch.consumed() + epoch.combine(remaining))
 
     def _own_places(self) -> list[_Place]:
@@ -236,10 +235,10 @@ class _SavedPosition:
             place = theirs[trainer.global_rank % len(theirs)]
             places.append(place if isinstance(place, _StatefulPlace) else _UnknownPlace())
             self.reasons.append(
-                f"the checkpoint was saved in mid-epoch on {self.record.world_size} process(es), and a stream cannot be"
-                f" shared anew among {trainer.world_size}, so this epoch may repeat or leave out samples (a stream with"
-                " a state goes on from that of the rank with the same number, or else of rank 0, and one without starts"
-                " again; to avoid that, resume from the end of an epoch)"
+                f"the checkpoint was saved in mid-epoch on {self.record.world_size} process(es), and an iterable"
+                f" dataset cannot be shared anew among {trainer.world_size}, so this epoch may repeat or leave out"
+                " samples (one with a state continues from that of the rank with the same number, or else of rank 0,"
+                " and one without starts again; to avoid that, resume from the end of an epoch)"
             )
         return places
 
@@ -273,10 +272,9 @@ class _SavedPosition:
 
         """
         epoch = self._epoch
-        for position, generators in (
-            zip(epoch.positions, self.own.generators or []) if as_pass_began is not False else ()
-        ):
-            _set_generator_states(position.generators(), generators)
+        if as_pass_began is not False:
+            for position, generators in zip(epoch.positions, self.own.generators or []):
+                _set_generator_states(position.generators(), generators)
         saved_lengths = self.own.run and self.own.run.dataset_lengths
         if not self.is_own or saved_lengths not in (None, epoch.dataset_lengths):
             return  # they would hold another rank's share, or the indices of another dataset
@@ -297,8 +295,8 @@ class _SavedPosition:
                 states[index] = internals._without_order(states[index])
             if internals._workers_keep_loaded_state(position.loader):
                 self.reasons.append(
-                    "the persistent workers of a Hugging Face stream start every later epoch at the checkpoint's place"
-                    " (pass `persistent_workers=False`)"
+                    "the persistent workers of a Hugging Face iterable dataset start every later epoch at the"
+                    " checkpoint's place (pass `persistent_workers=False`)"
                 )
         self._epoch._loader._load_state_dicts(states)
 
@@ -309,9 +307,8 @@ class _SavedPosition:
         if self._states and len(self._states) != len(epoch.stateful):
             epoch._loader._load_state_dicts(self._states)  # raises
         for position, state in zip(epoch.stateful, self._states):
-            if not (
-                has_generators and isinstance(position, _IndexedPosition)
-            ):  # they are all that its next order needs
+            # the generators are all that a sampler's next order needs
+            if not (has_generators and isinstance(position, _IndexedPosition)):
                 _load_between_passes(position.loader, state, self._loop.max_batches if pass_has_run else None)
         if pass_has_run:
             epoch.end_restored_passes()

@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The position of the training loop in its epoch: one `_Position` for each dataloader, and the epoch's length."""
+"""Tracks the training loop in its epoch: one `_Position` for each dataloader, and the epoch's length."""
 
 import math
 from collections.abc import Iterator
@@ -78,6 +78,10 @@ class _EpochPosition:
         return [position for position in self.positions if isinstance(position.loader, _Stateful)]
 
     @property
+    def is_rebatched(self) -> bool:
+        return any(position.is_rebatched for position in self.positions)
+
+    @property
     def fraction(self) -> float:
         """How much of each loader an epoch uses."""
         limit = self.loop.trainer.limit_train_batches
@@ -129,8 +133,8 @@ class _EpochPosition:
         self.states = _StateLog(loop)
         if self.stateful:
             loader._state_log = self.states
-            has_stream = any(isinstance(position, _StatefulPosition) for position in self.positions)
-            self.states.takes_every_state = takes_every_state or (has_stream and _saves_on_exception(trainer))
+            has_iterable = any(isinstance(position, _StatefulPosition) for position in self.positions)
+            self.states.takes_every_state = takes_every_state or (has_iterable and _saves_on_exception(trainer))
         is_loaded = (
             trainer.state.fn == TrainerFn.FITTING and "loops" in trainer._checkpoint_connector._loaded_checkpoint
         )
@@ -232,9 +236,8 @@ class _EpochPosition:
             flags[:] = [new or old for new, old in zip(flags, self.cycled)]
         self._limit(fetcher)
         # a checkpoint could not hold the batch that is read ahead, so it needs the state from before that
-        self.states.takes_every_state |= bool(self.loop.trainer.checkpoint_callbacks) and not _is_plain_data(
-            self.read_ahead() if self.stateful else None
-        )
+        if self.stateful and self.loop.trainer.checkpoint_callbacks and not _is_plain_data(self.read_ahead()):
+            self.states.takes_every_state = True
 
     def after_first_fetch(self, fetcher: _DataFetcher) -> None:
         """Allows for a batch sampler whose ``len()`` has changed as its pass began.

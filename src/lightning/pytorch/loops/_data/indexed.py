@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The position in a ``DataLoader`` whose sampler gives indices: an order, and how much of it was consumed."""
+"""Tracks the position in a ``DataLoader`` whose sampler gives indices: an order, and how much of it is consumed."""
 
 import math
 import weakref
@@ -26,8 +26,8 @@ from lightning.pytorch.loops._data import order as orders
 from lightning.pytorch.loops._data.order import _MAX_LISTED_INDICES, _Order, _SamplerProxy
 from lightning.pytorch.loops._data.position import _Position, _WatchedIterator
 from lightning.pytorch.loops._data.record import _Count, _IndexedPlace, _PassStart, _Place
-from lightning.pytorch.utilities._batch_samplers import _batches_of_unseen
 from lightning.pytorch.utilities._compat import loaders as internals
+from lightning.pytorch.utilities._ranks.batch_samplers import _batches_of_unseen
 from lightning.pytorch.utilities._state.data import _leaving_untouched
 from lightning.pytorch.utilities._state.serialize import _encode, _NotPlain
 
@@ -78,7 +78,7 @@ class _IndexedPosition(_Position):
 
     @override
     def read_length(self, has_begun: bool) -> Optional[int]:
-        """Keeps the answer for the epoch, and undoes what asking does to a pass that is under way."""
+        """Returns the loader's ``len()``, and undoes what asking does to a pass that is under way."""
         with _leaving_untouched(self.sampler) if has_begun else nullcontext():
             self._lengths[has_begun] = sized_len(self.loader)
         self._is_counted = True
@@ -126,12 +126,11 @@ class _IndexedPosition(_Position):
         if self.is_detached:
             left = None if self._pass.end == math.inf else int(self._pass.end) - self._pass.samples_consumed
             return self._start_loader(_SamplerProxy(sampler, lambda: self._read_rest(sampler), left))
+        is_recorded = self._epoch.records_order or orders._is_torchs(sampler)
         if orders._is_unshuffled(sampler):
             start = orders._start_of_pass(sampler)
             self._pass.order = _Order(orders._replay(start, sampler), start=start)
-        elif (self._epoch.records_order or orders._is_torchs(sampler)) and not internals._holds_loaded_order(
-            self.loader
-        ):
+        elif is_recorded and not internals._holds_loaded_order(self.loader):
             return self._start_loader(_SamplerProxy(sampler, lambda: self._record(sampler)))
         return self._start_loader(sampler)
 
@@ -159,11 +158,9 @@ class _IndexedPosition(_Position):
             place.order = _Order(orders._replay(start, sampler, orders._own_generator(sampler)), start=start)
             self._drawing = place.order.read(place.samples_consumed)
         rest = place.order.read(place.samples_consumed)
-        return (
-            rest
-            if place.end in (place.length, math.inf)
-            else islice(rest, max(int(place.end) - place.samples_consumed, 0))
-        )
+        if place.end in (place.length, math.inf):
+            return rest
+        return islice(rest, max(int(place.end) - place.samples_consumed, 0))
 
     def _start_loader(self, sampler: Any) -> Iterator[Any]:
         """Returns an iterator of the loader that takes its indices from ``sampler``."""
@@ -174,11 +171,11 @@ class _IndexedPosition(_Position):
         generator = loader.generator
         if self.is_detached:
             source = type(source)(sampler, *place.batching) if self._is_batched else sampler
-            # going on draws nothing from the run's generators, so later epochs keep their order
+            # continuing draws nothing from the run's generators, so later epochs keep their order
             generator = torch.Generator().set_state((generator or torch.default_generator).get_state())
             generator.manual_seed((internals._draw_worker_seed(generator) + place.samples_consumed) % 2**63)
         exact = self._epoch.loop._exact
-        seeded = exact and exact.seed_samples(self, source, place, self._is_batched)
+        seeded: Any = exact and exact.seed_samples(self, source, place, self._is_batched)
         if seeded is not None:
             generator = torch.Generator()  # or persistent workers, which draw no new seed, would get other orders
         batches = source
@@ -417,7 +414,9 @@ class _IndexedPosition(_Position):
         place = self._next
         assert place is not None
         batches = max(place.end - place.samples_consumed, 0) / place.batch_size
-        return batches if batches == math.inf else math.floor(batches) if place.drop_last else math.ceil(batches)
+        if batches == math.inf:
+            return batches
+        return math.floor(batches) if place.drop_last else math.ceil(batches)
 
     def take_over_generator(self, old: Optional[_Position]) -> None:
         """Copies the old sampler's generator state, so that a reload does not change later epochs' orders."""

@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The position in a dataloader that has no indices: one with a ``state_dict()``, or one that is read forward."""
+"""Tracks the position in a dataloader that has no indices, by its ``state_dict()`` or by reading forward."""
 
 import math
 from collections import deque
@@ -26,22 +26,22 @@ from lightning.pytorch.utilities._state.serialize import _deep_fingerprint, _fin
 if TYPE_CHECKING:
     from lightning.pytorch.loops._data.epoch import _EpochPosition
 
-_NO_STATE = "it is a stream without `state_dict()`"
-_FINGERPRINT_ITEMS = 256  # of each tensor in a stream's batch
+_NO_STATE = "it is an iterable dataset without `state_dict()`"
+_FINGERPRINT_ITEMS = 256  # of each tensor in an iterable dataset's batch
 
 
 class _StatefulPosition(_Position):
-    """Tracks the position in a stream that has a ``state_dict()``."""
+    """Tracks the position in an iterable dataset that has a ``state_dict()``."""
 
     def __init__(self, loader: Any, epoch: "_EpochPosition") -> None:
         super().__init__(loader, epoch)
         self.size = _batch_size(loader)  # a loader that was passed to `fit` is given its new one before the reload
-        self._share = 0.0  # of the stream that had been consumed when this pass began
+        self._share = 0.0  # of the iterable dataset that had been consumed when this pass began
         self._earlier_share_per_batch = 0.0
 
     @property
     def share_per_batch(self) -> float:
-        """How much of the stream one batch is, or 0 if the stream has no length."""
+        """How much of the iterable dataset one batch is, or 0 if the iterable dataset has no length."""
         batches = sized_len(self.loader)
         if not batches:
             return 0.0
@@ -93,10 +93,10 @@ def _batch_size(loader: Any) -> Optional[int]:
 
 
 class _CountedPosition(_Position):
-    """Tracks the position in a stream that has neither indices nor a state.
+    """Tracks the position in an iterable dataset that has neither indices nor a state.
 
-    Only ``ExactResume`` can go on from it, by reading the stream again from the random state that began the pass. The
-    last consumed batch tells whether that has led to the same place.
+    Only ``ExactResume`` can resume it, by reading it again from the random state that began the pass. The last consumed
+    batch tells whether that has led to the same place.
 
     """
 
@@ -150,8 +150,8 @@ class _CountedPosition(_Position):
             found = self._latest[-1][2:] if self._latest else (0, 0)
             if place.last_batch not in (None, found[0]) or place.last_objects not in (None, found[1]):
                 self._epoch.note_inexact(
-                    "reading the stream again led to another batch than the checkpoint's, so samples may be repeated"
-                    " or left out (seed the stream from the epoch, or give it `state_dict()`)"
+                    "reading the iterable dataset again led to another batch than the checkpoint's, so samples may be"
+                    " repeated or left out (seed it from the epoch, or give it `state_dict()`)"
                 )
         present.restore()
         return iterator
@@ -175,7 +175,7 @@ class _CountedPosition(_Position):
         if not isinstance(place, _CountedPlace):
             return _NO_STATE
         if place.size != _batch_size(self.loader):
-            return "it is a stream that was read with another batch size"
+            return "it is an iterable dataset that was read with another batch size"
         self._next = place
         return None
 

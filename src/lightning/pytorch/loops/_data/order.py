@@ -28,9 +28,9 @@ from torch.utils.data import (
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.loops._data.record import _IndexedPlace, _PassStart, _SamplerKind, _Shards
-from lightning.pytorch.utilities._batch_samplers import _DealtBatches
 from lightning.pytorch.utilities._compat.loaders import _inner_sampler, _is_torchdata
-from lightning.pytorch.utilities._shared_order import _key
+from lightning.pytorch.utilities._ranks.batch_samplers import _ShardedBatchSampler
+from lightning.pytorch.utilities._ranks.samplers import _key
 from lightning.pytorch.utilities._state.serialize import _decode, _fingerprint
 
 _UNSHUFFLED = (SequentialSampler, DistributedSampler, range)  # by any random state, that is
@@ -161,8 +161,8 @@ def _is_unshuffled(sampler: Any) -> bool:
 
 def _is_drawn_at_once(sampler: Any) -> bool:
     """Returns whether the sampler makes its whole pass before it yields, so that listing it changes nothing."""
-    is_dealt = type(sampler) is _DealtBatches and sampler.order is not None
-    return is_dealt or type(sampler) in (DistributedSamplerWrapper, *_DRAWN_AT_ONCE)
+    is_sharded = type(sampler) is _ShardedBatchSampler and sampler.order is not None
+    return is_sharded or type(sampler) in (DistributedSamplerWrapper, *_DRAWN_AT_ONCE)
 
 
 def _is_torchs(sampler: Any) -> bool:

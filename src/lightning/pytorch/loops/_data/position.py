@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The protocol by which a dataloader continues from where another stood."""
+"""Defines the protocol by which a dataloader continues from where another stood."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext

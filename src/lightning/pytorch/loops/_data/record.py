@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The checkpoint key ``position``: where each rank stood in its training data, and what ``ExactResume`` adds."""
+"""Describes the checkpoint key ``position``: where each rank stood in its data, and what ``ExactResume`` adds."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Optional, Union
@@ -15,8 +15,8 @@ from torch import Tensor
 
 from lightning.fabric.utilities.distributed import _distributed_is_initialized
 from lightning.pytorch.loops._schedules.accumulation import _WindowState
-from lightning.pytorch.utilities._collectives import _on_first_rank
-from lightning.pytorch.utilities._records import _NOT_SAVED, _load_record
+from lightning.pytorch.utilities._ranks.collectives import _on_first_rank
+from lightning.pytorch.utilities._state.records import _NOT_SAVED, _load_record
 from lightning.pytorch.utilities._state.rng import _GeneratorStates
 from lightning.pytorch.utilities._state.samplers import _SamplerState
 
@@ -87,7 +87,7 @@ class _IndexedPlace:
     is_cycled: bool = False  # `max_size_cycle` is only repeating this loader
     order: Any = field(default=None, metadata=_NOT_SAVED)  # the live order, for a reload
     holds_batches: bool = field(default=False, metadata=_NOT_SAVED)  # that order is a custom batch sampler's
-    obstacle: Optional[str] = field(default=None, metadata=_NOT_SAVED)  # why no other loader can go on from here
+    obstacle: Optional[str] = field(default=None, metadata=_NOT_SAVED)  # why no other loader can continue from here
 
     @property
     def batching(self) -> tuple[int, bool]:
@@ -96,7 +96,7 @@ class _IndexedPlace:
 
 @dataclass
 class _StatefulPlace:
-    """Says what share of a stream its saved state has consumed.
+    """Says what share of an iterable dataset its saved state has consumed.
 
     The checkpoint holds that state where stock Lightning does.
 
@@ -112,7 +112,7 @@ class _StatefulPlace:
 
 @dataclass
 class _CountedPlace:
-    """A place in a stream without a state."""
+    """A place in an iterable dataset without a state."""
 
     batches: int
     origin: list[dict[str, Any]]  # the random states before `iter()`, and before the first batch
@@ -235,7 +235,7 @@ def _gather_ranks(trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
     record = _fit_loop_state(checkpoint).get(_KEY, {"ranks": {}})  # a rank may have none, and the others wait for it
     # unpickling another rank's CUDA tensor would open a context on that rank's GPU
     own = apply_to_collection(record["ranks"], Tensor, lambda tensor: tensor.cpu())
-    record["ranks"] = {rank: position for part in _on_first_rank(own) or [own] for rank, position in part.items()}
+    record["ranks"] = {rank: position for ranks in _on_first_rank(own) or [own] for rank, position in ranks.items()}
 
 
 def _read_record(loop_state: dict[str, Any]) -> Optional[_PositionRecord]:

@@ -17,9 +17,9 @@ from lightning.pytorch.loops._ranks.uneven import _fewest_batches
 from lightning.pytorch.loops._schedules.early_end import _end_early
 from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
-from lightning.pytorch.utilities._batch_size import _BatchSizeSetting, _given_loaders
+from lightning.pytorch.utilities._batches.size import _BatchSizeSetting, _given_loaders
 from lightning.pytorch.utilities._compat.loaders import _cached_iterator, _reset_loader, _stop_workers
-from lightning.pytorch.utilities._shared_order import _draw_orders
+from lightning.pytorch.utilities._ranks.samplers import _draw_orders
 from lightning.pytorch.utilities._state.snapshot import _Snapshot
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr
@@ -68,7 +68,7 @@ class _Reloader:
             if epoch.fetcher is None and not self._resumes_mid_epoch:
                 self._set_accumulation()
             self.has_reloaded |= epoch.fetcher is not None or self._resumes_mid_epoch
-            # a stream without a length is read ahead, so only this tells its state at the next request
+            # an iterable dataset without a length is read ahead, so only this tells its state at the next request
             epoch.states.takes_every_state |= loop.max_batches == float("inf")
 
     def _set_accumulation(self) -> None:
@@ -82,14 +82,11 @@ class _Reloader:
         """Gives the model's ``batch_size`` to loaders that were passed to ``fit``, since no hook does."""
         trainer = self._loop.trainer
         model = trainer.lightning_module
-        loaders = _given_loaders(trainer, train, val)
-        if (
-            loaders
-            and lightning_hasattr(model, "batch_size")
-            and isinstance(size := lightning_getattr(model, "batch_size"), int)
-        ):
+        if not _given_loaders(trainer, train, val):
+            return
+        if lightning_hasattr(model, "batch_size") and isinstance(size := lightning_getattr(model, "batch_size"), int):
             _BatchSizeSetting(trainer, "batch_size", train, val).set(size)
-        elif loaders and train:
+        elif train:
             rank_zero_warn(
                 "`reload_dataloaders()` has no hook to call, because the dataloaders were passed to `trainer.fit()`. To"
                 " change their batch size, set `batch_size` on the model first, or use `BatchSizeScheduler`."
@@ -157,7 +154,7 @@ class _Reloader:
             for position, state in zip(epoch.stateful, epoch.states.states_at(consumed)):
                 if isinstance(place := places[epoch.positions.index(position)], _StatefulPlace):
                     place.state = state
-        # a stream without a state starts again, since the hook may build another one
+        # an iterable dataset without a state starts again, since the hook may build another one
         places = [_UnknownPlace() if isinstance(place, _CountedPlace) else place for place in places]
         for position in epoch.indexed:
             position.finish_drawing()

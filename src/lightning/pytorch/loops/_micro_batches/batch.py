@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""A batch on its way from the loader to the step: whole for the hooks, and whole or in micro-batches for the step."""
+"""Carries a batch from the dataloader to the step: whole for the hooks, and whole or split for the step."""
 
 import math
 import sys
@@ -26,9 +26,9 @@ from lightning.pytorch.loops._micro_batches.split import (
 )
 from lightning.pytorch.loops._micro_batches.stage import _Stage
 from lightning.pytorch.trainer import call
-from lightning.pytorch.utilities._batch import _batch_nodes, _data_size, _fields, _leading_size
-from lightning.pytorch.utilities._batch_size import _declared_size
-from lightning.pytorch.utilities._collator import _Collator, _signature
+from lightning.pytorch.utilities._batches.collator import _Collator, _signature
+from lightning.pytorch.utilities._batches.layout import _batch_nodes, _data_size, _fields, _leading_size
+from lightning.pytorch.utilities._batches.size import _declared_size
 from lightning.pytorch.utilities._free_names import _overrides
 from lightning.pytorch.utilities._memory.cleanup import _drop_frames
 from lightning.pytorch.utilities._memory.errors import _is_out_of_memory
@@ -47,8 +47,8 @@ def _prepare(trainer: "pl.Trainer", dataloader_idx: int, batch: Any) -> Any:
 class _Batch:
     """Holds a batch that the loop has fetched. Its layout is looked at only when it is taken apart.
 
-    It is moved to the device as a whole only for the user's batch hooks, or for a step that takes it whole. Micro-
-    batches are made from the batch on the host, unless a hook has edited the one on the device.
+    It is moved to the device as a whole only for the user's batch hooks, or for a step that takes it whole. The batch
+    on the host is the one that is split, unless a hook has edited the one on the device.
 
     """
 
@@ -88,7 +88,7 @@ class _Batch:
         ]
 
     def _copy(self, nodes: Iterable[_Node], with_arrays: bool) -> _Copies:
-        """A tensor that is about to move to another device is not written to."""
+        """Copies a batch, without the tensors that move to another device and so are not written to."""
         device = self._trainer.strategy.root_device
         nodes = [node for node in nodes if not isinstance(node.value, Tensor) or node.value.device == device]
         return _Copies.of(nodes, lambda node: with_arrays or _item_count(node.value) <= _SMALL_ITEMS)

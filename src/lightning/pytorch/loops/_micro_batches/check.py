@@ -32,11 +32,11 @@ from lightning.pytorch.loops._micro_batches.stage import _Stage
 from lightning.pytorch.loops._micro_batches.state_changes import _read_changes
 from lightning.pytorch.loops._micro_batches.terms import _term_gradients
 from lightning.pytorch.plugins.precision import MixedPrecision
-from lightning.pytorch.utilities._collectives import _before_each_collective
 from lightning.pytorch.utilities._compat.dispatch import _Observer
 from lightning.pytorch.utilities._compat.torch import _without_tf32
 from lightning.pytorch.utilities._memory.cleanup import _drop_frames
 from lightning.pytorch.utilities._memory.errors import _is_out_of_memory
+from lightning.pytorch.utilities._ranks.collectives import _before_each_collective
 from lightning.pytorch.utilities._state.model import _step_tracker, _training_batch_norms
 from lightning.pytorch.utilities._state.rng import _RNGState
 from lightning.pytorch.utilities._state.serialize import _fingerprint
@@ -59,16 +59,15 @@ class _Method(NamedTuple):
     has_gradients: bool
 
 
-_METHODS = (_Method(False, True), _Method(True, True), _Method(True, False))
+_METHODS: tuple[_Method, ...] = (_Method(False, True), _Method(True, True), _Method(True, False))
 
 
 class _StepCheck:
-    """Runs a few samples whole and in two micro-batches, with dropout and other noise held fixed, and compares the
-    results.
+    """Runs a few samples whole and in two micro-batches, with all noise held fixed, and compares the results.
 
     Args:
         stage: The stage whose step it is.
-        job: Has the step and the batch.
+        batch: Has the step and the batch.
         earlier: What earlier checks have found.
         is_in_lockstep: Whether all ranks check now. They may then communicate, but have to call the step equally often.
 
@@ -85,7 +84,9 @@ class _StepCheck:
     def run(self, counts: Sequence[int], subsets: range) -> _CheckResult:
         """Checks with the first of ``counts`` samples that the step accepts."""
         stage = self._stage
-        methods = _METHODS if stage.reads_terms else _METHODS[2:] if stage.is_training else _METHODS[:2]
+        methods = _METHODS
+        if not stage.reads_terms:  # evaluation takes no gradient under any method, and a sharded model must take none
+            methods = _METHODS[2:] if stage.is_training else _METHODS[:2]
         ways = [(method, count) for method in methods for count in counts]
         reasons = []
         while ways and not self._refusals:

@@ -23,7 +23,7 @@ from lightning.pytorch.loops._micro_batches.terms import (
     _weight,
     _why_uncertain,
 )
-from lightning.pytorch.utilities._collectives import _mean_over_ranks
+from lightning.pytorch.utilities._ranks.collectives import _mean_over_ranks
 from lightning.pytorch.utilities._state.walk import _list_names
 from lightning.pytorch.utilities.warnings import KeptValueWarning, LoggedValueWarning
 
@@ -197,9 +197,8 @@ class _Checker:
         if len({loss.form for loss in self._readable_losses(micro_batches)}) > 1:
             # their denominators may count different things
             weights = [micro_batch.weight for micro_batch in micro_batches]
-        returned = sum(micro_batch.samples for micro_batch in micro_batches) / sum(
-            micro_batch.samples for micro_batch in attempt.micro_batches
-        )
+        total = sum(micro_batch.samples for micro_batch in attempt.micro_batches)
+        returned = sum(micro_batch.samples for micro_batch in micro_batches) / total
         shares = [1.0] * len(micro_batches) if None in weights else [returned * share for share in _normalized(weights)]
         for micro_batch, share in zip(micro_batches, shares):
             micro_batch.share = share

@@ -35,13 +35,13 @@ from lightning.pytorch.loops._micro_batches.stage import _Stage, _StageState
 from lightning.pytorch.loops._micro_batches.training import _rescale_gradients, _WindowRunner
 from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
 from lightning.pytorch.trainer import call
-from lightning.pytorch.utilities._collator import _NEVER, _Collator
+from lightning.pytorch.utilities._batches.collator import _NEVER, _Collator
 from lightning.pytorch.utilities._compat.ddp import _broadcast_buffers, _bypass_ddp
 from lightning.pytorch.utilities._free_names import _overrides
 from lightning.pytorch.utilities._memory.cleanup import _drop_frames
 from lightning.pytorch.utilities._memory.errors import _is_out_of_memory
-from lightning.pytorch.utilities._records import _dump_record, _load_record
 from lightning.pytorch.utilities._state.model import _is_sharded
+from lightning.pytorch.utilities._state.records import _dump_record, _load_record
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -76,9 +76,9 @@ class _MicroBatchClosure(Closure):
 
         """
         loss = super().__call__(*args, **kwargs)
-        if self.has_gradients is None:
-            return loss
-        return None if not self.has_gradients else torch.zeros(()) if loss is None else loss
+        if self.has_gradients is False:
+            return None
+        return torch.zeros(()) if self.has_gradients and loss is None else loss
 
 
 class _MicroBatches:
@@ -104,7 +104,7 @@ class _MicroBatches:
         return vars(self.for_a_trial()) | {"_states": self._states, "_collators": []}
 
     def for_a_trial(self) -> "_MicroBatches":
-        """Starts from the sizes in use, and shares nothing."""
+        """Returns a copy for a trial of a search, which starts from the sizes in use."""
         twin = _MicroBatches(self._trainer, self._setting)
         twin.load_state_dict(deepcopy(self.state_dict()))
         twin._collators = self._collators
@@ -153,9 +153,8 @@ class _MicroBatches:
         trainer = self._trainer
         if self._fixed is not None:
             return _ShardedRunner if _is_sharded(trainer) else _FixedSizeRunner
-        return (
-            _ManualRunner if trainer.training and not trainer.lightning_module.automatic_optimization else _AutoRunner
-        )
+        is_manual = trainer.training and not trainer.lightning_module.automatic_optimization
+        return _ManualRunner if is_manual else _AutoRunner
 
     def receive(self, batch: Any, dataloader_idx: int) -> Any:
         """Takes a batch as the loop has fetched it, and returns what the batch hooks get."""
@@ -293,7 +292,9 @@ class _MicroBatches:
         record = _load_record(_SizesRecord, loop_state[_KEY], _KEY) if _KEY in loop_state else _SizesRecord({})
         self._forget_run()
         self._states = {}
-        for key, size in record.sizes.items() if self._fixed is None else ():
+        if self._fixed is not None:
+            return
+        for key, size in record.sizes.items():
             self._states[key] = _StageState(None, _SizePolicies(size), limit=size, in_use=size)
-        if record.ladder is not None and self._fixed is None:
+        if record.ladder is not None:
             self._state("train").ladder = record.ladder

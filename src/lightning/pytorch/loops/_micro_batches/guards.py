@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Notices what a step does to the things that are not put back: parameters, iterators and gradients."""
+"""Notices what a step does to the things that are not restored: parameters, iterators and gradients."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -21,8 +21,8 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from lightning.pytorch.loops._micro_batches.stage import _Stage
-from lightning.pytorch.utilities._collectives import _before_each_collective
 from lightning.pytorch.utilities._compat.torch import _is_view_of_parameter, _tensor_version
+from lightning.pytorch.utilities._ranks.collectives import _before_each_collective
 from lightning.pytorch.utilities._state.serialize import _fingerprint
 from lightning.pytorch.utilities._state.tensor_store import _distinct, _is_plain
 from lightning.pytorch.utilities._state.tracker import _State
@@ -56,15 +56,16 @@ class _WriteGuard:
         self._written: set[_Node] = set()
 
     def before_write(self, tensor: Tensor, operator: str) -> None:
-        is_dense = type(tensor) in (Tensor, Parameter) and tensor.layout is torch.strided
-        for node in self._by_storage.get(StorageWeakRef(tensor.untyped_storage()), ()) if is_dense else ():
+        if type(tensor) not in (Tensor, Parameter) or tensor.layout is not torch.strided:  # it has no storage to ask
+            return
+        for node in self._by_storage.get(StorageWeakRef(tensor.untyped_storage()), ()):
             if node not in self._copies:
                 self._copies[node] = _distinct(self._data[node]).to("cpu", copy=True)
             if not operator.startswith(_IDEMPOTENT):
                 self._written.add(node)
 
     def restore(self) -> set[str]:
-        """Returns the paths of the tensors that it has had to put back."""
+        """Restores the tensors that were written to, and returns their paths."""
         for node, copy in self._copies.items():
             with torch.inference_mode(node.value.is_inference()):
                 _distinct(self._data[node]).copy_(copy)
@@ -109,7 +110,7 @@ class _WatchedIterator:
 def _watch_iterators(nodes: Iterable[_Node], before_next: Callable[[str], None]) -> Iterator[None]:
     """Calls ``before_next`` with the path of any iterator among ``nodes`` that is about to be drawn from."""
 
-    def put_back(container: Any, watched: _WatchedIterator) -> None:
+    def unwrap(container: Any, watched: _WatchedIterator) -> None:
         for key, value in _children(container):  # the step may have started a new one
             if value is watched:
                 container[key] = watched._iterator
@@ -119,7 +120,7 @@ def _watch_iterators(nodes: Iterable[_Node], before_next: Callable[[str], None])
             for key, value in _children(node.value):
                 if _is_opaque_iterator(value):
                     node.value[key] = _WatchedIterator(value, partial(before_next, _Node(value, node, key).path))
-                    stack.callback(put_back, node.value, node.value[key])
+                    stack.callback(unwrap, node.value, node.value[key])
         yield
 
 

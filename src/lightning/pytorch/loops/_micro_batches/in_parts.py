@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""``LightningModule.in_parts``: a function of a whole batch that keeps one micro-batch's activations at a time."""
+"""Implements ``LightningModule.in_parts``, which keeps one micro-batch's activations at a time."""
 
 import math
 import warnings
@@ -19,7 +19,7 @@ from lightning.pytorch.loops._micro_batches.outputs import _common_fields, _is_n
 from lightning.pytorch.loops._micro_batches.recompute import _call_with_recompute
 from lightning.pytorch.loops._micro_batches.split import _even_ranges
 from lightning.pytorch.loops._micro_batches.stage import _Stage
-from lightning.pytorch.utilities._batch import _concatenate, _is_array, _is_list, _Layout, _leading_size, _open
+from lightning.pytorch.utilities._batches.layout import _concatenate, _is_array, _is_list, _Layout, _leading_size, _open
 from lightning.pytorch.utilities._state.model import _training_batch_norms
 from lightning.pytorch.utilities.warnings import MicroBatchWarning
 

@@ -44,7 +44,7 @@ class _HeldLogs:
     """
 
     def __init__(self, results: Optional[_ResultCollection], metrics: Iterable[Metric], is_split: bool) -> None:
-        """``metrics`` are those of a model whose batch is split."""
+        """Notes the totals of ``metrics``, which are those of a model whose batch is split."""
         self._results = results
         self._is_split = is_split
         self._calls: dict[tuple[str, str, int], list[_Call]] = {}
@@ -53,7 +53,7 @@ class _HeldLogs:
 
     @contextmanager
     def of(self, micro_batch: _MicroBatch) -> Iterator[None]:
-        self._part = micro_batch
+        self._micro_batch = micro_batch
         self._counts.clear()
         if self._results is None:
             yield
@@ -70,7 +70,7 @@ class _HeldLogs:
         metric_value = _step_value(value)
         if self._is_split:  # under CUDA graphs, the next micro-batch overwrites the outputs of this one
             value, options, metric_value = apply_to_collection((value, options, metric_value), Tensor, Tensor.clone)
-        call = _Call(value, options, self._part, metric_value)
+        call = _Call(value, options, self._micro_batch, metric_value)
         self._calls.setdefault((fx, name, self._counts[fx, name]), []).append(call)
 
     @property

@@ -20,9 +20,9 @@ from lightning.pytorch.loops._micro_batches.attempt import _Attempt, _OutOfMemor
 from lightning.pytorch.loops._micro_batches.auto import _AutoRunner
 from lightning.pytorch.loops._micro_batches.stage import _Stage
 from lightning.pytorch.loops._micro_batches.training import _reduce_across_ranks
-from lightning.pytorch.utilities._collectives import _mean_over_ranks
 from lightning.pytorch.utilities._compat.ddp import _broadcast_buffers, _bypass_ddp
 from lightning.pytorch.utilities._compat.torch import _tensor_version
+from lightning.pytorch.utilities._ranks.collectives import _mean_over_ranks
 from lightning.pytorch.utilities._state.model import _keep_weights
 from lightning.pytorch.utilities._state.snapshot import _override_attributes, _Snapshot
 from lightning.pytorch.utilities._state.tensor_store import _OffloadingStore

@@ -40,7 +40,7 @@ def _read(metric: Metric, name: str) -> Tensor:
 
 
 def _reset_states(metrics: Iterable[Metric]) -> None:
-    """A large total or maximum would hide what a few samples add."""
+    """Resets the metrics, since a large total or maximum would hide what a few samples add."""
     for metric in metrics:
         for name, default in (_default_states(metric) or {}).items():
             setattr(metric, name, [] if isinstance(default, list) else default.to(getattr(metric, name), copy=True))

@@ -173,5 +173,7 @@ class _Observations:
         else:
             remedy = "return a value for each sample, and combine them in a batch hook"
         gap = self._outputs.worst_gap(path)
-        by = f"by {100 * gap:.2g}%" if gap < 1 else "by more than its size" if math.isfinite(gap) else "in its form"
+        if not math.isfinite(gap):
+            return f"`{path}` differs in its form ({remedy})"
+        by = f"by {100 * gap:.2g}%" if gap < 1 else "by more than its size"
         return f"`{path}` differs {by} ({remedy})"

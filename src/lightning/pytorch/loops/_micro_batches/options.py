@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""What ``micro_batch_size`` accepts, and what it refuses before a run starts."""
+"""Checks the value of ``micro_batch_size``, and refuses a run that cannot have micro-batches."""
 
 from numbers import Real
 from typing import Any, Optional, Union, cast

@@ -5,8 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Joins what a step returns or logs for each micro-batch, by the rule that the check of the step has found to be
-right."""
+"""Joins what a step returns or logs for each micro-batch, by the rule that held in the check of the step."""
 
 import math
 import sys
@@ -23,7 +22,7 @@ import torch
 from torch import Tensor
 
 from lightning.pytorch.loops._micro_batches.split import _MicroBatch
-from lightning.pytorch.utilities._batch import _fields, _is_array, _is_list, _open
+from lightning.pytorch.utilities._batches.layout import _fields, _is_array, _is_list, _open
 from lightning.pytorch.utilities._state.serialize import _is_numpy
 from lightning.pytorch.utilities.warnings import LoggedValueWarning
 
@@ -45,11 +44,9 @@ def _is_number(value: Any) -> bool:
 
 
 def _is_integer(value: Any) -> bool:
-    return (
-        not (value.is_floating_point() or value.is_complex())
-        if isinstance(value, Tensor)
-        else isinstance(value, Integral)
-    )
+    if isinstance(value, Tensor):
+        return not (value.is_floating_point() or value.is_complex())
+    return isinstance(value, Integral)
 
 
 def _weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
@@ -106,7 +103,8 @@ def _extend(values: Sequence[Any], micro_batches: Sequence[_MicroBatch]) -> Any:
     return type(values[0])(items if order is None or len(order) != len(items) else [items[index] for index in order])
 
 
-class _Concatenation(NamedTuple):
+@dataclass
+class _Concatenation:
     """Joins arrays along a dimension.
 
     Each micro-batch has only its own padding, so the other dimensions are padded at their ends with ``fill``.
@@ -175,10 +173,9 @@ def _gap(found: Any, expected: Any, scale: float = 0.0) -> float:
         found, expected = (
             torch.as_tensor(array).detach().cpu().to_dense().double().nan_to_num(0, 0, 0) for array in (found, expected)
         )
-        largest = float(expected.abs().max()) if expected.numel() else 0.0
-        return (
-            float((found - expected).abs().max()) / max(largest, scale or _SMALLEST_SCALE) if expected.numel() else 0.0
-        )
+        if not expected.numel():
+            return 0.0
+        return float((found - expected).abs().max()) / max(float(expected.abs().max()), scale or _SMALLEST_SCALE)
     if (fields := _common_fields([found, expected])) is not None:
         return max(abs(_gap(fields[0][key], fields[1][key])) for key in fields[0])
     is_comparable = (
@@ -209,16 +206,15 @@ class _Evidence:
             for key in fields[0]:
                 self.observe(f"{path}[{key!r}]", fields[0][key], [own[key] for own in fields[1:]], micro_batches)
             return
-        if _is_number(whole) and whole != whole:
+        if _is_number(whole) and whole != whole:  # NaN shows nothing
             return
         scale = max(abs(complex(value)) for value in (*values, 0) if _is_number(value) and value == value)
         for name, rule in _rules_for(values).items():
             try:
                 found = rule(values, micro_batches)
                 if isinstance(rule, _Concatenation) and found.shape == whole.shape and rule.is_ragged(values):
-                    found = self._with_padding_of(
-                        path, whole, found, rule([value == value for value in values], micro_batches)
-                    )
+                    is_real = rule([value == value for value in values], micro_batches)  # padding becomes `False`
+                    found = self._with_padding_of(path, whole, found, is_real)
                 self.note(path, name, _gap(found, whole, scale))
             except (ValueError, TypeError, RuntimeError, AttributeError):
                 self.note(path, name, math.inf)
@@ -258,7 +254,7 @@ class _Evidence:
         return {path: next(iter(found)) for path, found in self._fills.items() if len(found) == 1}
 
     def is_per_sample(self, rules: dict[str, list[str]]) -> bool:
-        """Returns whether these rules could put all outputs back into the order of the batch."""
+        """Returns whether these rules could put all outrestores into the order of the batch."""
         return all(held and (path, held[0]) not in self._not_per_sample for path, held in rules.items())
 
 

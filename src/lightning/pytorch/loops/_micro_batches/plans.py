@@ -5,11 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The ways in which a batch can run, and the policies that learn from what has fitted.
-
-They know no Trainer.
-
-"""
+"""Describes the ways in which a batch can run, and learns from those that have fitted."""
 
 import math
 from bisect import bisect_right

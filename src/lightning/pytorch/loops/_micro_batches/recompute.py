@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Activation checkpointing that leaves weights, buffers and random numbers as a plain call does."""
+"""Applies activation checkpointing, and leaves weights, buffers and random numbers as a plain call does."""
 
 import traceback
 from collections import Counter
@@ -129,7 +129,7 @@ def _is_inside_a_checkpoint() -> bool:
 
 
 def _block_tracker(block: nn.Module, stage: _Stage) -> _Tracker:
-    """Leaves out the other modules, but not the model's or the callbacks' lists, in which hooks collect features."""
+    """Returns a tracker of a block, and of the model's and the callbacks' lists, in which hooks collect features."""
     inside = set(map(id, block.modules()))
 
     def includes(node: _Node) -> bool:

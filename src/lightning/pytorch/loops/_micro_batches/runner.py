@@ -28,12 +28,12 @@ from lightning.pytorch.loops._micro_batches.offload import _ModifiedInPlace
 from lightning.pytorch.loops._micro_batches.plans import _Plan
 from lightning.pytorch.loops._micro_batches.split import _BadSplit, _MicroBatch
 from lightning.pytorch.loops._micro_batches.stage import _Stage
-from lightning.pytorch.utilities._collectives import _before_each_collective
 from lightning.pytorch.utilities._compat.ddp import _bypass_ddp
 from lightning.pytorch.utilities._compat.torch import _next_hook_id
 from lightning.pytorch.utilities._memory import gauge
 from lightning.pytorch.utilities._memory.cleanup import _drop_frames, _limit_heap_growth
 from lightning.pytorch.utilities._memory.usage import _bytes_in, _describe_memory, _measure_activations
+from lightning.pytorch.utilities._ranks.collectives import _before_each_collective
 from lightning.pytorch.utilities._state.walk import _list_names
 
 _FINAL_ERRORS = (_OutOfMemory, _BadSplit, _ModifiedInPlace, Warning, StopIteration)  # which no other plan can cure

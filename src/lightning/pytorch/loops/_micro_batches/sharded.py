@@ -18,7 +18,7 @@ from lightning.pytorch.loops._micro_batches.split import _MicroBatch
 from lightning.pytorch.loops._micro_batches.stage import _Stage
 from lightning.pytorch.loops._micro_batches.terms import _accumulators
 from lightning.pytorch.loops._micro_batches.training import _WindowRunner
-from lightning.pytorch.utilities._collectives import _mean_over_ranks
+from lightning.pytorch.utilities._ranks.collectives import _mean_over_ranks
 
 
 class _ShardedRunner(_FixedSizeRunner):

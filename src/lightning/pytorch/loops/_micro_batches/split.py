@@ -18,9 +18,9 @@ from torch.utils.data import default_collate
 
 from lightning.pytorch.loops._micro_batches.terms import _Loss
 from lightning.pytorch.trainer import call
-from lightning.pytorch.utilities._batch import _batch_nodes, _data_size, _Layout
-from lightning.pytorch.utilities._batch_size import _declared_size
-from lightning.pytorch.utilities._collator import _BatchOrigin
+from lightning.pytorch.utilities._batches.collator import _BatchOrigin
+from lightning.pytorch.utilities._batches.layout import _batch_nodes, _data_size, _Layout
+from lightning.pytorch.utilities._batches.size import _declared_size
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -133,8 +133,7 @@ class _Selection:
         return self.assemble([source.take(indices) for source, indices in zip(self.sources, self.indices)])
 
     def split(self, size: int, minimum: int = 1, by_length: bool = False) -> list["_Selection"]:
-        """Returns micro-batches of at most ``size`` samples, and of at least ``minimum`` even if that makes them
-        larger."""
+        """Returns micro-batches of at most ``size`` samples, unless one would then have fewer than ``minimum``."""
         counts = set(map(len, self.indices))
         most = max(min(counts) // minimum, 1)
         count = min(math.ceil(self.count / size), most)
@@ -147,10 +146,7 @@ class _Selection:
         orders = self.indices
         if by_length and (lengths := self.lengths):
             orders = [sorted(orders[0], key=lambda index: -lengths[index])]  # the longest run out of memory first
-        groups = [
-            [own[micro_batch.start : micro_batch.stop] for micro_batch in _even_ranges(len(own), count, unit)]
-            for own in orders
-        ]
+        groups = [[own[rows.start : rows.stop] for rows in _even_ranges(len(own), count, unit)] for own in orders]
         return [_Selection(self.sources, list(indices), self.assemble) for indices in zip(*groups)]
 
     def is_split_evenly(self, count: int) -> bool:

@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The setting in which one dataloader's batches run: the model's hooks, its state, and the warnings given so far."""
+"""Holds what one dataloader's batches have in common: the model's hooks, its state, and the warnings so far."""
 
 import math
 import warnings
@@ -35,7 +35,7 @@ class _StageState:
 
     fixed: Optional[int]
     sizes: _SizePolicies
-    ladder: _LevelPolicy = field(default_factory=_LevelPolicy)
+    ladder: _LevelPolicy = field(default_factory=_LevelPolicy)  # the levels that fit, under their name in checkpoints
     limit: Optional[int] = None  # of the latest batch's micro-batches, once memory has run out
     in_use: Optional[int] = None
     retries: int = 0
@@ -99,7 +99,7 @@ class _Stage:
 
     @property
     def joiner(self) -> _Joiner:
-        """Has no rules until the step has been checked."""
+        """Joins the values of micro-batches, and has no rules until the step has been checked."""
         if self.state.joiner is None:
             self.state.joiner = _Joiner({}, {}, can_reorder=False)
         return self.state.joiner
@@ -109,9 +109,9 @@ class _Stage:
         return bool(_training_batch_norms(self.trainer.lightning_module.modules()))
 
     def restore(self, state: _State, with_generators: bool = True) -> set[str]:
-        """Puts ``state`` back, and notes whether that has removed a hook.
+        """Restores ``state``, and notes whether that has removed a hook.
 
-        Returns what could not be put back.
+        Returns what could not be restored.
 
         """
         model = self.trainer.lightning_module

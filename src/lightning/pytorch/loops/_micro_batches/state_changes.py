@@ -5,8 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Compares the state that a step leaves after the whole batch with the state that it leaves after the micro-
-batches."""
+"""Compares the state that a step leaves after a whole batch with the one after its micro-batches."""
 
 import math
 from collections import defaultdict
@@ -22,7 +21,7 @@ from torchmetrics import Metric
 from lightning.pytorch.loops._micro_batches.guards import _WriteGuard
 from lightning.pytorch.loops._micro_batches.outputs import _WEIGHTS, _Evidence, _gap, _is_number
 from lightning.pytorch.loops._micro_batches.split import _MicroBatch
-from lightning.pytorch.utilities._batch import _fields
+from lightning.pytorch.utilities._batches.layout import _fields
 from lightning.pytorch.utilities._compat.torch import _MODULE_ATTRIBUTES
 from lightning.pytorch.utilities._state.copies import _are_identical, _ArrayCopy, _ItemsCopy
 from lightning.pytorch.utilities._state.serialize import _is_numpy
@@ -94,7 +93,8 @@ def _compare(node: _Node, old: Any) -> Iterator[tuple[_Node, _Change]]:
         before = list(old) if _container_type(type(old)) else []
         items = list(container.__iter__(new))
         is_appended = _are_identical(items[: len(before)], before)
-        yield node, _Change([], _readable(items[len(before) * is_appended :]), is_appended, is_internal)
+        added = items[len(before) :] if is_appended else items
+        yield node, _Change([], _readable(added), is_appended, is_internal)
 
 
 def _readable(value: Any, outer: tuple[int, ...] = ()) -> Any:
@@ -128,7 +128,9 @@ def _distance(found: Any, expected: Any, before: Any) -> float:
     gaps = (gaps * (gaps.abs() > rounding * wanted.abs())).flatten()
     gap = float(gaps[gaps.abs().argmax()])
     change = wanted - old.double() if old is not None and old.shape == wanted.shape else wanted
-    return gap and gap / max(float(change.nan_to_num(0, 0, 0).abs().max()), abs(gap))
+    if not gap:
+        return 0.0
+    return gap / max(float(change.nan_to_num(0, 0, 0).abs().max()), abs(gap))
 
 
 def _as_tensor(value: Any) -> Optional[Tensor]:
@@ -171,8 +173,7 @@ class _StateComparison:
                 self._evidence[path].note("", "sum", _distance(found, expected, change.before) / 10)
 
     def note_last_micro_batch(self, split: _Changes, last: _Changes) -> None:
-        """Notes which values build on earlier ones, as the others end the same after the ``last`` micro-batch
-        alone."""
+        """Notes which values build on earlier ones, and so end otherwise after the ``last`` micro-batch alone."""
         for path, change in split.items():
             distance = _distance(last[path].after, change.after, change.before) if path in last else math.inf
             is_readable = _is_number(change.after) or hasattr(change.after, "shape") or type(change.after) is list
@@ -180,8 +181,11 @@ class _StateComparison:
                 self._accumulating.add(path)
 
     def differing(self, tolerance: float) -> set[str]:
-        """A list with a mean for each micro-batch is among these, since a hook would not know the micro-batches'
-        weights."""
+        """Returns the paths at which the micro-batches have left another value than the whole batch.
+
+        A list with a mean for each micro-batch is among these, since a hook would not know their weights.
+
+        """
         return {
             path
             for path, evidence in self._evidence.items()
@@ -190,8 +194,7 @@ class _StateComparison:
         }
 
     def conclude(self, tolerance: float) -> tuple[set[str], set[str]]:
-        """Returns the paths whose values add up otherwise in micro-batches, and those that the last micro-batch only
-        overwrites."""
+        """Returns the paths of the values that each micro-batch adds to, and of those that it only overwrites."""
         differing = self.differing(tolerance)
         accumulating = (differing & self._accumulating) | self._latent
         return accumulating, differing - accumulating - self._internal

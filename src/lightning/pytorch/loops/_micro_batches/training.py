@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The gradients of one accumulation window, from the micro-batches of its batches."""
+"""Adds up the gradients of one accumulation window, from the micro-batches of its batches."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -25,13 +25,13 @@ from lightning.pytorch.loops._micro_batches.terms import _are_close
 from lightning.pytorch.loops._resume.model_state import _load_gradients, _pending_gradients
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.trainer import call
-from lightning.pytorch.utilities._collectives import _mean_over_ranks
 from lightning.pytorch.utilities._compat.ddp import _broadcast_buffers, _bypass_ddp, _reduce_gradients
 from lightning.pytorch.utilities._compat.dispatch import _Observer
 from lightning.pytorch.utilities._compat.torch import _REGISTRIES, _uses_cuda_graphs
 from lightning.pytorch.utilities._memory import gauge
 from lightning.pytorch.utilities._memory.cleanup import _drop_frames
 from lightning.pytorch.utilities._memory.errors import _is_memory_error, _is_out_of_memory
+from lightning.pytorch.utilities._ranks.collectives import _mean_over_ranks
 from lightning.pytorch.utilities._state.snapshot import _override_attributes
 from lightning.pytorch.utilities._state.walk import _list_names
 
@@ -57,7 +57,7 @@ class _WindowRunner:
     _reduces_in_backward = False  # the gradients stay on this rank, and can be rescaled, until the window closes
 
     def __init__(self, runner: _Runner, optimizer: Optimizer, zero_grad: Optional[Callable[[], None]]) -> None:
-        """``zero_grad`` is ``None`` for a window that is already open."""
+        """Opens a window, or takes over an open one if ``zero_grad`` is ``None``."""
         self._runner = runner
         self._stage = runner.stage
         self._trainer = runner.stage.trainer
@@ -106,11 +106,10 @@ class _WindowRunner:
                 " whereas the whole batch would have been skipped or kept as one."
             )
         is_sum = all(micro_batch.share == 1 for micro_batch in micro_batches)
-        loss = (
-            sum(losses[1:], losses[0])
-            if is_sum or len(micro_batches) == 1
-            else _weighted_mean(losses, _shares_of(micro_batches))
-        )
+        if is_sum or len(micro_batches) == 1:
+            loss = sum(losses[1:], losses[0])
+        else:
+            loss = _weighted_mean(losses, _shares_of(micro_batches))
         extras = [{key: value for key, value in output.items() if key != "loss"} for output in outputs]
         extra = stage.joiner.join(extras, micro_batches, "outputs") if extras[0] else {}
         return ClosureResult(self._per_batch(loss), extra=extra)
@@ -128,16 +127,11 @@ class _WindowRunner:
 
         """
         trainer = self._trainer
-        weight = sum(
-            micro_batch.weight for micro_batch, output in zip(ran.micro_batches, ran.outputs) if output is not None
-        )
-        skipped = sum(
-            micro_batch.samples for micro_batch, output in zip(ran.micro_batches, ran.outputs) if output is None
-        )
-        skipped_share = (
-            skipped / sum(micro_batch.samples for micro_batch in ran.micro_batches) if ran.micro_batches else 1.0
-        )
-        synced = ran.logs.synced_steps
+        weight = sum(micro_batch.weight for micro_batch in ran.returned().micro_batches)
+        total = sum(micro_batch.samples for micro_batch in ran.micro_batches)
+        trained = sum(micro_batch.samples for micro_batch in ran.returned().micro_batches)
+        skipped_share = (total - trained) / total if total else 1.0
+        synced = ran.logs.synced_steps  # the ranks agree on it if its variance is zero
         own = [weight, skipped_share, synced, synced**2]
         weight, skipped_share, mean, mean_square = _mean_over_ranks(trainer, own)
         if self._window.weighed_batch != trainer.fit_loop.total_batch_idx:  # LBFGS runs a batch several times
@@ -254,7 +248,7 @@ class _WindowRunner:
         if (weight := self._runner.checker.weight(micro_batch)) is None:
             return 1.0
         self._total = self._total or weight * sum(each.samples for each in micro_batches) / micro_batch.samples
-        return weight and weight / self._total
+        return weight / self._total if weight else 0.0
 
     def _backward(
         self,
@@ -287,8 +281,7 @@ class _WindowRunner:
             parameter.grad = None if parameter.grad is None else parameter.grad.clone()
 
     def _zero_gradients(self, batch: _RunningBatch, micro_batches: list[_MicroBatch]) -> None:
-        """Calls the hooks that zero the gradients, where a plain run does: between a window's first step and its
-        backward pass."""
+        """Zeroes the gradients where a plain run does: between a window's first step and its backward pass."""
         if self._zero_grad is not None:
             with self._outlasting_a_failure(batch, micro_batches) if self._stage.has_zero_grad_hook else nullcontext():
                 self._zero_grad()
@@ -296,7 +289,7 @@ class _WindowRunner:
 
     @contextmanager
     def _outlasting_a_failure(self, batch: _RunningBatch, micro_batches: list[_MicroBatch]) -> Iterator[None]:
-        """Those hooks run once, so what they log and change is not undone if the attempt then fails."""
+        """Keeps what the hooks that zero the gradients log and change if the attempt fails, since they run once."""
         stage = self._stage
         results = self._trainer._results
         assert results is not None
@@ -338,7 +331,9 @@ def _reduce_across_ranks(ddp: Any) -> None:
 
 
 def _scale_gradients(trainer: "pl.Trainer", factor: float) -> None:
-    for parameter in trainer.model.parameters() if factor != 1 else ():  # type: ignore[union-attr]
+    if factor == 1:
+        return
+    for parameter in trainer.model.parameters():  # type: ignore[union-attr]
         if parameter.grad is not None:
             parameter.grad.mul_(factor)
 

@@ -58,7 +58,8 @@ def _end_together(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher", dry: int,
     ranks = trainer.world_size
     if 0 < (dry or done) < ranks:
         loop._data_ended_early |= bool(dry)  # which would give a second warning, about `len()`
-        own = 0 if fetcher.done else 1 if fetcher.length is None else fetcher.length - fetcher.fetched
+        left = 1 if fetcher.length is None else fetcher.length - fetcher.fetched
+        own = 0 if fetcher.done else left
         unseen = int(trainer.strategy.reduce(torch.tensor(own, device=trainer.strategy.root_device), reduce_op="sum"))
         loop._warning_cache.warn(
             f"{dry or done} of {ranks} ranks ran out of training batches first, so the epoch ends on all of them. At"

@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Evaluation in which ranks have different numbers of batches, for ``use_distributed_sampler="unpadded"``.
+"""Lets ranks evaluate different numbers of batches, for ``use_distributed_sampler="unpadded"``.
 
 The ranks communicate before the first batch and after each dataloader's last, and never in between.
 
@@ -27,10 +27,10 @@ from lightning.pytorch.loops._resume.logs import _metrics
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
 from lightning.pytorch.trainer.states import RunningStage
-from lightning.pytorch.utilities._collectives import _before_each_collective, _from_all_ranks
 from lightning.pytorch.utilities._compat.ddp import _broadcast_buffers
 from lightning.pytorch.utilities._compat.metrics import _mark_as_updated, _syncing_uneven_states, _was_updated
-from lightning.pytorch.utilities._shared_order import _UnpaddedSampler
+from lightning.pytorch.utilities._ranks.collectives import _before_each_collective, _from_all_ranks
+from lightning.pytorch.utilities._ranks.samplers import _UnpaddedSampler
 from lightning.pytorch.utilities._state.serialize import _fingerprint
 from lightning.pytorch.utilities.data import _sampler_of
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -88,11 +88,11 @@ def _check_strategy(strategy: "pl.strategies.Strategy") -> None:
 
 def _check_loader(loader: Iterable) -> None:
     sampler = _sampler_of(loader)
-    is_dealt = isinstance(sampler, _UnpaddedSampler)
-    sizes = _from_all_ranks(len(sampler.dataset) if is_dealt and sampler.num_replicas > 1 else None)
+    is_sharded = isinstance(sampler, _UnpaddedSampler)
+    sizes = _from_all_ranks(len(sampler.dataset) if is_sharded and sampler.num_replicas > 1 else None)
     if len(set(sizes)) > 1:
         _warn_of_loader(f"the ranks' samplers have {sizes} samples", "Give every rank the same dataset")
-    is_own = isinstance(sampler, DistributedSampler) and not is_dealt
+    is_own = isinstance(sampler, DistributedSampler) and not is_sharded
     if is_own and getattr(sampler, "total_size", None) != sized_len(getattr(sampler, "dataset", ())):
         _warn_of_loader("a dataloader has a `DistributedSampler` of its own, which pads or drops", "Remove it")
     if any(getattr(owner, "drop_last", False) for owner in (loader, getattr(loader, "batch_sampler", None))):
@@ -177,11 +177,11 @@ class _UnpaddedRun:
         self._first_batch = None
         if len(set(fingerprints)) < len(fingerprints):
             _warn_of_loader(
-                "a stream or another loader without a sampler gave two ranks the same first batch",
+                "an iterable dataset or another loader without a sampler gave two ranks the same first batch",
                 "Have it yield only the share of `trainer.global_rank`",
             )
 
 
 def _is_shared(result: _ResultMetric) -> bool:
-    """What batches have logged is synced even without ``sync_dist=True``."""
+    """Returns whether a value is synced, which one that batches have logged is even without ``sync_dist=True``."""
     return result.is_synced or "_step" in result.meta.fx or "_batch_" in result.meta.fx

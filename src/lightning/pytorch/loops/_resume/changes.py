@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Resuming with changes: ``fit(ckpt_ignore=...)``, and the warning about settings that a checkpoint overrides."""
+"""Implements ``fit(ckpt_ignore=...)``, and warns of changed settings that a checkpoint overrides."""
 
 import inspect
 import os
@@ -27,8 +27,8 @@ from lightning.pytorch.callbacks.finetuning import BaseFinetuning
 from lightning.pytorch.loops._resume.restore import _as_of_epoch
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._compat.torch import _nested_schedulers
-from lightning.pytorch.utilities._records import _dump_record, _load_record
 from lightning.pytorch.utilities._state.model import _is_torch_optimizer
+from lightning.pytorch.utilities._state.records import _dump_record, _load_record
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
@@ -57,7 +57,7 @@ def _parse_names(value: Any) -> frozenset[str]:
 
 
 def _as_text(value: Any) -> Optional[str]:
-    """Returns ``None`` for what is no setting, such as a function."""
+    """Returns a setting as text, or ``None`` for what is no setting, such as a function."""
     if isinstance(value, (Real, Tensor)) and not isinstance(value, bool):
         return f"{float(value):.12g}" if getattr(value, "ndim", 0) == 0 else None
     if isinstance(value, (list, tuple, dict)):
@@ -119,7 +119,7 @@ class _Changes:
         self._loop = loop
         self._trainer = loop.trainer
         self.ignored: frozenset[str] = frozenset()  # what the resumed run does not take from its checkpoint
-        self.has_tuned_rate = False  # which may come out otherwise in each run
+        self.has_tuned_lr = False  # which may come out otherwise in each run
         self._configured: dict[str, str] = {}
         self._groups: list[list[dict[str, Any]]] = []  # the options of each optimizer's groups, as configured
         self._overridden: list[tuple[str, str, str]] = []  # a path, its value in the code, and that in the checkpoint
@@ -135,7 +135,7 @@ class _Changes:
         connector = self._trainer._checkpoint_connector
         is_restarted = ckpt_path is None or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
         if ignored and is_restarted and SLURMEnvironment.detect() and connector._hpc_resume_path:
-            rank_zero_info("This job has been requeued, so it goes on from its own checkpoint, and keeps its state.")
+            rank_zero_info("This job has been requeued, so it continues from its own checkpoint, and keeps its state.")
             ignored &= {"schedule"}
             ckpt_path = "hpc"
         if ignored and ckpt_path is None and not connector._user_managed:
@@ -180,14 +180,14 @@ class _Changes:
             elif state.get("patience", stopper.patience) != stopper.patience:
                 self._overridden.append(("EarlyStopping.patience", str(stopper.patience), str(state["patience"])))
             if state.get("stopping_reason"):
-                outcome = "it goes on until the next check" if self._loop._exact is None else "it stays ended"
+                outcome = "it continues until the next check" if self._loop._exact is None else "it stays ended"
                 rank_zero_warn(
                     f"`EarlyStopping` has ended the run that is being resumed, and {outcome}. To train on, raise its"
                     " `patience`, remove it, or pass `ckpt_ignore=['callbacks']`."
                 )
 
     def note_settings(self) -> None:
-        """Is called once ``configure_optimizers`` has run, before any hook can change its result."""
+        """Notes the result of ``configure_optimizers``, before any hook can change it."""
         optimizers = self._trainer.optimizers
         self._configured = _settings(self._trainer)
         self._groups = [
@@ -243,12 +243,15 @@ class _Changes:
         self._overridden += by_name.values()
 
     def _without_tuned(self, settings: dict[str, str]) -> dict[str, str]:
-        rates = ("lr", "eta_min") if self.has_tuned_rate else ()
-        return {path: text for path, text in settings.items() if not _last_name(path).endswith(rates)}
+        tuned = ("lr", "eta_min") if self.has_tuned_lr else ()
+        return {path: text for path, text in settings.items() if not _last_name(path).endswith(tuned)}
 
     def _use_configured_options(self, moved: set[str]) -> None:
-        """Leaves the options that training has ``moved`` and no scheduler sets, since they are an optimizer's
-        state."""
+        """Gives the optimizers the options from the code.
+
+        Those that training has ``moved`` and no scheduler sets stay, since they are an optimizer's state.
+
+        """
         for index, (optimizer, configured) in enumerate(zip(self._trainer.optimizers, self._groups)):
             if "optimizer" in self.ignored:  # a sharded strategy has loaded it with the weights
                 optimizer.state.clear()
@@ -259,7 +262,7 @@ class _Changes:
                         group[key] = value
 
     def move_schedulers(self) -> None:
-        """Steps the schedulers on to the point from which the run goes on."""
+        """Steps the schedulers on to the point from which the run continues."""
         trainer = self._trainer
         loop = self._loop
         assert loop._resume is not None
@@ -278,7 +281,7 @@ class _Changes:
                     call._call_lightning_module_hook(trainer, "lr_scheduler_step", config.scheduler, None)
 
     def state_dict(self) -> dict[str, Any]:
-        """Leaves the key out where the optimizers and schedulers in the checkpoint say as much."""
+        """Returns the key ``settings``, unless the optimizers and schedulers in the checkpoint say as much."""
         configured = self._without_tuned(self._configured)
         if not configured or configured == _unmoved(self._trainer, _settings(self._trainer)):
             return {}

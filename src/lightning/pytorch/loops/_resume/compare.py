@@ -57,7 +57,7 @@ def _checksums(tensors: Iterable[Tensor]) -> list[int]:
 
 
 def _fingerprints(trainer: "pl.Trainer") -> dict[str, int]:
-    """Returns those of the weights, the buffers, the optimizers and the schedulers, by path."""
+    """Returns the fingerprints of the weights, the buffers, the optimizers and the schedulers, by path."""
     model = trainer.lightning_module
     tensors: dict[str, Tensor] = dict(model.named_parameters())
     if trainer.is_global_zero and not _is_sharded(trainer):  # DDP gives the others these
@@ -78,7 +78,7 @@ def _fingerprints(trainer: "pl.Trainer") -> dict[str, int]:
 
 
 def _attribute_fingerprints(trainer: "pl.Trainer") -> dict[str, int]:
-    """Returns those of the plain attributes of the model, its submodules and the datamodule, by path."""
+    """Returns the fingerprints of the plain attributes of the model, its submodules and the datamodule, by path."""
     model = trainer.lightning_module
     owners = {
         "datamodule": trainer.datamodule,
@@ -91,7 +91,9 @@ def _attribute_fingerprints(trainer: "pl.Trainer") -> dict[str, int]:
     by_id: dict[int, int] = {}  # all layers of a model may hold one configuration
     found = {}
     for prefix, owner in owners.items():
-        for name, value in () if isinstance(owner, Metric) else getattr(owner, "__dict__", {}).items():
+        if isinstance(owner, Metric):  # its state is saved with the logged values
+            continue
+        for name, value in getattr(owner, "__dict__", {}).items():
             if name not in internal and not (isinstance(value, Tensor) and value.requires_grad):
                 by_id[id(value)] = by_id.get(id(value)) or _deep_fingerprint(value, _SAMPLED_ITEMS)
                 found[f"{prefix}.{name}".lstrip(".")] = by_id[id(value)]
@@ -143,7 +145,11 @@ class _Attributes:
         }
 
     def states(self) -> dict[str, Any]:
-        """A module may have been kept out of the checkpoint on purpose, so it is saved only if it has changed."""
+        """Returns the ``state_dict()`` of each attribute that has one.
+
+        A module may have been kept out of the checkpoint on purpose, so it is saved only if it has changed.
+
+        """
         states = {}
         for path, owner in _stateful_attributes(self._trainer).items():
             if isinstance(owner, Module) and _module_checksums(owner) == self._modules.get(path):
@@ -166,7 +172,7 @@ def _load_attribute_states(trainer: "pl.Trainer", states: dict[str, Any]) -> Non
 
 
 def _generators(trainer: "pl.Trainer") -> dict[str, Any]:
-    """Returns those of the model and the datamodule."""
+    """Returns the random generators that the model and the datamodule hold."""
     held = {f"datamodule.{name}": own for name, own in getattr(trainer.datamodule, "__dict__", {}).items()}
     held = {**vars(trainer.lightning_module), **held}
     return _generators_of({
@@ -175,8 +181,7 @@ def _generators(trainer: "pl.Trainer") -> dict[str, Any]:
 
 
 def _subset_fingerprint(trainer: "pl.Trainer") -> int:
-    """Returns that of the indices of each ``Subset`` in the training data, which a random split may have drawn
-    anew."""
+    """Returns a fingerprint of the training ``Subset`` indices, which a random split may have drawn anew."""
     datasets = [getattr(position.loader, "dataset", None) for position in trainer.fit_loop._position.positions]
     indices = []
     while datasets:

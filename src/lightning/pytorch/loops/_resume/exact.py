@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""What ``ExactResume`` adds to a checkpoint on each rank."""
+"""Collects what ``ExactResume`` adds to a checkpoint on each rank."""
 
 import os
 import sys
@@ -172,7 +172,7 @@ class _ExactRun:
         return None
 
     def is_better_passed_over(self, checkpoint: dict[str, Any]) -> bool:
-        """Returns whether an exception has left the checkpoint at a point from which no run goes on exactly."""
+        """Returns whether an exception has left the checkpoint at a point from which no run continues exactly."""
         record = _read_record(_fit_loop_state(checkpoint)) if self._trainer.state.fn == "fit" else None
         if record is None:
             return False

@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""What a run has logged and its metrics have collected, as plain data."""
+"""Saves and loads what a run has logged and its metrics have collected."""
 
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any

@@ -13,7 +13,7 @@ from typing import Any
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lightning.pytorch.utilities._records import _damaged
+from lightning.pytorch.utilities._state.records import _damaged
 from lightning.pytorch.utilities._state.serialize import _encode, _fingerprint
 
 _RENAMED = {
@@ -48,11 +48,11 @@ def _migrate(checkpoint: dict[str, Any]) -> None:
 
 
 def _from_reload(old: dict[str, Any], batches: int) -> dict[str, Any]:
-    """The key ``reload`` of 2.6.6+tuner.1 describes the batch of the reload, and not that of the checkpoint."""
+    """Converts the key ``reload``, which describes the batch of the reload and not that of the checkpoint."""
 
-    def place(part: dict[str, Any]) -> dict[str, Any]:
-        if (order := part.get("order")) is None:
-            return {"share": part["share"], "later_batches": batches - part["anchor"]}
+    def place(old_place: dict[str, Any]) -> dict[str, Any]:
+        if (order := old_place.get("order")) is None:
+            return {"share": old_place["share"], "later_batches": batches - old_place["anchor"]}
         samples = (batches - old["batch"]) * order["size"]
         indices = None if order.get("indices") is None else order["indices"][samples:]
         moved = {"consumed": order["consumed"] + samples, "indices": indices}
@@ -77,7 +77,7 @@ def _position_to_version_2(record: dict[str, Any]) -> None:
 
 
 def _position_to_version_3(record: dict[str, Any]) -> None:
-    """Version 2 had three forms for a sampler's place, each with its own check."""
+    """Converts the three forms that version 2 had for a sampler's place into one."""
     record["version"] = 3
     for rank in record["ranks"].values():
         for place in (*rank.get("places", ()), *rank.get("places_for_other_ranks", ())):

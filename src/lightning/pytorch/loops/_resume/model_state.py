@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""What training changes in a model that its ``state_dict()`` does not hold."""
+"""Saves and loads what training changes in a model outside its ``state_dict()``."""
 
 import torch
 from torch import Tensor

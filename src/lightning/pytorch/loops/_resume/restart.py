@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Turns the counters of a checkpoint, from whichever hook saved it, into the point from which ``fit`` goes on.
+"""Turns the counters of a checkpoint, from whichever hook saved it, into the point from which ``fit`` continues.
 
 There are two such points: the start of an epoch, and the end of a batch. Only counters that every checkpoint holds
 are read.
@@ -46,11 +46,11 @@ _MISSING_DATA_WORDS = re.compile(
 class _SavedAt(Enum):
     """Says where in the run a checkpoint was saved."""
 
-    AFTER_BATCH = auto()  # in the hook that ends a batch. The run goes on with the validation that was due
-    INSIDE_BATCH = auto()  # or before an epoch's first. It goes on with that batch
+    AFTER_BATCH = auto()  # in the hook that ends a batch. The run continues with the validation that was due
+    INSIDE_BATCH = auto()  # or before an epoch's first. It continues with that batch
     VALIDATION = auto()  # inside a validation run, which is repeated, or after one
-    EPOCH_END = auto()  # it goes on with the next epoch
-    CUT_SHORT = auto()  # `max_steps` or `should_stop` ended the epoch early. A longer run goes on with its rest
+    EPOCH_END = auto()  # it continues with the next epoch
+    CUT_SHORT = auto()  # `max_steps` or `should_stop` ended the epoch early. A longer run continues with its rest
 
 
 def _step_is_uncounted(loop: "_FitLoop", stepped: int) -> bool:
@@ -69,10 +69,11 @@ def _saved_at(loop: "_FitLoop", stays_stopped: bool) -> _SavedAt:
     is_after_batch = batches.started == batches.processed > batches.completed
     # `started` lags in a run that older releases resumed on an epoch's last batch, so the batch is asked as well
     is_open = epochs.started > epochs.processed or is_after_batch
-    if (
-        is_open or _step_is_uncounted(loop, loop.epoch_loop._batches_that_stepped)
-    ) and epochs.processed == epochs.completed:
-        return _SavedAt.INSIDE_BATCH if is_in_batch else _SavedAt.AFTER_BATCH if is_after_batch else _SavedAt.VALIDATION
+    is_open = is_open or _step_is_uncounted(loop, loop.epoch_loop._batches_that_stepped)
+    if is_open and epochs.processed == epochs.completed:
+        if is_in_batch:
+            return _SavedAt.INSIDE_BATCH
+        return _SavedAt.AFTER_BATCH if is_after_batch else _SavedAt.VALIDATION
     # after an epoch, a batch is in flight if `training_step(dataloader_iter)` found the data at its end
     has_ended = loop.epoch_loop.batch_progress.is_last_batch or is_in_batch or stays_stopped or not epochs.processed
     return _SavedAt.EPOCH_END if has_ended else _SavedAt.CUT_SHORT
@@ -105,12 +106,15 @@ class _Resume:
         if self._run is not None:  # `EarlyStopping` has to have ended the saved run, and still to do so
             self._run.should_stop &= _is_stopped_early(loop.trainer)
         self._saved_at = _saved_at(loop, self._run is not None and self._run.should_stop)
-        self._epoch = loop.epoch_progress.current.processed - (self._saved_at is _SavedAt.CUT_SHORT)
+        self._epoch = loop.epoch_progress.current.processed
+        if self._saved_at is _SavedAt.CUT_SHORT:  # that epoch was counted, and is not over
+            self._epoch -= 1
         self.skips_epoch_end = False  # the rest of the checkpoint's epoch is left out
         if "data" in loop._changes.ignored:
             has_begun = self.mid_epoch and self._batches.current.processed > 0
             self.skips_epoch_end = has_begun and not self._was_last_batch
-            self._epoch += has_begun
+            if has_begun:
+                self._epoch += 1
             self._saved_at = _SavedAt.EPOCH_END
             self.position.forget_data()
         self._batch_is_open = self._saved_at in (_SavedAt.AFTER_BATCH, _SavedAt.VALIDATION)
@@ -174,7 +178,7 @@ class _Resume:
         if loop._data_fetcher is None:
             return
         if reloads_now:
-            if not loop._data_source.is_module():  # the same samplers go on
+            if not loop._data_source.is_module():  # the same samplers continue
                 self.position.load_sampler_states()
             # this epoch replaces the saved loaders. A reload calls `iter()` once more, which moves a seeded sampler on
             loop._spare_iterable_datasets()
@@ -269,7 +273,7 @@ class _Resume:
     def _warn_if_inexact(self) -> None:
         trainer = self._loop.trainer
         reasons = dict.fromkeys((*self._inexact, *self.position.reasons))
-        # the ranks' streams and samplers differ, so each speaks for itself where rank 0 has nothing to say
+        # the ranks' datasets and samplers differ, so each speaks for itself where rank 0 has nothing to say
         is_first = not trainer.strategy.broadcast(bool(reasons)) or trainer.is_global_zero
         if reasons and is_first:
             warnings.warn(f"The resumed run is not exact: {'; '.join(reasons)}.", stacklevel=1)
@@ -324,9 +328,10 @@ class _Resume:
 
     def _set_epoch(self, epoch: int) -> None:
         progress: Any = self._loop.epoch_progress
+        begun = epoch + 1 if self.mid_epoch else epoch
         for tracker in (progress.current, progress.total):
-            tracker.ready = epoch + self.mid_epoch
-            tracker.started = epoch + self.mid_epoch
+            tracker.ready = begun
+            tracker.started = begun
             tracker.processed = epoch
             tracker.completed = epoch
 

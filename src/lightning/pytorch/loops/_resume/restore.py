@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Gives a resumed run back what ``ExactResume`` has saved, each position at its moment."""
+"""Restores what ``ExactResume`` has saved, each piece at the point of the resumed run that needs it."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -48,7 +48,7 @@ def _as_of_epoch(loop: "_FitLoop", epoch: int) -> Iterator[None]:
 
 
 def _restorer_for(loop: "_FitLoop", position: _SavedPosition, inexact: list[str]) -> Optional["_Restorer"]:
-    """Returns one if ``ExactResume`` is in use and the checkpoint holds this rank's state, or else notes why not."""
+    """Returns a restorer if the checkpoint holds this rank's ``ExactResume`` state, or else notes why not."""
     run = loop._exact
     saved = position.own.run
     if run is None:
@@ -85,8 +85,7 @@ class _Restorer:
         self.saved = saved
 
     def keep_rng_state(self) -> None:
-        """Takes the present RNG state for the saved one, where the uninterrupted run has built its loaders anew
-        too."""
+        """Takes the present RNG state for the saved one, where the uninterrupted run has also rebuilt its loaders."""
         self.saved.random = _RNGState(self._trainer.strategy.root_device).state_dict()
         self.saved.generators = _generator_states(compare._generators(self._trainer))
         self.saved.dataset_lengths = None
@@ -99,8 +98,7 @@ class _Restorer:
 
     @contextmanager
     def protecting_saved_state(self, callbacks: list[Any]) -> Iterator[None]:
-        """Restores all that the checkpoint has restored once more, so that a hook which changes it does not do so
-        twice."""
+        """Undoes what a repeated hook does to the checkpoint's state, so that it is not changed twice."""
         trainer = self._trainer
         model = trainer.lightning_module
         strategy = trainer.strategy

@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Random numbers in dataloader workers: notices whether any are drawn, and can seed the generators for each sample.
+"""Notices whether dataloader workers draw random numbers, and can seed the generators for each sample.
 
 The seed travels with the indices, so persistent workers get it too.
 
@@ -61,7 +61,9 @@ class _Workers:
 
     def __init__(self, seeds_samples: bool) -> None:
         self._seeds_samples = seeds_samples
-        self._flags: dict[bool, torch.Tensor] = {}  # whether workers have drawn, by whether they read a stream
+        self._flags: dict[
+            bool, torch.Tensor
+        ] = {}  # whether workers have drawn, by whether they read an iterable dataset
         self._has_warned = False
 
     @contextmanager
@@ -74,14 +76,14 @@ class _Workers:
         if self._has_warned or not getattr(loader, "num_workers", 0):
             yield
             return
-        is_stream = not isinstance(loader, DataLoader) or has_iterable_dataset(loader)
-        is_seeded = self._seeds_samples and not is_stream
+        is_iterable = not isinstance(loader, DataLoader) or has_iterable_dataset(loader)
+        is_seeded = self._seeds_samples and not is_iterable
         if not isinstance(loader, DataLoader) or inspect.isgeneratorfunction(type(loader).__iter__):
-            self._flags[is_stream] = torch.tensor(not is_seeded).share_memory_()
+            self._flags[is_iterable] = torch.tensor(not is_seeded).share_memory_()
             yield
             return
         watch = _WorkerWatch(loader, with_globals=not is_seeded)
-        watch.has_drawn = self._flags.setdefault(is_stream, watch.has_drawn)
+        watch.has_drawn = self._flags.setdefault(is_iterable, watch.has_drawn)
         with ExitStack() as stack:
             for name, stand_in in (("worker_init_fn", watch.initialize), ("collate_fn", watch)):
                 stack.callback(vars(loader).__setitem__, name, getattr(loader, name))
@@ -89,13 +91,13 @@ class _Workers:
             yield
 
     def warn(self) -> None:
-        are_streams = [is_stream for is_stream, has_drawn in self._flags.items() if has_drawn]
-        if self._has_warned or not are_streams:
+        are_iterable = [is_iterable for is_iterable, has_drawn in self._flags.items() if has_drawn]
+        if self._has_warned or not are_iterable:
             return
         self._has_warned = True
         remedy = "pass `ExactResume(seed_samples=True)`, or seed a generator in `__getitem__`"
-        if any(are_streams):
-            remedy = "seed a generator in the stream from its own position, or use `num_workers=0`"
+        if any(are_iterable):
+            remedy = "seed a generator in the iterable dataset from its own position, or use `num_workers=0`"
         elif self._seeds_samples:
             remedy = "draw from the global generators, and not from one that the dataset holds"
         rank_zero_warn(
@@ -181,7 +183,7 @@ class _SeededSource:
             seed += len(indices) if self._counts_samples else _SEEDS_PER_BATCH + 1
 
     def fetch(self, iterator: Iterator[Any]) -> Any:
-        """Returns the loader's next batch, and puts back the run's generators if this process has loaded it."""
+        """Returns the loader's next batch, and restores the run's generators if this process has loaded it."""
         try:
             return next(iterator)
         finally:

@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The accumulation window: the training batches whose gradients make up one optimizer step."""
+"""Tracks the accumulation window: the training batches whose gradients make up one optimizer step."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Optional

@@ -24,13 +24,13 @@ def _data_ran_out(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> bool:
 
 
 def _finish_short_epoch(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher") -> None:
-    """Finishes an epoch whose stream has ended before its ``len()``, and says so."""
+    """Finishes an epoch whose iterable dataset has ended before its ``len()``, and says so."""
     if not _data_ran_out(loop, fetcher):
         _warn_if_data_ended_in_step(loop, fetcher)
         return
     batches = loop.batch_progress.current.ready
     declared = loop.trainer.num_training_batches
-    if not loop._data_ended_early and all(sized_len(part) is not None for part in fetcher.combined_loader.flattened):
+    if not loop._data_ended_early and all(sized_len(each) is not None for each in fetcher.combined_loader.flattened):
         loop._warning_cache.warn(
             f"The training dataloader ended after {batches} batches, but its `len()` promised {declared}. The epoch"
             " ends here, with its optimizer step and validation. Correct `__len__`, or remove it."
@@ -84,8 +84,8 @@ def _end_early(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher", expected: Un
 def _is_validation_owed(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher", expected: Union[int, float]) -> bool:
     """Returns whether validation is due, or was still to come within the ``expected`` batches of the epoch."""
     trainer = loop.trainer
-    interval = trainer.val_check_batch
+    interval = trainer.val_check_batch or math.inf  # it is `None` for a duration
     counts_across_epochs = trainer.check_val_every_n_epoch is None and isinstance(trainer.val_check_interval, int)
-    is_per_epoch = interval not in (None, math.inf) and not counts_across_epochs
+    is_per_epoch = interval != math.inf and not counts_across_epochs
     was_to_come = is_per_epoch and expected // interval > (loop.batch_idx + 1) // interval
     return (was_to_come and loop._should_check_val_epoch()) or loop._should_check_val_fx(fetcher)

@@ -102,12 +102,8 @@ class _StepPlan:
         if trainer.max_steps != -1:
             steps = min(steps, trainer.max_steps)
         is_at_start = self._loop.epoch_loop.batch_progress.total.ready == 0 and self._loop._resume is None
-        if (
-            steps != self.steps
-            and is_at_start
-            and self._can_plan_again
-            and not trainer.strategy.handles_gradient_accumulation
-        ):
+        can_plan_again = is_at_start and self._can_plan_again and not trainer.strategy.handles_gradient_accumulation
+        if steps != self.steps and can_plan_again:
             self._plan_again()
         if steps != self.steps:
             rank_zero_warn(

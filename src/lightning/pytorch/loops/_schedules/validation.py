@@ -5,12 +5,12 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""What other code needs to know of the validation schedule, and what a checkpoint holds of it."""
+"""Saves and loads what a resumed run needs to tell whether validation is due."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Optional
 
-from lightning.pytorch.utilities._records import _dump_record, _load_record
+from lightning.pytorch.utilities._state.records import _dump_record, _load_record
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop

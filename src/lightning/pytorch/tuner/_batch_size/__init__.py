@@ -5,4 +5,10 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The batch size search: what to try, a trial of one size, and applying the answer."""
+"""Searches for the batch size.
+
+``search`` asks a ``policy`` for the next size, until that has an answer. A policy sees only the ``evidence`` of earlier
+trials, from which ``peak_model`` predicts the limit. ``trial`` runs one size, while ``meter`` reads its memory and
+``stopwatch`` its speed. ``options`` checks the arguments, and ``saved`` keeps the answer in checkpoints.
+
+"""

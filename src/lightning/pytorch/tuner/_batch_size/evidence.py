@@ -5,11 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""What the trials have shown, and what a policy may say to that.
-
-Nothing here knows a Trainer.
-
-"""
+"""Describes what the trials have shown, and what a policy may decide."""
 
 from bisect import bisect_right
 from collections.abc import Sequence

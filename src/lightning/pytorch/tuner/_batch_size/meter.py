@@ -16,7 +16,7 @@ from typing_extensions import override
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks.callback import Callback
-from lightning.pytorch.utilities._batch import _fields, _is_array
+from lightning.pytorch.utilities._batches.layout import _fields, _is_array
 from lightning.pytorch.utilities._compat.dispatch import _AfterEachOperation
 from lightning.pytorch.utilities._compat.torch import _has_compiled_method
 from lightning.pytorch.utilities._memory.gauge import _Gauge

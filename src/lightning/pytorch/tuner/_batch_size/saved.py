@@ -5,15 +5,15 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The checkpoint key ``batch_size_finder``: a size that the resumed program would not come to by itself."""
+"""Keeps in checkpoints a batch size that the resumed program would not come to by itself."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Optional
 
 from lightning.pytorch.tuner._trial.hyperparameters import _set_initial_hyperparameter
 from lightning.pytorch.tuner.report import BatchSizeReport
-from lightning.pytorch.utilities._batch_size import _BatchSizeSetting
-from lightning.pytorch.utilities._records import _dump_record, _load_record
+from lightning.pytorch.utilities._batches.size import _BatchSizeSetting
+from lightning.pytorch.utilities._state.records import _dump_record, _load_record
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -22,7 +22,7 @@ _KEY = "batch_size_finder"
 
 
 @dataclass
-class _Answer:
+class _FinderResult:
     """Holds the result of one finder."""
 
     batch_size: int
@@ -34,14 +34,14 @@ class _Answer:
 class _FinderRecord:
     """Describes the checkpoint key ``batch_size_finder``."""
 
-    answers: dict[str, _Answer]  # by `batch_arg_name`
+    answers: dict[str, _FinderResult]  # by `batch_arg_name`
 
 
-def _read_answers(checkpoint: dict[str, Any]) -> dict[str, _Answer]:
+def _read_answers(checkpoint: dict[str, Any]) -> dict[str, _FinderResult]:
     return _load_record(_FinderRecord, checkpoint[_KEY], _KEY).answers if _KEY in checkpoint else {}
 
 
-class _SavedAnswer:
+class _SavedResult:
     """Saves a finder's result in checkpoints, and applies it on resuming."""
 
     def __init__(self, name: str) -> None:
@@ -69,7 +69,7 @@ class _SavedAnswer:
         loop = trainer.fit_loop.epoch_loop
         start = loop.batch_progress.current.ready if loop._accumulated_batches_reached() else loop._window.start
         size = int(_BatchSizeSetting(trainer, self._name).values()[-1])
-        answers = {**_read_answers(checkpoint), self._name: _Answer(size, self._accumulation, start)}
+        answers = {**_read_answers(checkpoint), self._name: _FinderResult(size, self._accumulation, start)}
         checkpoint[_KEY] = _dump_record(_FinderRecord(answers))
 
     def load(self, trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
@@ -84,7 +84,8 @@ class _SavedAnswer:
             trainer.fit_loop.epoch_loop._window.start = answer.window_start
 
     def resumed_size(self, trainer: "pl.Trainer") -> Optional[int]:
-        """Returns the size with which ``ExactResume`` goes on, in place of another search at the start of the fit."""
+        """Returns the size with which ``ExactResume`` continues, in place of another search at the start of the
+        fit."""
         exact = trainer.fit_loop._exact
         answer = None if exact is None else _read_answers(exact.checkpoint).get(self._name)
         return None if answer is None else answer.batch_size

@@ -10,21 +10,19 @@
 import gc
 from dataclasses import replace
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, Optional
 
-from lightning.pytorch.tuner._batch_size.apply import _use_new_size
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.tuner._batch_size.evidence import _Answer, _Evidence, _Outcome, _Policy
 from lightning.pytorch.tuner._batch_size.meter import _Shapes
 from lightning.pytorch.tuner._batch_size.options import _SearchOptions
-from lightning.pytorch.tuner._batch_size.policy import _binsearch, _power
-from lightning.pytorch.tuner._batch_size.policy_estimate import _estimate
-from lightning.pytorch.tuner._batch_size.policy_throughput import _throughput
+from lightning.pytorch.tuner._batch_size.policy import _binsearch, _estimate, _power, _throughput
 from lightning.pytorch.tuner._batch_size.trial import _Result, _SizeTrials
 from lightning.pytorch.tuner._trial.hyperparameters import _record_tuned
 from lightning.pytorch.tuner._trial.ranks import _Ranks
 from lightning.pytorch.tuner._trial.session import _check_may_search, _TrialSession
 from lightning.pytorch.tuner.report import OUT_OF_MEMORY, PASSED, TOO_FEW_SAMPLES, BatchSizeReport, BatchSizeTrial
-from lightning.pytorch.utilities._batch_size import (
+from lightning.pytorch.utilities._batches.size import (
     _BatchSizeSetting,
     _declared_size,
     _ignored_size,
@@ -33,6 +31,7 @@ from lightning.pytorch.utilities._batch_size import (
 from lightning.pytorch.utilities._memory.cleanup import _limit_heap_growth, _turn_onednn_off
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities.seed import isolate_rng
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -226,3 +225,31 @@ def _differ_only_in_shape(signatures: set[_Shapes]) -> bool:
     """
     layouts = [tuple(map(len, signature)) for signature in signatures]
     return len(set(layouts)) < len(layouts)
+
+
+def _use_new_size(trainer: "pl.Trainer", accumulation: Optional[int]) -> None:
+    if trainer.state.fn == TrainerFn.FITTING:
+        trainer.fit_loop._reloader.request(train=True, val=True, accumulation=accumulation)
+        return
+    loop: Any = trainer._active_loop
+    fetcher = loop._data_fetcher
+    if fetcher is None or fetcher.done:
+        return
+    if loop.batch_progress.current.ready:
+        rank_zero_warn(
+            "The new batch size applies from the next run on, because this one is under way. To use it at once, search"
+            f" from the hook that starts `trainer.{trainer.state.fn.value}()`."  # type: ignore[union-attr]
+        )
+        return
+    with isolate_rng(include_cuda=False):
+        fetcher.teardown()
+        loop.setup_data()
+        loop.reset()
+
+
+def _expose_loaders(trainer: "pl.Trainer") -> None:
+    """Leaves ``trainer.train_dataloader`` and ``trainer.val_dataloaders`` for a ``Tuner``'s caller to look at."""
+    if trainer.state.fn == TrainerFn.FITTING:
+        trainer.fit_loop._reloader.build_without_workers()
+        if trainer.enable_validation:
+            trainer.fit_loop.epoch_loop.val_loop.setup_data()

@@ -7,6 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Times the batches of a trial from one fetch to the next, so that data loading counts."""
 
+import math
 import statistics
 from time import perf_counter
 from typing import Callable, Optional
@@ -40,8 +41,8 @@ class _Stopwatch:
     @classmethod
     def steady(cls, wait: Callable[[], None], steps: int, window: int, workers: int, prefetched: int) -> "_Stopwatch":
         """Leaves out two steps, which compile, and the batches that workers have prepared in the meantime."""
-        warm_up = (2 + -(-prefetched // window)) * window
-        return cls(wait, warm_up, window * -(-max(workers, 1) // window), max(steps, _MIN_GROUPS))
+        warm_up = (2 + math.ceil(prefetched / window)) * window
+        return cls(wait, warm_up, math.ceil(max(workers, 1) / window) * window, max(steps, _MIN_GROUPS))
 
     @property
     def max_batches(self) -> int:

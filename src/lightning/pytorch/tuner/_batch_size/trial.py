@@ -31,8 +31,8 @@ from lightning.pytorch.tuner._trial.data import _BatchRequest, _TooFewSamples, _
 from lightning.pytorch.tuner._trial.ranks import _Failure, _Ranks
 from lightning.pytorch.tuner._trial.session import _Trial, _TrialSession
 from lightning.pytorch.tuner.report import OUT_OF_MEMORY, PASSED, TOO_FEW_SAMPLES
-from lightning.pytorch.utilities._batch import _leading_size
-from lightning.pytorch.utilities._batch_size import _BatchSizeSetting, _declared_size, _names_a_batch_size
+from lightning.pytorch.utilities._batches.layout import _leading_size
+from lightning.pytorch.utilities._batches.size import _BatchSizeSetting, _declared_size, _names_a_batch_size
 from lightning.pytorch.utilities._memory import gauge
 from lightning.pytorch.utilities._memory.cleanup import _drop_frames, _onednn_is_stuck
 from lightning.pytorch.utilities._memory.errors import _may_be_out_of_memory
@@ -99,7 +99,7 @@ def _has_no_batch(loader: Any, limit: Union[int, float]) -> bool:
 class _SizeTrials:
     """Runs the trials of one search.
 
-    Weights and optimizers go on from one trial to the next, so that only the first has to make their state.
+    Weights and optimizers continue from one trial to the next, so that only the first has to make their state.
 
     """
 
@@ -187,7 +187,7 @@ class _SizeTrials:
         self._has_probed |= wanted.is_probe
         evaluation_batches = max(steps, 1 + _uses_cudnn_benchmark(trainer))
         self._setting.set(size)
-        trainer._micro_batches = None  # in parts, any size would fit
+        trainer._micro_batches = None  # in micro-batches, any size would fit
         if (window := options.accumulation_for(size, trainer)) is not None or wanted.is_probe:
             trainer.accumulate_grad_batches = min(window or trainer.accumulate_grad_batches, _SHORT_WINDOW)
         # the hooks run on all ranks together, since they may wait for each other
@@ -212,7 +212,7 @@ class _SizeTrials:
         result.loader_sizes = declared
         if size in result.loader_sizes or _names_a_batch_size(options.batch_arg_name):  # else it counts no samples
             result.samples = loader.samples
-        keeps_short = any(getattr(part, "drop_last", True) is False for part in loader.flattened)
+        keeps_short = any(getattr(each, "drop_last", True) is False for each in loader.flattened)
         has_batch_norm = is_training and bool(_training_batch_norms(trainer.lightning_module.modules()))
         result.keeps_last_batch = keeps_short and has_batch_norm
         if result.samples is not None and 0 < result.samples < size:
@@ -255,8 +255,7 @@ class _SizeTrials:
             result.is_timing_steady = watch.is_steady
 
     def _check_if_data_has_grown(self, size: int, samples: Optional[int]) -> None:
-        """Raises if a smaller size has held all ``samples`` already, for a loader that does not say how many it
-        has."""
+        """Raises if a smaller size has already held all ``samples`` of a loader that has no length."""
         self._whole_data[size] = samples
         smallest = min(other for other, found in self._whole_data.items() if found == samples)
         if samples is not None and smallest < size and None in self._whole_data.values():
@@ -266,6 +265,6 @@ class _SizeTrials:
         window = self._trainer.accumulate_grad_batches if trial.stage == RunningStage.TRAINING else 1
         if not is_timed:
             return _Stopwatch(self._gauge.wait, warm_up=window, group=window)
-        workers = max(getattr(part, "num_workers", 0) for part in loader.flattened)
-        prefetched = workers * max(getattr(part, "prefetch_factor", 0) or 0 for part in loader.flattened)
+        workers = max(getattr(each, "num_workers", 0) for each in loader.flattened)
+        prefetched = workers * max(getattr(each, "prefetch_factor", 0) or 0 for each in loader.flattened)
         return _Stopwatch.steady(self._gauge.wait, self._options.steps_per_trial, window, workers, prefetched)

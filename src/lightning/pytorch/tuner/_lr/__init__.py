@@ -5,4 +5,9 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The learning rate search: the sweep, the suggestion, and applying the rate."""
+"""Searches for the learning rate.
+
+``sweep`` takes one optimizer step at each learning rate, ``curve`` finds where the loss falls, and ``apply`` gives the
+result to the optimizer and its schedulers.
+
+"""

@@ -16,8 +16,8 @@ from torch import Tensor
 _SMOOTHING = 0.98
 _UNSTEADY_STEPS = 10  # of a sweep, whose average holds few losses
 _SIGNIFICANCE = 4.0  # standard deviations. Noise alone seldom reaches it, wherever a curve is parted
-# The steps that a momentum of 0.9 remembers. So close to the lowest point, a rate may be too high and not show it
-# yet. A shorter sweep gives up the same share of its steps
+# The steps that a momentum of 0.9 remembers. So close to the lowest point, a learning rate may be too high and not
+# show it yet. A shorter sweep gives up the same share of its steps
 _DELAY = 10
 _LARGE_FALL = 1 / 3  # of the loss
 _MAX_POINTS = 500  # at which a curve is parted
@@ -40,11 +40,11 @@ class _RunningMean:
 def _middle_of_fall(smoothed: list[float], first: int) -> Optional[int]:
     """Returns the step, from ``first`` on, that best divides the losses into a high run and a low one.
 
-    It is ``None`` if noise explains the difference. No rate is read, so this holds for any spacing of them.
+    It is ``None`` if noise explains the difference. No learning rate is read, so this holds for any spacing of them.
 
     """
     curve = torch.tensor(smoothed, dtype=torch.float64, device="cpu")
-    losses = _unsmoothed(curve)  # the average lags, and would put the fall at too high a rate
+    losses = _unsmoothed(curve)  # the average lags, and would put the fall at too high a learning rate
     noise = max(losses.diff().abs().median() / _MEDIAN_STEP, torch.finfo(torch.float32).eps * curve.abs().median())
     losses = losses.clamp(max=losses[: len(losses) // 2 + 1].max())  # the recovery from a blow-up is no fall
     counts = torch.arange(len(curve), first, -math.ceil(len(curve) / _MAX_POINTS), device="cpu")

@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The batches of a trial: as many as it needs, from loaders that the real run does not notice being used."""
+"""Gives a trial as many batches as it needs, and leaves the dataloaders of the real run as they were."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -29,8 +29,8 @@ from lightning.pytorch.trainer.connectors.data_connector import (
     _request_dataloader,
 )
 from lightning.pytorch.trainer.states import RunningStage
-from lightning.pytorch.utilities._batch import _leading_size
-from lightning.pytorch.utilities._batch_size import _declared_size
+from lightning.pytorch.utilities._batches.layout import _leading_size
+from lightning.pytorch.utilities._batches.size import _declared_size
 from lightning.pytorch.utilities._compat.loaders import _cached_iterator, _reset_loader, _stop_workers
 from lightning.pytorch.utilities._pytree import tree_unflatten
 from lightning.pytorch.utilities._state.data import _keep_data
@@ -60,7 +60,7 @@ class _BatchRequest:
     size: Optional[int] = None  # raises `_TooFewSamples` if a batch of this size cannot be filled
     first_field_has_size: bool = False  # an earlier trial has shown that a batch's first field has the batch size
     make_batch: Optional[Callable[[], Any]] = None  # replaces the loader's batches
-    before_fetch: Callable[[], bool] = lambda: True  # returns whether to go on
+    before_fetch: Callable[[], bool] = lambda: True  # returns whether to continue
     should_skip: Optional[Callable[[Any], bool]] = None  # such a batch is fetched, and left out
     after_fetch: Callable[[Any], None] = lambda batch: None
 
@@ -122,9 +122,9 @@ class _CyclingLoader(Iterable):
             batch_sampler = getattr(loader.batch_sampler, "_batch_sampler", loader.batch_sampler)  # predict wraps it
             samples = sized_len(batch_sampler.sampler) if isinstance(batch_sampler, BatchSampler) else None
             return islice(self._iterator, max(samples // size, 1) if samples else None)
-        return self._full_batches_of_stream(size)
+        return self._full_batches_of_iterable(size)
 
-    def _full_batches_of_stream(self, size: int) -> Iterator[Any]:
+    def _full_batches_of_iterable(self, size: int) -> Iterator[Any]:
         request = self._request
         loader = self._loader
         has_known_layout = isinstance(loader, RebatchedLoader) or getattr(loader, "collate_fn", None) is default_collate
@@ -150,7 +150,7 @@ class _CyclingLoader(Iterable):
             yield longest
 
 
-def _put_back(owner: Any, name: str, before: dict[str, Any]) -> None:
+def _restore_attribute(owner: Any, name: str, before: dict[str, Any]) -> None:
     vars(owner).pop(name, None)
     vars(owner).update(before)
 
@@ -179,19 +179,19 @@ class _TrialLoader(CombinedLoader):
         for name, value in vars(source.instance).items() if attributes else ():
             if any(value is loader for loader in (loaders, *self.flattened)):  # kept by the hook, at the trial's size
                 before = {name: attributes[name]} if name in attributes else {}
-                self._state.on_restore(partial(_put_back, source.instance, name, before))
+                self._state.on_restore(partial(_restore_attribute, source.instance, name, before))
 
     def prepare(self) -> None:
         """Adds the samplers that the run would add."""
         trainer = self._trainer
-        parts = []
+        prepared = []
         assert trainer.state.fn is not None
-        for part in self.flattened:
+        for loader in self.flattened:
             # a cached loader would hand over the run's workers, or its loaded state
-            _reset_loader(part.loader if isinstance(part, RebatchedLoader) else part)
-            _check_dataloader_iterable(part, self._source, trainer.state.fn)
-            parts.append(_process_dataloader(trainer, trainer.state.fn, self._stage, part))
-        self.flattened = parts
+            _reset_loader(loader.loader if isinstance(loader, RebatchedLoader) else loader)
+            _check_dataloader_iterable(loader, self._source, trainer.state.fn)
+            prepared.append(_process_dataloader(trainer, trainer.state.fn, self._stage, loader))
+        self.flattened = prepared
 
     @property
     def samples(self) -> Optional[int]:
@@ -210,13 +210,13 @@ class _TrialLoader(CombinedLoader):
         if request.make_batch is not None:
             self._wrap = lambda loaders: [range(request.batches) for _ in loaders]
             return
-        for part in self.flattened:
+        for loader in self.flattened:
             per_pass = None
             if not request.full_only:
-                limit = _parse_num_batches(self._stage, sized_len(part) or float("inf"), trainer.limit_train_batches)
+                limit = _parse_num_batches(self._stage, sized_len(loader) or float("inf"), trainer.limit_train_batches)
                 per_pass = None if limit == float("inf") else int(limit) or None
             self._cycling_loaders.append(
-                _CyclingLoader(part, request, trainer.current_epoch, per_pass, len(self.flattened) == 1)
+                _CyclingLoader(loader, request, trainer.current_epoch, per_pass, len(self.flattened) == 1)
             )
         self._wrap = lambda _: list(self._cycling_loaders)
 

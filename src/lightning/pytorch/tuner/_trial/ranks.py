@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Trials on several ranks. Each runs its trial with no collective at all, and then the ranks vote once.
+"""Has each rank run its trial with no collective at all, and then has the ranks vote once.
 
 Any collective inside a trial could deadlock, because a rank that has run out of memory never joins it.
 

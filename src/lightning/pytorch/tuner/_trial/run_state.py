@@ -62,7 +62,7 @@ class _RunState:
     Args:
         trainer: A Trainer that is inside a hook.
         store: Where the values of tensors go.
-        with_weights: ``False`` leaves the weights and the optimizers for the caller to put back.
+        with_weights: ``False`` leaves the weights and the optimizers for the caller to restore.
 
     """
 
@@ -79,7 +79,7 @@ class _RunState:
             self._other_state.restore()  # asking a loader for its state may have started it
 
     def restore(self, with_weights: bool) -> None:
-        """Puts back what is needed between two trials."""
+        """Restores what is needed between two trials."""
         if with_weights:
             self._weights.restore()
         self._other_state.restore()
@@ -110,7 +110,7 @@ class _RunState:
             snapshot.on_restore(lambda: datamodule.load_state_dict(_copy(state)))
         # after the datamodule, which may load a state into a running loader
         loops = (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop, trainer._active_loop)
-        loaders = [part for loop in loops for part in getattr(loop._combined_loader, "flattened", ())]  # type: ignore[union-attr]
+        loaders = [loader for loop in loops for loader in getattr(loop._combined_loader, "flattened", ())]  # type: ignore[union-attr]
         _keep_data(snapshot, *loaders, are_iterated=True)
         _keep_data(snapshot, *vars(model).values(), *getattr(datamodule, "__dict__", {}).values())
         snapshot.keep_rng_state()
@@ -167,7 +167,7 @@ class _RunState:
 
         def freeze(value: Any) -> Callable[[], Any]:
             if isinstance(value, Tensor):
-                if _place(value) is None or _place(value) in places:  # `restore` has put its value back by then
+                if _place(value) is None or _place(value) in places:  # `restore` has restored its value by then
                     return lambda: value
                 handle = self._store.put(value)
                 like = value.to("meta")
@@ -195,11 +195,9 @@ def _without_gathering(trainer: "pl.Trainer") -> dict[str, Any]:
     """Returns overrides with which the strategy gathers no shards, since the snapshot holds those."""
     if isinstance(trainer.strategy, (FSDPStrategy, ModelParallelStrategy)):
         return {"lightning_module_state_dict": dict, "optimizer_state": lambda _: {}}
-    return (
-        {"optimizer_state": lambda o: {} if hasattr(o, "consolidate_state_dict") else o.state_dict()}
-        if trainer.world_size > 1
-        else {}
-    )
+    if trainer.world_size == 1:
+        return {}
+    return {"optimizer_state": lambda each: {} if hasattr(each, "consolidate_state_dict") else each.state_dict()}
 
 
 def _load(load: Callable[[Any], Any], state: Callable[[], Any]) -> None:

@@ -147,7 +147,7 @@ class _TrialSession:
 
     Args:
         trainer: A Trainer that is inside a hook.
-        with_weights: ``False`` leaves the weights and the optimizers for the caller to put back.
+        with_weights: ``False`` leaves the weights and the optimizers for the caller to restore.
 
     """
 

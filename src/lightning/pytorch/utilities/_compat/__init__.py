@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The private names of other libraries on which the fork relies.
+"""Holds every use of another library's private names, in one file for each library or part of torch.
 
 Look here first after an upgrade.
 

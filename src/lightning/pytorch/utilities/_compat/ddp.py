@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The only code that touches private names of ``DistributedDataParallel``, for steps that bypass the wrapper."""
+"""Uses the private names of ``DistributedDataParallel``, for steps that bypass the wrapper."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 
 
 def _keeps_marks(ddp: DistributedDataParallel) -> bool:
-    """With ``find_unused_parameters``, any backward pass marks parameters as used, also one beside the wrapper."""
+    """Returns whether any backward pass marks parameters as used, also one that bypasses the wrapper."""
     return ddp.find_unused_parameters and not ddp.static_graph and hasattr(ddp.reducer, "_reset_state")
 
 
 @contextmanager
 def _preserve_ddp_state(trainer: "pl.Trainer") -> Iterator[None]:
-    """Puts back what the wrapper remembers from one batch to the next."""
+    """Restores what the wrapper remembers from one batch to the next."""
     ddp = trainer.model
     if not isinstance(ddp, DistributedDataParallel):
         yield
@@ -134,7 +134,7 @@ def _reduce_gradients(ddp: Any) -> None:
     """Hands the local gradients to DDP's own reducer, so that communication hooks keep working."""
     if isinstance(ddp, DistributedDataParallel):
         used = [parameter for parameter in ddp.parameters() if parameter.requires_grad and parameter.grad is not None]
-        # a rank whose parts all had weight 0 has no gradient, and joins in with zeros
+        # a rank whose micro-batches all had weight 0 has no gradient, and joins in with zeros
         reached = used or [parameter for parameter in ddp.parameters() if parameter.requires_grad]
         if _keeps_marks(ddp):  # those of a failed attempt have no gradients
             ddp.reducer._reset_state()

@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The only code that intercepts torch's operators, to measure memory and to check a step."""
+"""Intercepts torch's operators, to measure memory and to check a step."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -85,11 +85,11 @@ class _Observer(TorchDispatchMode):
                     if isinstance(tensor, Tensor):
                         self._before_write(tensor, name)
         is_random = torch.Tag.nondeterministic_seeded in func.tags
-        rate = "p" if "dropout" in name and "p" in names else "dropout_p"
-        if self.noise and rate in given:  # also in the backward pass of attention, which is not random
-            given[rate] = 0.0
-        if rate in names or "dropout" in names:  # the second is cuDNN's RNN
-            is_random &= bool(given.get(rate) or given.get("dropout")) and given.get("train") is not False
+        probability = "p" if "dropout" in name and "p" in names else "dropout_p"
+        if self.noise and probability in given:  # also in the backward pass of attention, which is not random
+            given[probability] = 0.0
+        if probability in names or "dropout" in names:  # the second is cuDNN's RNN
+            is_random &= bool(given.get(probability) or given.get("dropout")) and given.get("train") is not False
         result = func(*(given[key] for key in names[: len(args)]), **{key: given[key] for key in kwargs or ()})
         if is_random and self.noise and (value := _fixed_value(name, given, self.noise)) is not None:
             result.copy_(value) if isinstance(value, Tensor) else result.fill_(value)
@@ -103,7 +103,9 @@ class _Observer(TorchDispatchMode):
 def _fixed_value(name: str, given: dict[str, Any], uniform: float) -> Any:
     if name in ("normal", "normal_"):
         return given.get("mean", 0.0) + given.get("std", 1.0) / 2
-    if name == "randperm":  # a rotation gives each sample another partner in a part than in the whole, as in mixup
+    if (
+        name == "randperm"
+    ):  # a rotation gives each sample another partner in a micro-batch than in the whole, as in mixup
         return torch.arange(given["n"]).roll(1)
     if name in ("rand", "rand_like", "uniform_"):
         return (1 - uniform) * given.get("from", 0.0) + uniform * given.get("to", 1.0)

@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""All that is known of the private parts of torch's two FSDP implementations."""
+"""Resets and restores the private state of torch's two FSDP implementations."""
 
 import sys
 from collections.abc import Iterator
@@ -26,11 +26,9 @@ def _instances(model: Module, name: str) -> list[Any]:
 
 
 def _groups(state: Any) -> list[Any]:
-    return (
-        state._fsdp_param_groups
-        if hasattr(state, "_fsdp_param_groups")
-        else list(filter(None, [state._fsdp_param_group]))
-    )
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
 def _reset_fsdp2(model: Module) -> None:
@@ -123,7 +121,7 @@ def _reshard(model: Module) -> _Snapshot:
 
 @contextmanager
 def _preserve_fsdp_state(model: Module, store: _TensorStore) -> Iterator[None]:
-    """Puts back FSDP's own state, which a snapshot of the shards does not hold."""
+    """Restores FSDP's own state, which a snapshot of the shards does not hold."""
     kept = _reshard(model)
     wrappers = _instances(model, "FullyShardedDataParallel")
     with ExitStack() as stack:

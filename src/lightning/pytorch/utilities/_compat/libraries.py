@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The private names of Transformers and jsonargparse on which the fork relies."""
+"""Uses the private names of Transformers and jsonargparse."""
 
 from typing import Any
 

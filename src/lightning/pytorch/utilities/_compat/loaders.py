@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The only code that touches private names of torch's and torchdata's dataloaders.
+"""Uses the private names of torch's and torchdata's dataloaders, and of their workers.
 
 Each function does nothing, or returns ``None``, for a loader that lacks them.
 
@@ -17,11 +17,13 @@ import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
+from functools import partial
 from itertools import chain
-from typing import Any, Optional
+from typing import Any, Callable, Optional
 
 import torch
 from torch.utils.data import DataLoader
+from torch.utils.data._utils import signal_handling
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from torch.utils.data._utils.pin_memory import pin_memory
 
@@ -58,7 +60,7 @@ def _reset_loader(loader: Any) -> None:
 
 
 def _is_outdated_torchdata(loader: Any) -> bool:
-    """Before 0.11, torchdata's batch sampler holds its own iterator, and takes its first order when it is built."""
+    """Returns whether it is from before torchdata 0.11, whose batch sampler draws an order as it is built."""
     batches = getattr(loader, "batch_sampler", None)
     return _is_torchdata(batches, "BatchSampler") and hasattr(batches, "sampler_iter")
 
@@ -201,9 +203,25 @@ def _pass_has_ended(state: Any) -> Optional[bool]:
 
 
 def _counts_batches_only(state: Any) -> bool:
-    """Returns whether torchdata restores this state by skipping batches, since the stream has none."""
+    """Returns whether torchdata restores this state by skipping batches, since the iterable dataset has none."""
     if not isinstance(state, dict):
         return False
     if "fetcher_state" in state:
         return state.get("dataset_state") is None and (state["fetcher_state"] or {}).get("dataset_iter_state") is None
     return any(_counts_batches_only(value) for value in state.values())
+
+
+def _after_torchs_signal_handlers(callback: Callable[[], None]) -> None:
+    """Calls ``callback`` in this worker once torch has set its handlers, which replace any earlier ones."""
+    set_handlers = signal_handling._set_worker_signal_handlers
+
+    def set_handlers_and_call() -> None:
+        set_handlers()
+        callback()
+
+    signal_handling._set_worker_signal_handlers = set_handlers_and_call
+
+
+def _terminate_with(process: Any, signum: int) -> None:
+    """Makes ``process.terminate()`` send another signal, and so the cleanup of ``multiprocessing`` at exit too."""
+    process._popen.terminate = partial(process._popen._send_signal, signum)

@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The private names of torchmetrics on which the fork relies, and with them what a metric's state is."""
+"""Reads, sets and syncs a metric's state through the private names of torchmetrics."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_sum
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lightning.pytorch.utilities._collectives import _from_all_ranks
+from lightning.pytorch.utilities._ranks.collectives import _from_all_ranks
 
 _BOOKKEEPING = ("_update_count", "_update_called", "_forward_cache")  # each version of torchmetrics has some of these
 

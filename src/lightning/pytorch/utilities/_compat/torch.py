@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The private names of torch's tensors, modules, schedulers and compiler on which the fork relies."""
+"""Uses the private names of torch's tensors, modules, schedulers and compiler."""
 
 import inspect
 import sys
@@ -68,7 +68,7 @@ def _is_view_of_parameter(tensor: Tensor) -> bool:
 
 
 def _local_shard(tensor: Tensor) -> Optional[Tensor]:
-    """Returns the very tensor in which a DTensor holds this rank's part, or ``None`` for another tensor."""
+    """Returns the very tensor in which a DTensor holds this rank's shard, or ``None`` for another tensor."""
     return getattr(tensor, "_local_tensor", None)
 
 
@@ -144,9 +144,9 @@ def _nested_schedulers(scheduler: Any) -> Iterator[Any]:
         yield from _nested_schedulers(inner)
 
 
-def _set_last_lr(scheduler: Any, rates: list[float]) -> None:
+def _set_last_lr(scheduler: Any, lrs: list[float]) -> None:
     if hasattr(scheduler, "_last_lr"):
-        scheduler._last_lr = rates
+        scheduler._last_lr = lrs
 
 
 def _uncompiled(model: Any) -> Any:

@@ -93,7 +93,7 @@ def _message(exception: BaseException) -> str:
 def _is_out_of_memory(exception: BaseException) -> bool:
     return any(
         isinstance(cause, (MemoryError, torch.cuda.OutOfMemoryError))  # `torch.OutOfMemoryError` is the same class
-        or any(all(part in _message(cause) for part in parts) for parts in _CERTAIN)
+        or any(all(phrase in _message(cause) for phrase in phrases) for phrases in _CERTAIN)
         for cause in _causes(exception)
     )
 

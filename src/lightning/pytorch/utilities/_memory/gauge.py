@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""The one reading of memory: what is in use, its peak, and the budget that it has to stay within."""
+"""Reads a device's memory: what is in use, its peak, and the budget that it has to stay within."""
 
 import platform
 import sys
@@ -38,8 +38,7 @@ class _Gauge:
     """
 
     def release(self) -> None:
-        """Gives cached memory back, for the next trial and for libraries with allocators of their own, such as
-        NCCL."""
+        """Frees cached memory, for the next trial and for libraries with their own allocators, such as NCCL."""
 
     def wait(self) -> None:
         """Waits until the device has finished its work."""
@@ -79,7 +78,7 @@ class _AllocatorGauge(_Gauge):
         except (AttributeError, RuntimeError):  # pluggable allocators such as RMM keep none, and neither do some XPUs
             self._has_statistics = False
         properties = api.get_device_properties(device) if hasattr(api, "get_device_properties") else None
-        # these drivers go on in host memory when the device's is full
+        # these drivers continue in host memory when the device's is full
         is_windows = sys.platform == "win32" or "microsoft" in platform.release().lower()
         self._spills = is_windows or bool(getattr(properties, "is_integrated", False))
         self._budget = self._current_budget()

@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 
-from lightning.pytorch.utilities._batch import _batch_nodes, _data_size
+from lightning.pytorch.utilities._batches.layout import _batch_nodes, _data_size
 from lightning.pytorch.utilities._compat.torch import _is_view_of_parameter
 from lightning.pytorch.utilities._state.tensor_store import _is_plain
 

@@ -5,4 +5,11 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Saves live objects and puts them back in place."""
+"""Saves live objects, and restores them in place.
+
+``walk`` finds all that an object holds, and ``copies`` copies each single object. Two things are built on those: a
+``snapshot`` copies everything once, into a ``tensor_store``, and a ``tracker`` copies before each step only what steps
+change. ``model``, ``data`` and ``rng`` say what to copy of each. For checkpoints, ``serialize`` encodes values as plain
+data, ``records`` gives that data a version, and ``samplers`` applies both to a user's sampler.
+
+"""

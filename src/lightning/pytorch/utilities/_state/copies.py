@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Copies what each single object holds, so that it can be compared with that later, and put back in place."""
+"""Copies what each single object holds, so that it can be compared with that later, and restored in place."""
 
 from collections.abc import Container, Iterable, Sequence
 from functools import partial
@@ -155,8 +155,12 @@ class _FieldsCopy(_ItemsCopy):
     def _write(self, keys: Optional[Iterable[Any]], values: Iterable[Any]) -> None:
         assign = setattr if isinstance(self.target, (Tensor, torch.jit.ScriptModule)) else object.__setattr__
         for name, value in zip(keys or (), values):
-            if _field(self.target, name) is not value:
-                object.__delattr__(self.target, name) if value is _MISSING else assign(self.target, name, value)
+            if _field(self.target, name) is value:
+                continue
+            if value is _MISSING:
+                object.__delattr__(self.target, name)
+            else:
+                assign(self.target, name, value)
 
 
 class _ParameterCopy(_Copy):
@@ -263,7 +267,7 @@ class _ArrayCopy(_Copy):
         return copy
 
     def was_written(self) -> bool:
-        """Also sees a write that has left the values as they were."""
+        """Returns whether it was written to, even if that has left the values as they were."""
         return self._read_mark() != self._mark or self.has_changed()
 
     @override
@@ -300,14 +304,14 @@ class _LateComparison:
             self._has_arrived.copy_(torch.ones((), device=device), non_blocking=True)
 
     def is_equal(self) -> Optional[bool]:
-        """Returns ``None`` while the copies are on their way."""
+        """Returns whether the two copies are equal, or ``None`` while they are on their way."""
         if self._has_arrived != 1:
             return None
         return self._after.can_restore and _have_same_bits(self._before.values, self._after.values)
 
 
 def _have_same_bits(first: Tensor, second: Tensor) -> bool:
-    """Unlike ``torch.equal``, it takes any dtype, and NaN equals NaN."""
+    """Compares two tensors bit for bit, so that any dtype works, and NaN equals NaN."""
     pair = (first.contiguous(), second.contiguous())
     if first.numel() <= _SMALL_ITEMS:
         return bytes(_bytes_of(pair[0])) == bytes(_bytes_of(pair[1]))
@@ -372,7 +376,7 @@ class _Copies:
                 copy.values = [stand_ins.get(id(value), value) for value in copy.values]
 
     def restore(self, with_generators: bool = True) -> set[str]:
-        """Puts all objects back, and returns the paths of those that have changed and cannot be put back."""
+        """Restores all objects, and returns the paths of those that have changed and cannot be restored."""
         lost: set[str] = set()
         for node, copy in self.entries:
             if node.is_shared or not copy.can_restore:

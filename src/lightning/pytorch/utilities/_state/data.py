@@ -86,16 +86,16 @@ def _generators_of(roots: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_iterated(node: Optional[_Node], roots_are: bool) -> bool:
-    """Returns whether it is a loader, a sampler or a stream, whose attributes hold its position."""
+    """Returns whether it is a loader, a sampler or an iterable dataset, whose attributes hold its position."""
     if node is None:
         return False
     kind = type(node.value)
     is_data = issubclass(kind, Dataset) or (hasattr(kind, "__iter__") and not issubclass(kind, Module))
     if issubclass(kind, _ITERATED_TYPES) or (is_data and hasattr(kind, "load_state_dict")):
         return True
-    return (
-        roots_are if node.owner is None else node.key in _ITERATED_ATTRIBUTES and _is_iterated(node.holder, roots_are)
-    )
+    if node.owner is None:
+        return roots_are
+    return node.key in _ITERATED_ATTRIBUTES and _is_iterated(node.holder, roots_are)
 
 
 def _may_be_an_order(node: _Node, holder: _Node) -> bool:

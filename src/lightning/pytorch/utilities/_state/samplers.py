@@ -21,8 +21,8 @@ import lightning.pytorch as pl
 from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.fabric.utilities.types import _Stateful
-from lightning.pytorch.utilities._batch_samplers import _DealtBatches
 from lightning.pytorch.utilities._compat.loaders import _inner_sampler, _is_torchdata
+from lightning.pytorch.utilities._ranks.batch_samplers import _ShardedBatchSampler
 from lightning.pytorch.utilities._state.copies import _replace_items
 from lightning.pytorch.utilities._state.rng import (
     _generator_state,
@@ -47,7 +47,7 @@ _STATELESS = (
     RandomSampler,
     DistributedSampler,
     DistributedSamplerWrapper,
-    _DealtBatches,
+    _ShardedBatchSampler,
 )
 _MAX_HELPERS = 64  # a longer list is not searched for more objects
 _MAX_CONSTANT_ITEMS = 100_000  # a longer attribute that has not changed is compared, and not saved
@@ -85,7 +85,7 @@ def _unwrapped(sampler: Any) -> Any:
     while (
         type(sampler) in _STATELESS or _is_torchdata(sampler, "BatchSampler") or _is_torchdata(sampler, "RandomSampler")
     ):
-        inner = sampler.source if type(sampler) is _DealtBatches else _inner_sampler(sampler)
+        inner = sampler.source if type(sampler) is _ShardedBatchSampler else _inner_sampler(sampler)
         sampler = getattr(sampler, "sampler", None) if inner is sampler else inner
     return sampler
 
@@ -185,7 +185,7 @@ def _fingerprints(owner: Any) -> dict[str, int]:
 def _load(owner: Any, state: _SamplerState, with_constants: bool) -> None:
     if state.state_dict is not None and with_constants:
         owner.load_state_dict(_decode(state.state_dict))
-    # these come second, because `load_state_dict` may prepare a pass to go on, and the loop does that itself
+    # these come second, because `load_state_dict` may prepare a pass to continue, and the loop does that itself
     for name, plain in {**(state.constant if with_constants else {}), **state.changed}.items():
         object.__setattr__(owner, name, _merged(_attributes(owner).get(name), _decode(plain)))
     for name, generator_state in state.generators.items():
@@ -206,8 +206,6 @@ def _merged(present: Any, saved: Any) -> Any:
     if isinstance(present, dict) and isinstance(saved, dict):
         get = present.__getitem__ if getattr(present, "default_factory", None) else present.get
         return _replace_items(present, [(key, _merged(get(key), item)) for key, item in saved.items()])
-    return (
-        _replace_items(present, saved)
-        if isinstance(present, (list, set, deque)) and isinstance(present, type(saved))
-        else saved
-    )
+    if isinstance(present, (list, set, deque)) and isinstance(present, type(saved)):
+        return _replace_items(present, saved)
+    return saved

@@ -100,7 +100,7 @@ def _bytes_as_tensor(data: bytes) -> Tensor:
 
 
 def _decode(plain: Any, device: Optional[torch.device] = None) -> Any:
-    """``device`` gets the tensors that were on an accelerator."""
+    """Builds the value that `_encode` was given, with the tensors from an accelerator on ``device``."""
     if isinstance(plain, Tensor):
         return plain.to("cpu", copy=True)
     if not isinstance(plain, dict):

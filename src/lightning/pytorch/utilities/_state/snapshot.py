@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""A record of values, to which the same objects can be set back any number of times."""
+"""Records values, to which the same objects can be restored any number of times."""
 
 import math
 from collections.abc import Iterable, Iterator

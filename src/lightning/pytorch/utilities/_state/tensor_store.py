@@ -142,7 +142,7 @@ class _OffloadingStore(_TensorStore):
 
 
 class _SavedTensor:
-    """Saves a tensor's value, or this rank's part of a DTensor, and does not keep the tensor alive."""
+    """Saves a tensor's value, or this rank's shard of a DTensor, and does not keep the tensor alive."""
 
     def __init__(self, tensor: Tensor, store: _TensorStore) -> None:
         shard = _local_shard(tensor)

@@ -123,7 +123,7 @@ class _State:
         return {node.path for node, copy in entries if isinstance(copy, _ArrayCopy) and copy.can_restore}
 
     def restore(self, with_generators: bool = True) -> set[str]:
-        """Puts the state back, and returns the paths of the objects that have changed and could not be put back.
+        """Restores the state, and returns the paths of the objects that have changed and could not be restored.
 
         An unverified constant is among those, since it may have changed before this moment.
 
@@ -299,9 +299,8 @@ class _Tracker:
 
     def _is_constant(self, entry: _Entry) -> bool:
         node = entry.node
-        is_of_a_root = (
-            node.key is _ATTRIBUTES and node.owner is not None and node.owner.owner is None
-        )  # hooks set these
+        # hooks set the attributes of the model, the datamodule and the callbacks
+        is_of_a_root = node.key is _ATTRIBUTES and node.owner is not None and node.owner.owner is None
         return not is_of_a_root and _place(node) not in self._changing
 
 
@@ -311,8 +310,7 @@ def _place(node: _Node) -> tuple[int, Any]:
 
 
 def _is_small_tensor(value: Any) -> bool:
-    """Returns whether it is a plain tensor that can be copied with others, asynchronously if it is on an
-    accelerator."""
+    """Returns whether it is a plain tensor that can be copied with others, without waiting for its device."""
     if type(value) is not torch.Tensor or not _is_plain(value) or value.is_inference() or value.requires_grad:
         return False
     return value.numel() <= _SMALL_ITEMS and value.is_contiguous() and (value.is_cpu or _has_own_memory(value.device))

@@ -149,7 +149,7 @@ def _children(value: Any, max_items: float = _MAX_ITEMS) -> list[tuple[Any, Any]
 
 
 def _is_opaque_iterator(value: Any) -> bool:
-    """An iterator that keeps its position in attributes is put back like any other object."""
+    """Returns whether it is an iterator that cannot be restored, since no attribute holds its position."""
     is_iterator = hasattr(type(value), "__next__") and not isinstance(value, io.IOBase)
     return is_iterator and not (_is_state_type(type(value)) and _children(value))
 

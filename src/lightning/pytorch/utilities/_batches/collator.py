@@ -27,7 +27,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 
-from lightning.pytorch.utilities._batch import _batch_nodes, _Layout
+from lightning.pytorch.utilities._batches.layout import _batch_nodes, _Layout
 from lightning.pytorch.utilities._compat.loaders import _indices_being_collated, _load_samples, _pinned
 from lightning.pytorch.utilities._compat.torch import _tensor_version
 from lightning.pytorch.utilities._state.copies import _Copies, _item_count
@@ -103,7 +103,7 @@ class _BatchOrigin:
     collator: Any = None
 
     def samples(self) -> Optional[list[Any]]:
-        """Returns ``None`` if they cannot be had."""
+        """Returns the samples, or ``None`` if they cannot be had."""
         if self.kept is None and self.packed is not None:
             self.kept = _unpack(self.packed)
         elif self.kept is None and self.indices is not None:
@@ -171,7 +171,7 @@ class _Collator:
 
     @classmethod
     def install(cls, loader: Any, sends_above: int = _NEVER) -> Optional["_Collator"]:
-        """Returns ``None`` for a loader that does not collate with a function of its own."""
+        """Wraps the loader's ``collate_fn``, or returns ``None`` if it has none of its own."""
         if not isinstance(loader, DataLoader) or vars(loader).get("batch_sampler") is None:
             return None
         if isinstance(loader.collate_fn, cls):
@@ -184,7 +184,7 @@ class _Collator:
     def uninstall(self, loader: DataLoader) -> None:
         """Gives the loader its ``collate_fn`` back.
 
-        Running workers go on calling this one, and send only batches.
+        Running workers keep calling this one, and send only batches.
 
         """
         if loader.collate_fn is self:
@@ -225,7 +225,7 @@ class _Collator:
             return _Delivery(self._key, self.collate_fn(samples), _BatchOrigin(count, indices=indices))
         packed = _pack(samples)
         batch = self.collate_fn(samples)
-        # a stream's samples cannot be loaded again, so they are sent unless the batch can be cut without them
+        # an iterable dataset's samples cannot be loaded again, so they are sent unless the batch can be sliced
         is_needed = count > limit or not _is_batch_first(batch, count)
         return _Delivery(self._key, batch, _BatchOrigin(count, packed=packed if is_needed else None, indices=indices))
 

@@ -20,8 +20,8 @@ import lightning.pytorch as pl
 from lightning.fabric.utilities.data import _set_batch_sampler_epoch, _set_sampler_epoch, sized_len
 from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 from lightning.pytorch.trainer.states import RunningStage
-from lightning.pytorch.utilities._collectives import _from_all_ranks
-from lightning.pytorch.utilities._shared_order import (
+from lightning.pytorch.utilities._ranks.collectives import _from_all_ranks
+from lightning.pytorch.utilities._ranks.samplers import (
     _can_compare,
     _have_same_indices,
     _key,
@@ -32,7 +32,7 @@ from lightning.pytorch.utilities._shared_order import (
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 
-class _DealtBatches:
+class _ShardedBatchSampler:
     """Shards the batches of a batch sampler round-robin across the ranks, in rank 0's order.
 
     Outside prediction and ``"unpadded"`` evaluation, the first batches are repeated until each rank has as many.
@@ -89,7 +89,7 @@ class _DealtBatches:
         )
         return listed[:length]
 
-    def deal(self, batches: Iterable[Any]) -> Iterator[Any]:
+    def shard(self, batches: Iterable[Any]) -> Iterator[Any]:
         first = []
         count = 0
         for count, batch in enumerate(batches, start=1):
@@ -109,7 +109,7 @@ class _DealtBatches:
         return len(range(self._rank, len(self.order), self._ranks)) + self._gets_padding(len(self.order))
 
     def __iter__(self) -> Iterator[Any]:
-        return self.deal(self.source if self.order is None else self.order)
+        return self.shard(self.source if self.order is None else self.order)
 
 
 def _set_epoch(batch_sampler: Any, epoch: int) -> None:
@@ -158,14 +158,14 @@ def _is_sharded(trainer: "pl.Trainer", loader: DataLoader, stage: RunningStage) 
     return False
 
 
-def _deal_anew(trainer: "pl.Trainer", loader: Any) -> None:
+def _reshard_batches(trainer: "pl.Trainer", loader: Any) -> None:
     """Draws the batches for another evaluation.
 
     Training draws in ``set_epoch``.
 
     """
     is_together = trainer._is_unpadded or trainer._logger_connector.ranks_are_in_step
-    if is_together and isinstance(batches := getattr(loader, "batch_sampler", None), _DealtBatches):
+    if is_together and isinstance(batches := getattr(loader, "batch_sampler", None), _ShardedBatchSampler):
         batches.draw(trainer)
 
 
@@ -182,7 +182,7 @@ def _with_last_batch(loader: DataLoader) -> Any:
     return [*listed, tail] if 0 < len(tail) < max(map(len, listed), default=len(tail) + 1) else listed
 
 
-def _deal_batches(trainer: "pl.Trainer", loader: DataLoader, stage: RunningStage, are_alike: bool) -> DataLoader:
+def _shard_batches(trainer: "pl.Trainer", loader: DataLoader, stage: RunningStage, are_alike: bool) -> DataLoader:
     """Returns a loader with this rank's share of the batches.
 
     Unless their loaders ``are_alike``, each has its own.
@@ -190,11 +190,11 @@ def _deal_batches(trainer: "pl.Trainer", loader: DataLoader, stage: RunningStage
     """
     batches: Any = _with_last_batch(loader) if stage == RunningStage.PREDICTING else loader.batch_sampler
     needs_shards = trainer._data_connector._requires_distributed_sampler(loader) and trainer.world_size > 1
-    if isinstance(batches, _DealtBatches):  # an earlier run has prepared this loader
-        batches = _DealtBatches(batches.source, trainer, stage)
+    if isinstance(batches, _ShardedBatchSampler):  # an earlier run has prepared this loader
+        batches = _ShardedBatchSampler(batches.source, trainer, stage)
     elif needs_shards and (not _can_compare(trainer) or (are_alike and not _is_sharded(trainer, loader, stage))):
-        batches = _DealtBatches(batches, trainer, stage)
-    if isinstance(batches, _DealtBatches) and batches.order is None:
+        batches = _ShardedBatchSampler(batches, trainer, stage)
+    if isinstance(batches, _ShardedBatchSampler) and batches.order is None:
         rank_zero_warn(
             f"`{type(batches.source).__name__}` has no `len()`, so each rank shards its own copy of the batches. Seed"
             " it alike on all ranks. If it yields only this rank's share already, pass `use_distributed_sampler=False`."
@@ -218,17 +218,17 @@ def _batches_of_unseen(batch_sampler: Any, unseen: list[Any]) -> list[Any]:
     Those that the pass lacks come last, in batches as small as its smallest.
 
     """
-    is_dealt = isinstance(batch_sampler, _DealtBatches) and batch_sampler.order is not None
-    unseen = list(chain.from_iterable(_from_all_ranks(unseen))) if is_dealt else unseen
+    is_sharded = isinstance(batch_sampler, _ShardedBatchSampler) and batch_sampler.order is not None
+    unseen = list(chain.from_iterable(_from_all_ranks(unseen))) if is_sharded else unseen
     left = Counter(map(_key, unseen))
 
     def take(index: Any) -> bool:
         left[_key(index)] -= 1
         return left[_key(index)] >= 0
 
-    order = [list(batch) for batch in (batch_sampler.order if is_dealt else batch_sampler)]
+    order = [list(batch) for batch in (batch_sampler.order if is_sharded else batch_sampler)]
     batches = list(filter(None, (list(filter(take, batch)) for batch in order)))
     lacking = list(filter(take, unseen))
     size = min(map(len, filter(None, order)), default=1)
     batches += [lacking[start : start + size] for start in range(0, len(lacking), size)]
-    return list(batch_sampler.deal(batches)) if is_dealt else batches
+    return list(batch_sampler.shard(batches)) if is_sharded else batches

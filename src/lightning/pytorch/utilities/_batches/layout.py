@@ -37,14 +37,14 @@ def _is_array(value: Any) -> bool:
 
 
 @dataclasses.dataclass
-class _Level:
+class _Container:
     """One level of a nested batch."""
 
     fields: dict[Any, Any]
     rebuild: Callable[[list[Any]], Any]  # makes a container of the same kind from other values
 
 
-def _open(node: Any) -> Optional[_Level]:
+def _open(node: Any) -> Optional[_Container]:
     """Takes a container apart, and returns ``None`` for anything else.
 
     It knows what torch's pytree knows, also the types that users register there. The rest is added here, since
@@ -54,19 +54,19 @@ def _open(node: Any) -> Optional[_Level]:
     if (kind := _pytree_handler(node)) is not None:
         values, context = kind.flatten_fn(node)
         keys = node._fields if is_namedtuple(node) else node if isinstance(node, dict) else range(len(values))
-        return _Level(dict(zip(keys, values)), lambda new: kind.unflatten_fn(new, context))
+        return _Container(dict(zip(keys, values)), lambda new: kind.unflatten_fn(new, context))
     if isinstance(node, (list, tuple)):
-        return _Level(dict(enumerate(node)), type(node))
+        return _Container(dict(enumerate(node)), type(node))
     if isinstance(node, Mapping) and isinstance(encodings := getattr(node, "__dict__", {}).get(_ENCODINGS), list):
-        return _Level(
+        return _Container(
             {**node, _ENCODINGS: encodings},
             lambda new: _with_attributes(_with_items(node, dict(zip(node, new))), {_ENCODINGS: new[-1]}),
         )
     if isinstance(node, Mapping):
-        return _Level(dict(node), lambda new: _with_items(node, dict(zip(node, new))))
+        return _Container(dict(node), lambda new: _with_items(node, dict(zip(node, new))))
     if is_dataclass_instance(node):
         fields = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-        return _Level(fields, lambda new: _with_attributes(node, dict(zip(fields, new))))
+        return _Container(fields, lambda new: _with_attributes(node, dict(zip(fields, new))))
     return None
 
 
@@ -299,19 +299,19 @@ def _holds_sized(node: Any) -> bool:
     return any(_possible_sizes(item) is not None for item in node)
 
 
-def _concatenate(path: str, parts: Sequence[Any]) -> Any:
-    first = parts[0]
+def _concatenate(path: str, pieces: Sequence[Any]) -> Any:
+    first = pieces[0]
     if _is_list(first):
-        return type(first)(item for part in parts for item in part)
-    if any(part.shape[1:] != first.shape[1:] for part in parts):
-        shapes = " and ".join(str(tuple(part.shape)) for part in parts)
+        return type(first)(item for piece in pieces for item in piece)
+    if any(piece.shape[1:] != first.shape[1:] for piece in pieces):
+        shapes = " and ".join(str(tuple(piece.shape)) for piece in pieces)
         raise ValueError(
             f"`{path}` cannot be joined across batches, because its shapes are {shapes}. Pad to a fixed length in the"
             " `collate_fn`, or leave the samples in a list there and pad in `on_before_batch_transfer`."
         )
     if isinstance(first, torch.Tensor):
-        joined = torch.cat(list(parts))
+        joined = torch.cat(list(pieces))
         return joined.pin_memory() if first.is_pinned() else joined
     import numpy  # only a user's arrays lead here, so it is installed
 
-    return numpy.concatenate(parts)
+    return numpy.concatenate(pieces)

@@ -22,7 +22,7 @@ from multiprocessing import context
 
 from torch.utils.data import DataLoader
 
-from lightning.pytorch.utilities._compat.workers import _after_torchs_signal_handlers, _terminate_with
+from lightning.pytorch.utilities._compat.loaders import _after_torchs_signal_handlers, _terminate_with
 
 
 def _ignore_sigterm() -> None:
@@ -69,7 +69,7 @@ class _Worker(multiprocessing.process.BaseProcess):
 
 _CONTEXTS: dict[type, context.BaseContext] = {}
 if sys.platform == "linux":  # other systems lack SIGRTMAX and `sigtimedwait`
-    from lightning.pytorch.utilities._worker_forks import _RetriedFork
+    from lightning.pytorch.utilities._workers.forks import _RetriedFork
 
     _ForkProcess = _RetriedFork if sys.version_info < (3, 11, 10) else context.ForkProcess
 

@@ -36,8 +36,8 @@ import lightning.pytorch as pl
 from lightning.fabric.utilities.data import has_iterable_dataset, sized_len
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper, _DatasetSamplerWrapper
 from lightning.pytorch.trainer.states import RunningStage
-from lightning.pytorch.utilities._collectives import _from_all_ranks
 from lightning.pytorch.utilities._compat.loaders import _is_torchdata
+from lightning.pytorch.utilities._ranks.collectives import _from_all_ranks
 from lightning.pytorch.utilities._state.copies import _Copies
 from lightning.pytorch.utilities._state.data import _walk_data
 from lightning.pytorch.utilities._state.rng import (
@@ -87,13 +87,15 @@ def _has_workers(loader: Any) -> bool:
 
 
 def _order_of_first_rank(trainer: "pl.Trainer", own: list[Any]) -> list[Any]:
-    """Returns ``own`` itself if the ranks agree, which spares sending it."""
+    """Returns rank 0's order, which is ``own`` itself if the ranks agree."""
     return own if _is_same_on_all_ranks(own) else list(trainer.strategy.broadcast(own))
 
 
 def _key(index: Any) -> Any:
     """Returns an index in a form that can be counted."""
-    return index.tolist() if getattr(index, "ndim", 1) == 0 else index if isinstance(index, (int, str)) else repr(index)
+    if getattr(index, "ndim", 1) == 0:
+        return index.tolist()
+    return index if isinstance(index, (int, str)) else repr(index)
 
 
 def _torch_generator(sampler: Any) -> Optional[torch.Generator]:
@@ -272,7 +274,7 @@ def _share_order(trainer: "pl.Trainer", wrapper: Any, loader: DataLoader, stage:
 
 
 def _as_batches(indices: list[Any]) -> list[Any]:
-    """With ``batch_size=None``, a sampler's items may be batches already."""
+    """Returns each index as a batch, which with ``batch_size=None`` it may be already."""
     return [index if isinstance(index, list) else [index] for index in indices]
 
 

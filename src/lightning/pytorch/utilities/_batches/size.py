@@ -5,7 +5,7 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Where a run keeps its batch size: in an attribute that the dataloader hooks read, or in the loaders given to it."""
+"""Reads and sets the batch size of a run, in an attribute that its hooks read or in the dataloaders given to it."""
 
 from copy import copy
 from functools import partial
