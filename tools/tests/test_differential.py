@@ -93,7 +93,7 @@ FIRST_RUN = [
     ),
     Rule("act once on each value", lambda p: monitors(p) and validates_apart(p), up_to("train"), changes_weights=True),
     Rule("ends before its `len()`", lambda p: p["loader"] == "short stream", end_of_the_stream, changes_weights=True),
-    Rule("goes on at its next sample", lambda program: True, without("__len__")),
+    Rule("continues at its next sample", lambda program: True, without("__len__")),
     Rule("before it reads ahead", asks_for_states_early, without("state_dict")),
     Rule("act once on each value", ranks_checkpoints, NO_SAVES, changes_files=True),
     Rule("is written whenever", lambda program: saving(program, "save_last"), NO_SAVES, changes_files=True),
@@ -103,7 +103,7 @@ RESUMED_FROM_AN_EPOCHS_END = [
     Rule("is created when its epoch starts", lambda p: p["extra"] == "swap", up_to("train"), changes_weights=True),
     Rule("ends with the average", lambda p: p["extra"] == "averaging" and not p["longer"], list, changes_weights=True),
 ]
-RESUMED_ELSEWHERE = "goes on as the uninterrupted run"
+RESUMED_ELSEWHERE = "continues as the uninterrupted run"
 
 
 def compare(program, stock, fork, rules):

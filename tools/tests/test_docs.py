@@ -53,7 +53,7 @@ def run(snippets, monkeypatch, model, steps):
             super().__init__(**{**flags, "max_steps": steps, "accelerator": "cpu", "enable_progress_bar": False})
 
     monkeypatch.setattr(pl, "Trainer", Short)
-    namespace = {"torch": torch, "Trainer": Short, "trainer": Short(), "model": model, "stream": Stream(8)}
+    namespace = {"__name__": "page", "trainer": Short(), "model": model, "dataset": Stream(8)}
     for snippet in snippets:
         exec(textwrap.dedent(snippet), namespace)  # noqa: S102
     return namespace
@@ -66,8 +66,28 @@ def snippets_of(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_snippets_run(page, monkeypatch):
     pytest.importorskip("matplotlib")
-    run(snippets_of(page), monkeypatch, Model(), steps=2)["trainer"].fit(model := Model())
-    assert model.global_step == 2
+    trainer = run(snippets_of(page), monkeypatch, Model(), steps=2)["trainer"]
+    assert trainer.global_step == (0 if page.stem in ("distributed", "reference") else 2)  # those two start no run here
+
+
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", *(pytest.param(f"docs/{name}.md", marks=pytest.mark.long) for name in ("quickstart", "distributed"))],
+)
+def test_first_program_runs_as_it_stands(page, tmp_path, python):
+    (tmp_path / "program.py").write_text(snippets_of(ROOT / page)[0])
+    python("program.py")
+    assert torch.load(next(tmp_path.rglob("*.ckpt")), weights_only=True)["global_step"] > 0
+
+
+@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w-]", "", heading.replace(" ", "-")) for heading in headings], path
 
 
 def test_first_snippet_on_resuming_resumes_in_a_second_process(monkeypatch):
@@ -84,7 +104,7 @@ def test_first_snippet_on_resuming_resumes_in_a_second_process(monkeypatch):
 
 def test_config_of_a_preemptible_job_resumes(monkeypatch, tmp_path):
     pytest.importorskip("jsonargparse")
-    (config,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "preemption.md").read_text(), re.DOTALL)
+    (config,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "resuming.md").read_text(), re.DOTALL)
     (tmp_path / "job.yaml").write_text(config)
     monkeypatch.setattr("sys.argv", ["train.py", "fit", "--config=job.yaml", "--trainer.max_steps=5"])
 

@@ -61,9 +61,11 @@ def test_pip_from_git_replaces_stock_and_searches(project, tmp_path, python, nam
 
 
 @pytest.mark.parametrize("installer", ["pip", "uv"])
-def test_requirements_file_of_the_readme_patches_both_packages(project, tmp_path, python, installer):
+def test_requirements_file_of_the_quickstart_patches_both_packages(project, tmp_path, python, installer):
     interpreter, packages = environment(tmp_path / "env")
-    lines = re.findall(r"^\S+ @ git\+<url>@main.*", (project / "README.md").read_text(), flags=re.MULTILINE)
+    lines = re.findall(
+        r"^\S+ @ git\+<url>@main.*", (upstream.ROOT / "docs" / "quickstart.md").read_text(), flags=re.MULTILINE
+    )
     url = commit(project).replace("file://", "file://localhost" if installer == "pip" else "file://")  # it wants a host
     (tmp_path / "requirements.txt").write_text("\n".join(lines).replace("git+<url>@main", url))
     command = ["pip", "--python", interpreter, "install", "--no-compile"]
