@@ -23,6 +23,7 @@ STOCK_CALLBACKS = {
         "model_checkpoint",
         "on_exception_checkpoint",
         "progress.tqdm_progress",
+        "weight_averaging",
     )
 }
 PREFIX = "lightning.pytorch."

@@ -15,6 +15,7 @@ from lightning.pytorch.loops import _EvaluationLoop, _FitLoop, _PredictionLoop, 
 from lightning.pytorch.loops._data.reload import _Reloader
 from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.loops.utilities import _select_data_fetcher
+from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 
 if TYPE_CHECKING:
@@ -52,13 +53,18 @@ class _TrialEpochLoop(_TrainingEpochLoop):
 
     def __init__(self, trainer: "pl.Trainer") -> None:
         super().__init__(trainer)
+        self.was_cut_short = False  # by `on_train_batch_start`, after at least one batch
         self.val_loop = _TrialEvaluationLoop(
             trainer, TrainerFn.FITTING, RunningStage.VALIDATING, verbose=False, inference_mode=False
         )
 
     @override
     def _end_before_batch(self) -> None:
-        pass
+        self.was_cut_short = self.batch_idx > 0
+        if self._window.held_after(self.batch_idx) > 0 and not self.trainer.strategy.handles_gradient_accumulation:
+            self.automatic_optimization.step_with_held_gradients(self.batch_idx - 1)
+            # the callbacks are the search's own, which note each step there
+            call._call_callback_hooks(self.trainer, "on_train_batch_end", None, None, self.batch_idx - 1)
 
     @override
     def _on_data_end(self, data_fetcher: _DataFetcher) -> None:
@@ -99,8 +105,8 @@ class _TrialFitLoop(_FitLoop):
         loop.batch_progress.total.increment_by(live.epoch_loop.batch_progress.total.completed)
         loop._batches_that_stepped = live.epoch_loop._batches_that_stepped
 
-    def run_steps(self, steps: Optional[int]) -> None:
-        """Runs until ``steps`` optimizer steps are done, or the loader ends."""
+    def run_steps(self, steps: Optional[int]) -> int:
+        """Runs until ``steps`` optimizer steps are done or the loader ends, and returns the number of batches."""
         loop = self.epoch_loop
         loader = self._combined_loader
         assert loader is not None
@@ -111,6 +117,12 @@ class _TrialFitLoop(_FitLoop):
         self.on_run_start()
         self.on_advance_start()
         self.advance()
+        batches = loop.batch_progress.current.started
+        while loop.was_cut_short and batches < self.max_batches:  # training would continue in its next epoch
+            loop.was_cut_short = False
+            self.advance()
+            batches += loop.batch_progress.current.started
+        return batches
 
     def finish(self) -> None:
         """Validates, if there is a loader for it, and calls the hooks that end an epoch and the run."""

@@ -8,9 +8,11 @@
 """Gives an epoch that ends early its last optimizer step, its epoch schedulers and its validation."""
 
 import math
-from typing import TYPE_CHECKING, Union
+from typing import TYPE_CHECKING, Any, Union
 
 from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.callbacks.model_checkpoint import ModelCheckpoint
+from lightning.pytorch.callbacks.weight_averaging import WeightAveraging
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.fetchers import _DataFetcher
@@ -70,15 +72,37 @@ def _end_early(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher", expected: Un
     window_is_open = loop._should_accumulate()
     loop.batch_progress.is_last_batch = True
     if steps := window_is_open and not loop._should_accumulate():
-        loop.automatic_optimization.step_with_held_gradients(loop.batch_idx)
-        loop.update_lr_schedulers("step", update_plateau_schedulers=False)
+        _step_open_window(loop, loop.batch_idx)
     loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
 
     loop._validate_next = _is_validation_owed(loop, fetcher, expected) and not has_validated
     if steps:
         loop.on_advance_end(fetcher)
+        _end_batch_for(ModelCheckpoint, loop)
     else:
         loop._validate_if_needed(fetcher)
+
+
+def _step_open_window(loop: "_TrainingEpochLoop", batch_idx: int) -> None:
+    """Takes the optimizer step of a window that has ended early, and lets schedulers, averages and loggers follow."""
+    loop.automatic_optimization.step_with_held_gradients(batch_idx)
+    loop.update_lr_schedulers("step", update_plateau_schedulers=False)
+    _end_batch_for(WeightAveraging, loop)
+    logs = loop.trainer._logger_connector
+    if logs._first_loop_iter is not None:  # or the window's batches ran before a resume, and their values are gone
+        logs.update_train_step_metrics()
+
+
+def _end_batch_for(kind: Any, loop: "_TrainingEpochLoop") -> None:
+    """Tells one of Lightning's callbacks, which count steps in ``on_train_batch_end``, of a step without a batch.
+
+    It calls the hook of ``kind`` itself, since that of a subclass may read the batch.
+
+    """
+    trainer = loop.trainer
+    for callback in trainer.callbacks:
+        if isinstance(callback, kind):
+            kind.on_train_batch_end(callback, trainer, trainer.lightning_module, None, None, loop.batch_idx)
 
 
 def _is_validation_owed(loop: "_TrainingEpochLoop", fetcher: "_DataFetcher", expected: Union[int, float]) -> bool:

@@ -129,5 +129,6 @@ def _set_attribute(trainer: "pl.Trainer", name: str, lr: float) -> None:
     if before is not None and lr != nominal and before == _configured_lrs(trainer):
         rank_zero_warn(
             f"`lr_find` has set `{name}` to {lr:.3g}, but `configure_optimizers` does not use it, so the next"
-            f" `trainer.fit()` trains at {before[0]:.3g}. Build the optimizer from `{name}`, or pass `attr_name`."
+            f" `trainer.fit()` trains at {before[0]:.3g}, unless a hook applies it. Build the optimizer from `{name}`,"
+            " or pass `attr_name`."
         )

@@ -112,17 +112,17 @@ class _Trial:
         """Runs the loop until ``steps`` optimizer steps are done, or its loader ends."""
         if self.stage == RunningStage.TRAINING:
             with torch.inference_mode(False), torch.enable_grad():
-                self.loop.run_steps(steps)
+                batches = self.loop.run_steps(steps)
                 after_steps()
-                self._check_progress(self.loop.epoch_loop.batch_progress)
+                self._check_progress(batches)
                 self.loop.finish()
         else:
             self.loop.run()
             after_steps()
-            self._check_progress(self.loop.batch_progress)
+            self._check_progress(self.loop.batch_progress.current.started)
 
-    def _check_progress(self, progress: Any) -> None:
-        if not progress.current.started:
+    def _check_progress(self, batches: int) -> None:
+        if not batches:
             raise MisconfigurationException(
                 f"A trial ran no batch, so it shows nothing. Make sure that the {self.stage.dataloader_prefix}"
                 " dataloader yields batches every time, and that no hook skips them while `trainer.tuning` is True."
