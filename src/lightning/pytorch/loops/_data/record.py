@@ -175,6 +175,7 @@ class _ExactState:
     sample_seed: Optional[int] = None
     part_sizes: dict[str, Any] = field(default_factory=dict)  # for `micro_batch_size`, a record for each stage
     step_before_batch: Optional[int] = None
+    val_loaders_epoch: Optional[float] = None  # in which the validation dataloaders were built, once they have run
     csv_rows: Optional[list[int]] = None
     in_validation: bool = False  # an exception cut a validation run short, in a checkpoint of 2.6.6+tuner.4 or before
     objects: dict[str, Any] = field(default_factory=dict)  # the `state_dict()` of each attribute that has one

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.data import ConcatDataset, DataLoader, Subset
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
 import lightning.pytorch as pl
 from lightning.pytorch.loops._data.record import _ExactState
@@ -91,7 +91,7 @@ def _attribute_fingerprints(trainer: "pl.Trainer") -> dict[str, int]:
     by_id: dict[int, int] = {}  # all layers of a model may hold one configuration
     found = {}
     for prefix, owner in owners.items():
-        if isinstance(owner, Metric):  # its state is saved with the logged values
+        if isinstance(owner, (Metric, MetricCollection)):  # its state is saved with the logged values
             continue
         for name, value in getattr(owner, "__dict__", {}).items():
             if name not in internal and not (isinstance(value, Tensor) and value.requires_grad):
@@ -224,7 +224,8 @@ def _differences(trainer: "pl.Trainer", saved: _ExactState) -> Iterator[str]:
     differing = _set_generator_states(_generators(trainer), saved.generators)
     in_loaders.restore()
     found = _fingerprints(trainer)
-    ignored = {"schedule": (".param_groups", "lr_schedulers["), "optimizer": ("optimizers[", "lr_schedulers[")}
+    schedule = (".param_groups", "lr_schedulers[")  # which also moves on where the rest of an epoch's data is ignored
+    ignored = {"schedule": schedule, "data": schedule, "optimizer": ("optimizers[", "lr_schedulers[")}
     skipped = [text for name in loop._changes.ignored for text in ignored.get(name, ())]
     differing |= {
         path

@@ -77,6 +77,7 @@ class _ExactRun:
         self._cleanup: list[Callable[[], None]] = []
         self.checkpoint: dict[str, Any] = {}  # the loaded one, until the run has resumed
         self.has_cut_csv_files = False
+        self.val_loaders_epoch: Optional[float] = None
         self.attributes: Optional[compare._Attributes] = None
         self.workers = _Workers(seeds_samples)
         self.sample_seed = int(os.environ.get("PL_GLOBAL_SEED") or torch.initial_seed()) if seeds_samples else None
@@ -129,6 +130,8 @@ class _ExactRun:
         if self._loop._data_fetcher is None and self._last is not None:
             return self._last
         self.workers.warn()
+        if loop.val_loop._data_fetcher is not None:
+            self.val_loaders_epoch = loop.val_loop._last_val_dl_reload_epoch
         is_validating = trainer.validating or trainer.sanity_checking
         initial = self._initial or model_state._InitialModel(model)
         attributes = self.attributes or compare._Attributes(trainer)
@@ -149,6 +152,7 @@ class _ExactRun:
             sample_seed=self.sample_seed,
             part_sizes={} if trainer._micro_batches is None else trainer._micro_batches.policy_states(),
             step_before_batch=loop._step_before_batch,
+            val_loaders_epoch=self.val_loaders_epoch,
             csv_rows=_count_csv_rows(trainer),
             objects=attributes.states(),
             fingerprints=compare._fingerprints(trainer),

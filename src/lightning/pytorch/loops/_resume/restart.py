@@ -34,8 +34,8 @@ if TYPE_CHECKING:
     from lightning.pytorch.loops.fetchers import _DataFetcher
     from lightning.pytorch.loops.fit_loop import _FitLoop
 
-# these hooks follow training batches. Those that end a validation run have batches of their own
 _AFTER_BATCHES = ("on_validation_start", "on_validation_epoch_start", "on_train_epoch_end")
+_AFTER_VALIDATION = ("on_validation_epoch_end", "on_validation_end")  # these have had batches of their own
 _MISSING_DATA_ERRORS = (AssertionError, AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError)
 # how torch words its `RuntimeError` for a reduction, `stack` or `cat` over nothing
 _MISSING_DATA_WORDS = re.compile(
@@ -282,14 +282,15 @@ class _Resume:
         """Lets a hook fail that expects the epoch's batches, while none of them has run in this process."""
         owner = getattr(hook, "__self__", None)
         has_trained = self._batches.total.started > self._batches_before
-        if has_trained or not self.mid_epoch or name not in _AFTER_BATCHES or isinstance(owner, Checkpoint):
+        may_lack_batches = name in (*_AFTER_BATCHES, *_AFTER_VALIDATION) and not isinstance(owner, Checkpoint)
+        if has_trained or not self.mid_epoch or not may_lack_batches:
             return hook
 
         def tolerant_hook(*args: Any, **kwargs: Any) -> None:
             try:
                 hook(*args, **kwargs)
             except Exception as error:
-                if not _may_be_missing_data(error):
+                if not _may_be_missing_data(error, name):
                     raise
                 warnings.warn(
                     f"`{type(owner).__name__}.{name}` raised {error!r}, and training goes on. The batches of epoch"
@@ -381,11 +382,13 @@ class _Resume:
             self._build_loaders(loop.trainer.current_epoch)
 
 
-def _may_be_missing_data(error: BaseException) -> bool:
+def _may_be_missing_data(error: BaseException, hook: str) -> bool:
     """Returns whether a hook may have raised ``error`` because the epoch's batches have left it nothing."""
     cause = error.__cause__ or error.__context__
     if isinstance(cause, (OSError, MemoryError)) or isinstance(error, OSError):
         return False
+    if hook in _AFTER_VALIDATION:  # only a `stack` or `cat` of nothing shows that it has missed the training batches
+        return "non-empty" in str(error)
     is_torchs = type(error) is RuntimeError and _MISSING_DATA_WORDS.search(str(error)) is not None
     return is_torchs or isinstance(error, _MISSING_DATA_ERRORS)
 

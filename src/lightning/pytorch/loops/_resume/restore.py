@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any, Optional
 
+from torch.utils.data import DataLoader
+
 from lightning.fabric.utilities.apply_func import move_data_to_device
 from lightning.pytorch.callbacks.callback import Callback
 from lightning.pytorch.callbacks.lambda_function import LambdaCallback
@@ -21,6 +23,7 @@ from lightning.pytorch.loops._resume.exact import _copy_state, _ExactRun
 from lightning.pytorch.loops._resume.logs import _load_logged_state
 from lightning.pytorch.loops._resume.savers import _call_remaining_savers, _load_saver_states
 from lightning.pytorch.utilities._compat.ddp import _mark_gradients_as_used
+from lightning.pytorch.utilities._compat.loaders import _cached_iterator, _indices_from
 from lightning.pytorch.utilities._state.data import _keep_data
 from lightning.pytorch.utilities._state.model import _keep_forward_state, _keep_training_modes, _keep_weights
 from lightning.pytorch.utilities._state.rng import _generator_states, _RNGState, _set_generator_states
@@ -140,6 +143,7 @@ class _Restorer:
         trainer = self._trainer
         model = trainer.lightning_module
         saved = self.saved
+        self._start_validation_workers()
         self._run.attributes = compare._Attributes(trainer)
         self._reload_callbacks(self._run.checkpoint.get("callbacks") or {})
         compare._load_attribute_states(trainer, saved.objects)
@@ -158,6 +162,24 @@ class _Restorer:
         if saved.step_before_batch is not None:
             self._loop.epoch_loop._step_before_batch = saved.step_before_batch
         self._inexact += compare._differences(trainer, saved)
+
+    def _start_validation_workers(self) -> None:
+        """Starts the persistent workers that the saved run had, since starting them draws a random number."""
+        trainer = self._trainer
+        loop = self._loop.epoch_loop.val_loop
+        self._run.val_loaders_epoch = self.saved.val_loaders_epoch
+        if self.saved.val_loaders_epoch is None or not trainer.enable_validation:
+            return
+        if trainer.reload_dataloaders_every_n_epochs and loop._last_val_dl_reload_epoch != self.saved.val_loaders_epoch:
+            return  # the uninterrupted run starts new ones too
+        if loop._combined_loader is None:
+            trainer.validating = True
+            loop.setup_data()
+            trainer.training = True
+        for loader in getattr(loop._combined_loader, "flattened", ()):
+            if isinstance(loader, DataLoader) and loader.persistent_workers and _cached_iterator(loader) is None:
+                with _indices_from(loader, [], loader.generator):
+                    iter(loader)
 
     def _reload_callbacks(self, states: dict[str, Any]) -> None:
         """Undoes what the hooks that start a fit have done to the states of the user's callbacks."""
