@@ -15,6 +15,8 @@ from lightning.pytorch.utilities import RebatchedLoader
 from tests_pytorch.helpers.resizing import Resizing, StatefulStream
 from tests_pytorch.helpers.traced import TracedModel, quiet_trainer
 
+pytestmark = pytest.mark.long
+
 PRELUDE = f"""
 import json, pathlib
 import lightning
@@ -37,8 +39,6 @@ print(json.dumps([model.events, model.layer.weight.item()]))
 """
 OPEN = """
 from tests_pytorch.helpers.resizing import StatefulStream
-
-pytestmark = pytest.mark.long
 
 loaders = {
     "stateful": lambda _: StatefulDataLoader(range(64), 8),

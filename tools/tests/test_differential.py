@@ -61,6 +61,14 @@ def end_of_the_stream(trace):
     return trace[: next((i for i, event in enumerate(trace) if event[0] == "train" and event[2] == 5), len(trace))]
 
 
+def first_skipped_epoch(trace):
+    """Ends the trace at the first batch that `on_train_batch_start` has kept from running."""
+    starts = [i for i, event in enumerate(trace) if event[0] == "on_train_batch_start"]
+    ends = [*starts[1:], len(trace)]
+    skipped = (i for i, end in zip(starts, ends) if "train" not in [event[0] for event in trace[i:end]])
+    return trace[: next(skipped, len(trace))]
+
+
 def saving(program, name):
     return (program["saver"] or {}).get(name)
 
@@ -92,6 +100,7 @@ FIRST_RUN = [
         changes_weights=True,
     ),
     Rule("act once on each value", lambda p: monitors(p) and validates_apart(p), up_to("train"), changes_weights=True),
+    Rule("ends with -1", lambda p: p["stop"] == "skip", first_skipped_epoch, changes_weights=True),
     Rule("ends before its `len()`", lambda p: p["loader"] == "short stream", end_of_the_stream, changes_weights=True),
     Rule("continues at its next sample", lambda program: True, without("__len__")),
     Rule("before it reads ahead", asks_for_states_early, without("state_dict")),

@@ -9,11 +9,11 @@ import pytest
 import tree
 import upstream
 
+pytestmark = pytest.mark.packaging
+
 VERSION = upstream.fork_version()
 SEARCH = """
 import importlib, sys, torch
-
-pytestmark = pytest.mark.packaging
 root, pl = map(importlib.import_module, sys.argv[1:3])
 demos, tuner = (importlib.import_module(f"{pl.__name__}.{name}") for name in ("demos.boring_classes", "tuner"))
 

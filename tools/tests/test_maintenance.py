@@ -10,6 +10,8 @@ import series
 import tree
 import upstream
 
+pytestmark = pytest.mark.packaging
+
 
 def patches(project):
     return {path.name: path.read_text() for path in (project / "patches").glob("*.patch")}
@@ -117,8 +119,6 @@ def test_import_error_is_no_proof_of_a_fix(tmp_path, monkeypatch):
 
 UNPRINTABLE = """
 import os
-
-pytestmark = pytest.mark.packaging
 
 class Trace:
     def __repr__(self):

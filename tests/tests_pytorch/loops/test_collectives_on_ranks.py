@@ -82,10 +82,10 @@ def test_callback_that_only_rank_zero_has():
     assert on_ranks(2, run) == [12, 12]
 
 
-def test_only_one_rank_validates_after_the_last_batch():
+def test_time_that_is_up_on_one_rank_validates_on_all():
     class Slow(TracedModel):
         def on_train_batch_end(self, outputs, batch, batch_idx):
-            if self.global_rank == 0 and batch_idx == 3:
+            if self.global_rank == 0 and batch_idx == 2:
                 self.trainer._last_val_time = time.monotonic() - 3600
 
     def run(_):
@@ -93,7 +93,7 @@ def test_only_one_rank_validates_after_the_last_batch():
         trainer_of_two(max_epochs=1, val_check_interval={"minutes": 30}).fit(model)
         return model.val_steps
 
-    assert on_ranks(2, run) == [[4], []]
+    assert on_ranks(2, run) == [[4], [4]]
 
 
 @pytest.mark.parametrize("mode", [True, "unpadded"])

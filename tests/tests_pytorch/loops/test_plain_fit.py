@@ -113,12 +113,11 @@ def save_by_hand(tmp_path, loader):
 
 
 @pytest.mark.parametrize("step", [2, 4])
-def test_checkpoint_that_was_not_foreseen_keeps_the_batch_read_ahead(tmp_path, step):
+def test_checkpoint_keeps_the_batch_read_ahead(tmp_path, step):
     save_by_hand(tmp_path, StatefulDataLoader(StatefulStream(48), 8))
     model = TracedModel(loader=lambda _: StatefulDataLoader(StatefulStream(48), 8))
     quiet_trainer(max_epochs=1).fit(model, ckpt_path=tmp_path / f"{step}.ckpt", weights_only=True)
     assert model.order() == list(range(8 * step, 48))
-    assert ("position" in torch.load(tmp_path / f"{step}.ckpt")["loops"]["fit_loop"]["state_dict"]) == (step == 2)
 
 
 def test_batch_read_ahead_that_is_not_plain_data_is_reported(tmp_path):

@@ -49,6 +49,7 @@ class _Order:
         self._drawn = list(indices) if isinstance(indices, list) else []
         self._undrawn = iter(() if self._drawn else indices)
         self._fingerprint = (0, 0, 0)
+        self._has_ended = False
 
     @property
     def stop(self) -> int:
@@ -57,6 +58,7 @@ class _Order:
 
     def take(self, first: int, stop: int) -> list[Any]:
         self._drawn += map(_copy_of, islice(self._undrawn, max(stop - self.stop, 0)))
+        self._has_ended |= self.stop < stop
         return self._drawn[first - self.first : stop - self.first]
 
     def read(self, position: int) -> Iterator[Any]:
@@ -77,13 +79,15 @@ class _Order:
         return self._drawn + list(copy(iterator) if is_listed else ())
 
     def fingerprint(self, sampler: Any) -> tuple[int, int, int]:
-        """Returns that of the drawn indices, or of the first few if the loader draws from a sampler of torch's."""
+        """Returns a range and the checksum of its indices: those drawn, or the first few of a sampler of torch's."""
         if self._fingerprint[1] < max(self.stop, 1):
             drawn = self._drawn
             if not drawn and self.start is not None and _can_replay(self.start, sampler):
                 drawn = list(islice(_replay(self.start, sampler), _CHECKED_INDICES))
             self._fingerprint = (self.first, self.first + len(drawn), _fingerprint(drawn))
-        return self._fingerprint
+        first, stop, checksum = self._fingerprint
+        # the replay has to run into the end too, since a sampler may change its state after its last index
+        return first, stop + 1 if self._has_ended else stop, checksum
 
     def matches(self, fingerprint: Optional[tuple[int, int, int]]) -> bool:
         """Draws as far as a saved order had, and returns whether the indices are the same."""

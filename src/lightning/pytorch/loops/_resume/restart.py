@@ -183,6 +183,7 @@ class _Resume:
             # this epoch replaces the saved loaders. A reload calls `iter()` once more, which moves a seeded sampler on
             loop._spare_iterable_datasets()
             iter(loop._data_fetcher)
+            loop._data_fetcher.combined_loader._is_unstarted = False  # `start_epoch` starts it, and not the loop
         else:
             self._load_states()
         if restorer is not None and reloads_now:
