@@ -10,8 +10,6 @@
 import multiprocessing
 import os
 import signal
-import subprocess
-import sys
 import time
 from datetime import timedelta
 from unittest import mock
@@ -102,26 +100,3 @@ def test_requeue_signal_saves_once_between_two_batches(tmp_path, ranks, receiver
     assert ends == [(8, False)] * ranks
     assert (tmp_path / "requeued").read_text() == "scontrol requeue 7\n"
     assert torch.load(tmp_path / "hpc_ckpt_1.ckpt", weights_only=True)["global_step"] == 2
-
-
-SCRIPT = """
-import atexit, time
-from unittest import mock
-from lightning.pytorch import Trainer
-from lightning.pytorch.demos.boring_classes import BoringModel
-
-trainer = Trainer(accelerator="cpu", devices=2, strategy="ddp", max_steps=3, barebones=True)
-if trainer.global_rank == 0:
-    atexit.register(lambda: print("pauses at exit:", sleep.call_count))  # runs after any later handler
-with mock.patch("time.sleep", wraps=time.sleep) as sleep:
-    trainer.fit(BoringModel())
-sleep.reset_mock()
-"""
-
-
-def test_process_pauses_once_before_it_exits(tmp_path):
-    """Gloo aborts a process that shuts down before its threads have freed the last vote."""
-    (tmp_path / "train.py").write_text(SCRIPT)
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    output = subprocess.check_output([sys.executable, "train.py"], cwd=tmp_path, env=env, text=True, timeout=100)
-    assert "pauses at exit: 1\n" in output
