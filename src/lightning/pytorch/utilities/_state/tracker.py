@@ -13,6 +13,7 @@ constants, and compares them with that from time to time. One that has changed i
 
 """
 
+import gc
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -153,6 +154,18 @@ class _State:
             random.restore()
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Pauses the collector, which a walk through a large model would set off many times with its new objects."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class _Tracker:
     """Tracks the state that some objects hold.
 
@@ -198,6 +211,7 @@ class _Tracker:
             self._changing.update(_place(node) for node, _ in changed)
             self._forget()
 
+    @_without_garbage_collection()
     def capture(self, verifies: bool = True) -> _State:
         """Returns the present state.
 
@@ -255,6 +269,7 @@ class _Tracker:
                 self._changing.discard(_place(node))
                 self._forget()
 
+    @_without_garbage_collection()
     def learn(self, state: _State, has_failed: bool = False) -> None:
         """Notes what the step has changed that began at ``state``.
 
