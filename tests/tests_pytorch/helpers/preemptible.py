@@ -80,7 +80,7 @@ if __name__ == "__main__":
         val_check_interval=6,
         callbacks=[
             ExactResume(seed_samples=True),
-            WeightAveraging(),
+            WeightAveraging(use_buffers=False),  # on an accelerator, torch cannot average an integer buffer
             ModelCheckpoint("saved", every_n_train_steps=3, save_last=True),
             ModelCheckpoint("saved", "best-{step}", monitor="error", enable_version_counter=False),
             OnExceptionCheckpoint("saved"),
