@@ -180,7 +180,8 @@ def _without_tf32() -> Iterator[None]:
     owners: Any = (
         getattr(each, name, None) for each in (torch.backends.cuda, cudnn, torch.backends.mkldnn) for name in operators
     )
-    switches = [(owner, owner.fp32_precision) for owner in owners if hasattr(owner, "fp32_precision")]
+    has_switches = hasattr(cudnn, "conv")  # in torch 2.1, asking cuBLAS for an unknown one raises an `AssertionError`
+    switches = [(owner, owner.fp32_precision) for owner in owners if has_switches and hasattr(owner, "fp32_precision")]
     with ExitStack() as stack:
         for owner, precision in switches:
             stack.callback(_set_fp32_precision, owner, precision)
