@@ -21,7 +21,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics import MeanMetric
 
 from lightning.pytorch import Callback, LightningDataModule
-from lightning.pytorch.callbacks import ExactResume, LambdaCallback, StochasticWeightAveraging
+from lightning.pytorch.callbacks import EMAWeightAveraging, ExactResume, LambdaCallback, StochasticWeightAveraging
+from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.utilities._state.serialize import _decode, _encode
 from tests_pytorch.helpers.devices import only_on
 from tests_pytorch.helpers.resumed import Learner, assert_resumes_exactly, fit, inexact_warnings
@@ -78,6 +79,27 @@ def test_what_a_start_hook_overwrites_is_named(name, change, at):
     (message,) = containing("not exact", said)
     assert name in message
     assert message.count("`") == 2
+
+
+@pytest.mark.parametrize("averages", [False, True])
+def test_checkpoint_from_after_fit_is_exact_unless_the_average_has_replaced_the_weights(averages):
+    def train(epochs, ckpt_path=None):
+        torch.manual_seed(0)
+        averaging = [EMAWeightAveraging(decay=0.9)] if averages else []
+        trainer = quiet_trainer(max_epochs=epochs, callbacks=[ExactResume(), *averaging])
+        trainer.fit(BoringModel(), DataLoader(torch.randn(4, 32), shuffle=True), ckpt_path=ckpt_path)
+        trainer.save_checkpoint(f"{epochs}.ckpt")
+        return trainer.lightning_module.layer.weight.tolist()
+
+    whole = train(2)
+    train(1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        continued = train(2, "1.ckpt")
+    said = containing(
+        "not exact: its weights were changed after training", [str(warning.message) for warning in caught]
+    )
+    assert (continued != whole, len(said)) == (averages, averages)
 
 
 def test_rate_that_a_start_hook_sets_is_used():

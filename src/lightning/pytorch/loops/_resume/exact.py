@@ -74,6 +74,7 @@ class _ExactRun:
         self._trainer = loop.trainer
         self._initial: Optional[model_state._InitialModel] = None
         self._last: Optional[_ExactState] = None  # as `fit` left it
+        self._trained: Optional[list[int]] = None  # the weights' checksums, as the last step left them
         self._cleanup: list[Callable[[], None]] = []
         self.checkpoint: dict[str, Any] = {}  # the loaded one, until the run has resumed
         self.has_cut_csv_files = False
@@ -104,6 +105,9 @@ class _ExactRun:
         if not self._trainer.lightning_module.automatic_optimization:
             for optimizer in filter(_accepts_step_hooks, self._trainer.optimizers):
                 self._cleanup.append(optimizer.register_step_post_hook(model_state._mark_gradients_as_applied).remove)
+
+    def before_train_end(self) -> None:
+        self._trained = compare._checksums(self._trainer.lightning_module.parameters())
 
     def teardown(self) -> None:
         if self._loop._data_fetcher is not None:
@@ -173,6 +177,8 @@ class _ExactRun:
             return "it was saved inside a batch or a validation run (save from the hook that ends it)"
         if model._current_fx_name in _START_HOOKS or (trainer.validating and not loop.batch_progress.total.ready):
             return "it was saved just before an epoch's first batch (save at the end of the epoch before)"
+        if self._trained is not None and self._trained != compare._checksums(model.parameters()):
+            return "its weights were changed after training had ended, as by averaging (resume from an earlier one)"
         return None
 
     def is_better_passed_over(self, checkpoint: dict[str, Any]) -> bool:
