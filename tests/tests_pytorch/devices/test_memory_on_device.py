@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from lightning.pytorch.callbacks import ExactResume, LambdaCallback
+from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.loops._micro_batches.offload import _Offload
 from lightning.pytorch.utilities import MicroBatchWarning
 from lightning.pytorch.utilities._state.copies import _ArrayCopy
@@ -116,6 +117,54 @@ def test_auto_peaks_as_a_plain_run_does(kind):
 
     held = 16 * MIB if kind == "replaced" else 0  # until the first forward pass has ended
     assert peak(micro_batch_size="auto", callbacks=[ExactResume()]) < 1.02 * peak() + held
+
+
+class Collecting(BoringModel):
+    """Keeps the outputs of one kind of step until its epoch ends."""
+
+    def __init__(self, stage):
+        super().__init__()
+        self.layer = nn.Linear(32, 8192)
+        self.stage = stage
+        self.outputs = []
+
+    def step(self, batch):
+        output = self(batch)
+        if self.trainer.state.stage == self.stage:
+            self.outputs.append(output.detach())
+        return self.loss(output)
+
+    def on_train_epoch_end(self):
+        self.outputs.clear()
+
+
+@needs_accelerator
+@pytest.mark.parametrize("stage", ["train", "validate"])
+def test_outputs_that_a_hook_has_dropped_leave_the_device(stage):
+    def peak(**flags):
+        trainer = quiet_trainer(max_epochs=3, limit_val_batches=1.0, **flags)
+        return DEVICE.peak_memory(lambda: trainer.fit(Collecting(stage)))
+
+    assert peak(micro_batch_size="auto") < 1.02 * peak()
+
+
+@needs_accelerator
+@pytest.mark.parametrize("interval", [1.0, 2])
+def test_validation_does_not_hold_a_queue_that_training_replaces(interval):
+    class Queued(BoringModel):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("queue", torch.zeros(MIB))
+
+        def training_step(self, batch):
+            self.queue = torch.cat([self.queue[32:], batch[0]])
+            return self.step(batch)
+
+    def peak(**flags):
+        trainer = quiet_trainer(max_epochs=2, limit_val_batches=2, val_check_interval=interval, **flags)
+        return DEVICE.peak_memory(lambda: trainer.fit(Queued()))
+
+    assert peak(micro_batch_size="auto") < 1.02 * peak()
 
 
 @needs_accelerator

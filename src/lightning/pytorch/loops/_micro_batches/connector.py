@@ -164,10 +164,14 @@ class _MicroBatches:
         key = f"{trainer.state.stage.dataloader_prefix}{dataloader_idx or ''}"
         if key not in self._runners:
             self._runners[key] = self._runner_class()(self._stage(key))
-        self._latest = key
         combined = loop._data_fetcher.combined_loader
         this_pass = (id(combined), trainer.current_epoch, 0 if trainer.training else trainer.global_step)
-        if self._passes.get(key) != this_pass:
+        is_new_pass = self._passes.get(key) != this_pass
+        if is_new_pass or key != self._latest:
+            for runner in self._runners.values():  # hooks and other stages drop tensors, such as a metric's
+                runner.stage.tracker.release()
+        self._latest = key
+        if is_new_pass:
             self._passes[key] = this_pass
             self._runners[key].begin_pass()
         self._batch = _RunningBatch(self._runners[key].stage, batch, combined, dataloader_idx)

@@ -201,6 +201,14 @@ class _Tracker:
         self._fewest_copies = math.inf
         self._extra_copies = 0.0
 
+    def release(self) -> None:
+        """Lets go of all objects, so that those which the program drops meanwhile are freed."""
+        unfinished = (*self._comparisons, *(node for node, _ in self._uncompared))
+        self._judged -= {node.path for node in unfinished}
+        self._comparisons.clear()
+        self._uncompared.clear()
+        self._forget()
+
     def nodes(self) -> list[_Node]:
         return list(_walk(_roots(self.roots), self._includes))
 
