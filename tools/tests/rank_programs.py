@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import os
 import random
+import signal
 import sys
 import tempfile
 import warnings
@@ -234,6 +235,7 @@ def run_rank(program, rank, folder):
 
 
 def report(program, rank, port, folder, sender):
+    os.setpgrp()  # so that its workers are killed with it. One that hangs would hold the test's pipes open
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
     with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("always")
@@ -256,7 +258,7 @@ def run(program):
             process.start()
         results = [receiver.recv() if receiver.poll(30) else {"error": "no end"} for receiver, _ in pipes]
         for process in ranks:
-            process.kill()
+            os.killpg(process.pid, signal.SIGKILL)
             process.join()
         if errors := [result["error"] for result in results if "error" in result]:
             return {"error": errors}
