@@ -110,17 +110,19 @@ def test_job_ends_as_if_it_was_never_stopped(tmp_path, launch):
         after_sigterm = []  # how many batches had run by then
         is_done = False
         while not is_done:
+            before = len(batches(folder))
             job = start(folder, launch)
             way = next(ways)
             is_stopped = stops < STOPS and stop(job, folder, launch, way, rng)
             stops += is_stopped
             is_done = job.wait() == 0
             assert is_done or is_stopped, (folder / "output.txt").read_text()
-            if is_stopped and way[1] == signal.SIGTERM:
+            # without a batch of its own, a job resumes where the stop before it did, which may have been SIGKILL
+            if is_stopped and way[1] == signal.SIGTERM and len(batches(folder)) > before:
                 after_sigterm.append(len(batches(folder)))
         output = (folder / "output.txt").read_text()
         assert outcome(folder) == outcome(tmp_path / "whole"), output
         assert "resumed run is not exact" not in output
         assert "had changed" not in output
         ran = batches(folder)
-        assert all(ran[count] == ran[count - 1] + 1 for count in after_sigterm if 0 < count < len(ran)), output
+        assert all(ran[count] == ran[count - 1] + 1 for count in after_sigterm if count < len(ran)), output
