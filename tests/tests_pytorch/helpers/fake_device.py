@@ -87,7 +87,7 @@ class FakeDevice:
 
     @contextmanager
     def in_use(self):
-        with mock.patch.object(gauge, "_gauge_for", lambda device, _: gauge._AllocatorGauge(self, device)):
+        with mock.patch.object(gauge, "_gauge_for", lambda device, _: gauge._accelerator_gauge(self, device)):
             yield
 
 

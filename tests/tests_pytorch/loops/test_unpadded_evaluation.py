@@ -330,23 +330,21 @@ def test_loaders_that_cannot_give_each_sample_once_are_reported():
 
     def run(rank):
         cases = [
-            ("`DistributedSampler` of its own", DataLoader(data, sampler=DistributedSampler(data, 2, rank))),
-            ("`drop_last=True`", DataLoader(data, 2, drop_last=True)),
-            ("`drop_last=True`", RebatchedLoader(DataLoader(data), 2, drop_last=True)),
-            ("the same first batch", DataLoader(Stream(data), 2)),
-            ("the same first batch", Stream(data.split(2))),
-            ("the same dataset", DataLoader(data[rank:])),
-            (None, CombinedLoader([DataLoader(data), DataLoader(data)], "min_size")),
-            (None, DataLoader(Stream(data[rank::2]), 2)),
-            (None, DataLoader(torch.ones(5), 2)),
-            (None, DataLoader(data[:4], sampler=DistributedSampler(data[:4], 2, rank))),
+            (True, DataLoader(data, sampler=DistributedSampler(data, 2, rank))),
+            (True, DataLoader(data, 2, drop_last=True)),
+            (True, RebatchedLoader(DataLoader(data), 2, drop_last=True)),
+            (True, DataLoader(data[rank:])),
+            (False, CombinedLoader([DataLoader(data), DataLoader(data)], "min_size")),
+            (False, DataLoader(Stream(data[rank::2]), 2)),
+            (False, DataLoader(torch.ones(5), 2)),
+            (False, DataLoader(data[:4], sampler=DistributedSampler(data[:4], 2, rank))),
         ]
-        for text, loader in cases:
+        for index, (is_reported, loader) in enumerate(cases):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 unpadded(2).validate(Stepping(), loader, verbose=False)
-            messages = [str(warning.message) for warning in caught if "'unpadded'" in str(warning.message)]
-            assert [text in message for message in messages] == ([True] if text and rank == 0 else []), (text, messages)
+            count = sum("cannot give each sample once" in str(warning.message) for warning in caught)
+            assert count == (is_reported and rank == 0), index
 
     on_ranks(2, run)
 

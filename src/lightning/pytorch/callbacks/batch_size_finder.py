@@ -111,7 +111,7 @@ class BatchSizeFinder(Callback):
     @override
     def setup(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", stage: Optional[str] = None) -> None:
         name = self._batch_arg_name
-        _check_strategy(trainer, MisconfigurationException)
+        _check_strategy(trainer)
         setting = _BatchSizeSetting(trainer, name)
         has_own_loader = is_overridden("train_dataloader", pl_module) and lightning_hasattr(pl_module, name)
         if has_own_loader and not trainer.fit_loop._data_source.is_module():  # it is unclear which of the two is meant

@@ -119,10 +119,13 @@ class _LRFinder:
         return axes.figure
 
 
+def _find_lr_attr_name(model: "pl.LightningModule", attr_name: str) -> Optional[str]:
+    return next((name for name in ([attr_name] if attr_name else _USUAL_NAMES) if lightning_hasattr(model, name)), None)
+
+
 def _determine_lr_attr_name(model: "pl.LightningModule", attr_name: str = "") -> str:
-    for name in (attr_name,) if attr_name else _USUAL_NAMES:
-        if lightning_hasattr(model, name):
-            return name
+    if name := _find_lr_attr_name(model, attr_name):
+        return name
     if attr_name:
         raise AttributeError(f"Neither the model nor its `hparams` has `{attr_name}`. Correct `attr_name`.")
     raise AttributeError(
@@ -163,10 +166,8 @@ def _lr_find(
         raise ValueError(f"`min_lr` and `max_lr` must be positive in exponential mode, got {min_lr} and {max_lr}.")
     name = _determine_lr_attr_name(model, attr_name) if _flag("update_attr", update_attr) else None
     _check_may_sweep(trainer)
-    names = (attr_name,) if attr_name else _USUAL_NAMES
-    ratios = _relative_lrs(
-        trainer, next((lightning_getattr(model, n) for n in names if lightning_hasattr(model, n)), None)
-    )
+    nominal = _find_lr_attr_name(model, attr_name)
+    ratios = _relative_lrs(trainer, nominal and lightning_getattr(model, nominal))
     sweep = _sweep(trainer, list(map(finder._lr_at, range(finder.num_training))), ratios, early_stop_threshold)
     finder.results = sweep.results
     finder._total_batch_idx = sweep.last_batch_idx

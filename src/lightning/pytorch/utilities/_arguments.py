@@ -10,7 +10,7 @@
 import math
 from contextlib import suppress
 from numbers import Real
-from typing import Any, cast
+from typing import Any
 
 
 def _number(name: str, value: Any) -> float:
@@ -25,10 +25,14 @@ def _number(name: str, value: Any) -> float:
     raise ValueError(f"`{name}` must be a number, got {value!r}.")
 
 
+def _is_whole_number(value: Any, minimum: int = 1) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and value % 1 == 0 and not value < minimum
+
+
 def _whole_number(name: str, value: Any, minimum: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Real) or value % 1 != 0 or value < minimum:
+    if not _is_whole_number(value, minimum):
         raise ValueError(f"`{name}` must be a whole number of at least {minimum}, got {value!r}.")
-    return int(cast(float, value))
+    return int(value)
 
 
 def _flag(name: str, value: Any) -> bool:

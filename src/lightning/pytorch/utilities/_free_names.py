@@ -44,7 +44,11 @@ def _release_name(module: Any, name: str, registry: str) -> None:
 
 
 class _WithFreeNames(Module):
-    """Registers parameters, buffers and submodules under free names too."""
+    """Registers parameters, buffers and submodules under free names too.
+
+    ``Module`` refuses any name for which ``hasattr`` holds, so a descriptor alone cannot keep a name free for those.
+
+    """
 
     def register_parameter(self, name: str, param: Optional[Parameter]) -> None:
         _release_name(self, name, "_parameters")

@@ -30,6 +30,7 @@ from lightning.pytorch.utilities._compat import loaders as internals
 from lightning.pytorch.utilities._ranks.batch_samplers import _batches_of_unseen
 from lightning.pytorch.utilities._state.data import _leaving_untouched
 from lightning.pytorch.utilities._state.serialize import _encode, _NotPlain
+from lightning.pytorch.utilities._state.snapshot import _swap_attribute
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops._data.epoch import _EpochPosition
@@ -167,7 +168,7 @@ class _IndexedPosition(_Position):
         loader = self.loader
         place = self._pass
         is_redirected = sampler is not self.sampler
-        source = loader.batch_sampler if self._is_batched else sampler
+        source: Any = loader.batch_sampler if self._is_batched else sampler
         generator = loader.generator
         if self.is_detached:
             source = type(source)(sampler, *place.batching) if self._is_batched else sampler
@@ -178,15 +179,13 @@ class _IndexedPosition(_Position):
         seeded: Any = exact and exact.seed_samples(self, source, place, self._is_batched)
         if seeded is not None:
             generator = torch.Generator()  # or persistent workers, which draw no new seed, would get other orders
-        batches = source
 
         def redirected() -> ExitStack:
             stack = ExitStack()
-            if self._is_batched and batches.sampler is not sampler:
-                stack.callback(setattr, batches, "sampler", batches.sampler)
-                batches.sampler = sampler
-            if seeded is not None or batches is not internals._index_source(loader):
-                stack.enter_context(internals._indices_from(loader, batches if seeded is None else seeded, generator))
+            if self._is_batched and source.sampler is not sampler:
+                stack.enter_context(_swap_attribute(source, "sampler", sampler))
+            if seeded is not None or source is not internals._index_source(loader):
+                stack.enter_context(internals._indices_from(loader, source if seeded is None else seeded, generator))
             return stack
 
         def fetch(watched: _WatchedIterator) -> Any:

@@ -17,6 +17,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
 import torch
@@ -184,6 +185,9 @@ class _MicroBatches:
         batch.step = step
         return batch
 
+    def _training_step(self, kwargs: OrderedDict, batch: Any) -> Any:
+        return call._call_strategy_hook(self._trainer, "training_step", *OrderedDict(kwargs, batch=batch).values())
+
     def closure(self, kwargs: OrderedDict, optimizer: Optimizer, zero_grad: Any) -> Closure:
         """Returns the closure for the batch that was received last.
 
@@ -194,9 +198,7 @@ class _MicroBatches:
         kwargs = OrderedDict(kwargs, batch=None)  # the step outlasts the batch, which may be on the device
 
         def step(micro_batch: Any) -> Optional[dict[str, Any]]:
-            output = call._call_strategy_hook(
-                trainer, "training_step", *OrderedDict(kwargs, batch=micro_batch).values()
-            )
+            output = self._training_step(kwargs, micro_batch)
             trainer.strategy.post_training_step()
             result = ClosureResult.from_training_step_output(output)
             loss = output.get("loss") if isinstance(output, Mapping) else output  # the result's is divided by 1
@@ -248,11 +250,7 @@ class _MicroBatches:
 
     def step_manually(self, kwargs: OrderedDict) -> Any:
         runner = self._runners["train"]
-        batch = self._take_batch(
-            lambda whole: call._call_strategy_hook(
-                self._trainer, "training_step", *OrderedDict(kwargs, batch=whole).values()
-            )
-        )
+        batch = self._take_batch(partial(self._training_step, kwargs))
         if isinstance(runner, _ManualRunner):
             return runner.run_manually(batch)
         output = batch.step(batch.whole())

@@ -9,7 +9,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple, Optional
 
@@ -22,7 +22,7 @@ from lightning.pytorch.loops._micro_batches.outputs import _Evidence, _gap, _Joi
 from lightning.pytorch.loops._micro_batches.split import _MicroBatch
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultCollection
 from lightning.pytorch.utilities._compat.metrics import _is_summed, _metric_states, _set_step_value, _step_value
-from lightning.pytorch.utilities._state.snapshot import _override_attributes
+from lightning.pytorch.utilities._state.snapshot import _override_attributes, _swap_attribute
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -51,18 +51,11 @@ class _HeldLogs:
         self._counts: Counter = Counter()
         self._states_before = {id(metric): _metric_totals(metric) for metric in metrics}
 
-    @contextmanager
-    def of(self, micro_batch: _MicroBatch) -> Iterator[None]:
+    def of(self, micro_batch: _MicroBatch) -> AbstractContextManager:
+        """Holds what is logged in this context, as that of ``micro_batch``."""
         self._micro_batch = micro_batch
         self._counts.clear()
-        if self._results is None:
-            yield
-            return
-        self._results.log = self._hold
-        try:
-            yield
-        finally:
-            del self._results.log
+        return nullcontext() if self._results is None else _swap_attribute(self._results, "log", self._hold)
 
     @torch.compiler.disable
     def _hold(self, fx: str, name: str, value: Any, **options: Any) -> None:

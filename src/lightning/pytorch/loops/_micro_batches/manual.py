@@ -59,7 +59,7 @@ class _ManualRunner(_AutoRunner):
         self._states = states
         ddp = trainer.model
         _broadcast_buffers(ddp)
-        store = _OffloadingStore(trainer.strategy.root_device, trainer.default_root_dir, trainer.num_devices)
+        store = _OffloadingStore(trainer)
         with closing(store), _bypass_ddp(trainer.strategy):
             ran = self.run(batch, partial(self._attempt, batch, store, ddp))
         self._backup = None

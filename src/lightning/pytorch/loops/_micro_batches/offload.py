@@ -29,12 +29,12 @@ from lightning.pytorch.utilities._compat.torch import (
 )
 from lightning.pytorch.utilities._memory import host
 from lightning.pytorch.utilities._state.tensor_store import (
-    _SHARE_OF_HOST,
     _as_bytes,
     _bytes_of,
     _has_own_memory,
     _is_plain,
     _nameless_file,
+    _share_of,
 )
 
 _SMALL_BYTES = 2**14  # not worth the trip
@@ -79,7 +79,7 @@ class _Offload:
 
         """
         free = shutil.disk_usage(self._folder).free if self._device.type == "cpu" else host._system_headroom()
-        return float("inf") if free is None else _SHARE_OF_HOST * free / self._processes
+        return _share_of(free, self._processes)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

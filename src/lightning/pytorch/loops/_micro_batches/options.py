@@ -7,14 +7,14 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Checks the value of ``micro_batch_size``, and refuses a run that cannot have micro-batches."""
 
-from numbers import Real
-from typing import Any, Optional, Union, cast
+from typing import Any, Optional, Union
 
 from torch.nn import SyncBatchNorm
 
 import lightning.pytorch as pl
+from lightning.pytorch.utilities._arguments import _is_whole_number
 from lightning.pytorch.utilities._free_names import _overrides
-from lightning.pytorch.utilities._state.model import _is_sharded
+from lightning.pytorch.utilities._state.model import _is_ddp, _is_sharded
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
@@ -29,24 +29,21 @@ _STEPS = {"fit": ("training_step", "validation_step"), "validate": ("validation_
 def _parse_size(value: Any) -> Union[int, str]:
     if isinstance(value, str) and value.strip().lower() in ("auto", "whole"):
         return value.strip().lower()
-    if isinstance(value, bool) or not isinstance(value, Real) or value % 1 != 0 or value < 1:
+    if not _is_whole_number(value):
         raise MisconfigurationException(
             f"`micro_batch_size` must be a positive int, 'auto', 'whole' or `None`, got {value!r}."
         )
-    return int(cast(float, value))
+    return int(value)
 
 
 def _unsupported_reason(trainer: "pl.Trainer", is_auto: bool) -> Optional[str]:
     model = trainer.lightning_module
     strategy = trainer.strategy
-    kinds = pl.strategies
     steps = _STEPS.get(trainer.state.fn or "", ("predict_step",))
     if any(is_param_in_hook_signature(getattr(model, step), "dataloader_iter", explicit=True) for step in steps):
         return "with `dataloader_iter`, where the step fetches its own batches. Take `batch` instead"
-    is_plain = isinstance(strategy, (kinds.SingleDeviceStrategy, kinds.DDPStrategy))
-    if isinstance(strategy, (kinds.DeepSpeedStrategy, kinds.XLAStrategy, kinds.SingleDeviceXLAStrategy)) or not (
-        is_plain or _is_sharded(trainer)
-    ):
+    is_one_device = isinstance(strategy, pl.strategies.SingleDeviceStrategy) and strategy.root_device.type != "xla"
+    if not (is_one_device or _is_ddp(trainer) or _is_sharded(trainer)):
         return f"with `{type(strategy).__name__}`. Use one device, DDP, `FSDPStrategy` or `ModelParallelStrategy`"
     if getattr(strategy, "_ddp_kwargs", {}).get("static_graph"):
         return "with `static_graph=True`, which counts backward passes. Turn that off"

@@ -254,7 +254,7 @@ class _Evidence:
         return {path: next(iter(found)) for path, found in self._fills.items() if len(found) == 1}
 
     def is_per_sample(self, rules: dict[str, list[str]]) -> bool:
-        """Returns whether these rules could put all outrestores into the order of the batch."""
+        """Returns whether these rules could put all outputs into the order of the batch."""
         return all(held and (path, held[0]) not in self._not_per_sample for path, held in rules.items())
 
 

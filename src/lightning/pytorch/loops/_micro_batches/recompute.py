@@ -24,7 +24,7 @@ import lightning.pytorch as pl
 from lightning.pytorch.loops._micro_batches.stage import _Stage
 from lightning.pytorch.utilities._compat.torch import _tensor_version
 from lightning.pytorch.utilities._state.copies import _Copies
-from lightning.pytorch.utilities._state.snapshot import _override_attributes
+from lightning.pytorch.utilities._state.snapshot import _override_attributes, _swap_attribute
 from lightning.pytorch.utilities._state.tracker import _Tracker
 from lightning.pytorch.utilities._state.walk import _is_state, _Node, _roots, _walk
 
@@ -156,11 +156,7 @@ class _BlockRecompute:
         self._suspect = None
         with ExitStack() as stack:
             for block in self._trackers:
-                if "forward" in vars(block):  # as accelerate's hooks and `torch.compile` leave it
-                    stack.callback(setattr, block, "forward", block.forward)
-                else:
-                    stack.callback(delattr, block, "forward")
-                block.forward = partial(self._forward, block, block.forward)
+                stack.enter_context(_swap_attribute(block, "forward", partial(self._forward, block, block.forward)))
             yield
 
     def _forward(self, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

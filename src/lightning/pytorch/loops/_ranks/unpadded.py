@@ -15,7 +15,7 @@ import math
 from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import wraps
-from typing import TYPE_CHECKING, Any, Callable, NoReturn, Optional, Union
+from typing import TYPE_CHECKING, Any, Callable, NoReturn, Union
 
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
@@ -30,8 +30,8 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities._compat.ddp import _broadcast_buffers
 from lightning.pytorch.utilities._compat.metrics import _mark_as_updated, _syncing_uneven_states, _was_updated
 from lightning.pytorch.utilities._ranks.collectives import _before_each_collective, _from_all_ranks
-from lightning.pytorch.utilities._ranks.samplers import _UnpaddedSampler
-from lightning.pytorch.utilities._state.serialize import _fingerprint
+from lightning.pytorch.utilities._ranks.samplers import _is_same_on_all_ranks, _UnpaddedSampler
+from lightning.pytorch.utilities._state.model import _is_ddp
 from lightning.pytorch.utilities.data import _sampler_of
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
@@ -74,34 +74,25 @@ def _unsupported(reason: str, remedy: str) -> MisconfigurationException:
     )
 
 
-def _warn_of_loader(fault: str, remedy: str) -> None:
-    rank_zero_warn(f"`use_distributed_sampler='unpadded'` cannot give each sample once, because {fault}. {remedy}.")
-
-
-def _check_strategy(strategy: "pl.strategies.Strategy") -> None:
-    kinds = pl.strategies
-    if not isinstance(strategy, kinds.DDPStrategy) or isinstance(
-        strategy, (kinds.DeepSpeedStrategy, kinds.XLAStrategy)
-    ):
-        raise _unsupported(f"`{type(strategy).__name__}` has the ranks communicate inside the step", "Use DDP")
-
-
 def _check_loader(loader: Iterable) -> None:
+    """Warns of a dataloader that loses or repeats samples however it is sharded."""
     sampler = _sampler_of(loader)
     is_sharded = isinstance(sampler, _UnpaddedSampler)
-    sizes = _from_all_ranks(len(sampler.dataset) if is_sharded and sampler.num_replicas > 1 else None)
-    if len(set(sizes)) > 1:
-        _warn_of_loader(f"the ranks' samplers have {sizes} samples", "Give every rank the same dataset")
+    are_alike = _is_same_on_all_ranks(len(sampler.dataset) if is_sharded and sampler.num_replicas > 1 else None)
     is_own = isinstance(sampler, DistributedSampler) and not is_sharded
-    if is_own and getattr(sampler, "total_size", None) != sized_len(getattr(sampler, "dataset", ())):
-        _warn_of_loader("a dataloader has a `DistributedSampler` of its own, which pads or drops", "Remove it")
-    if any(getattr(owner, "drop_last", False) for owner in (loader, getattr(loader, "batch_sampler", None))):
-        _warn_of_loader("`drop_last=True` drops each rank's last batch", "Turn it off for evaluation")
+    pads = is_own and getattr(sampler, "total_size", None) != sized_len(getattr(sampler, "dataset", ()))
+    drops = any(getattr(owner, "drop_last", False) for owner in (loader, getattr(loader, "batch_sampler", None)))
+    if pads or drops or not are_alike:
+        rank_zero_warn(
+            "`use_distributed_sampler='unpadded'` cannot give each sample once. Give every rank the same dataset, and"
+            " evaluate without `drop_last=True` and without a `DistributedSampler` of your own."
+        )
 
 
 def _count_batches(trainer: "pl.Trainer", stage: RunningStage, loader: Iterable) -> Union[int, float]:
     """Returns how many batches this rank runs, where a fractional limit refers to the longest rank's."""
-    _check_strategy(trainer.strategy)
+    if not _is_ddp(trainer):
+        raise _unsupported(f"`{type(trainer.strategy).__name__}` has the ranks communicate inside the step", "Use DDP")
     _check_loader(loader)
     length = math.inf if (found := sized_len(loader)) is None else found
     limit = getattr(trainer, f"limit_{stage.dataloader_prefix}_batches")
@@ -130,16 +121,11 @@ class _UnpaddedRun:
         self._trainer = trainer
         self._count = loop.num_dataloaders if loop._is_sequential else 1
         self._finished = 0  # dataloaders
-        self._first_batch: Optional[int] = None  # its fingerprint, for a loader that has to shard itself
         if any(metric.dist_sync_on_step for metric in _metrics(trainer)):
             raise _unsupported("a metric has `dist_sync_on_step=True`", "Turn that off")
         _broadcast_buffers(trainer.model)  # DDP would do so in the first batch, which a rank may not have
 
     def run_batch(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
-        assert self._loop._combined_loader is not None
-        sampler = _sampler_of(self._loop._combined_loader.flattened[dataloader_idx])
-        if batch_idx == 0 and batch is not None and not isinstance(sampler, DistributedSampler):
-            self._first_batch = _fingerprint(batch)
         with _before_each_collective(self._refuse_collective):
             self._loop._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
 
@@ -147,7 +133,6 @@ class _UnpaddedRun:
         """Computes the values of each earlier dataloader, also of one that has given this rank no batch."""
         while self._finished < dataloader_idx:
             self._loop._results.dataloader_idx = self._finished if self._count > 1 else None
-            self._check_first_batches()
             self._mark_updated_metrics()
             self._loop._results.sync_epoch_values(self._trainer, _is_shared)
             self._loop._store_dataloader_outputs()
@@ -171,15 +156,6 @@ class _UnpaddedRun:
         for metric, *was_updated in zip(metrics, *_from_all_ranks(list(map(_was_updated, metrics)))):
             if any(was_updated):
                 _mark_as_updated(metric)
-
-    def _check_first_batches(self) -> None:
-        fingerprints = [found for found in _from_all_ranks(self._first_batch) if found is not None]
-        self._first_batch = None
-        if len(set(fingerprints)) < len(fingerprints):
-            _warn_of_loader(
-                "an iterable dataset or another loader without a sampler gave two ranks the same first batch",
-                "Have it yield only the share of `trainer.global_rank`",
-            )
 
 
 def _is_shared(result: _ResultMetric) -> bool:

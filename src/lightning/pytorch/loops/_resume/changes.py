@@ -24,6 +24,7 @@ import lightning.pytorch as pl
 from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.pytorch.callbacks.early_stopping import EarlyStopping, EarlyStoppingReason
 from lightning.pytorch.callbacks.finetuning import BaseFinetuning
+from lightning.pytorch.loops._data.record import _fit_loop_state
 from lightning.pytorch.loops._resume.restore import _as_of_epoch
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._compat.torch import _nested_schedulers
@@ -199,7 +200,7 @@ class _Changes:
     def loading_optimizers(self, checkpoint: dict[str, Any]) -> Iterator[None]:
         """Wraps the loading of the optimizers and schedulers."""
         trainer = self._trainer
-        plain = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get(_KEY)
+        plain = _fit_loop_state(checkpoint).get(_KEY)
         saved = None if plain is None else _load_record(_SettingsRecord, plain, _KEY).configured
         # a plateau cannot be replayed, so a job that is restarted with the same settings keeps its scheduler
         has_plateau = any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)

@@ -106,7 +106,7 @@ class _Restorer:
         model = trainer.lightning_module
         strategy = trainer.strategy
         with ExitStack() as stack:
-            store = stack.enter_context(closing(_OffloadingStore(strategy.root_device, trainer.default_root_dir)))
+            store = stack.enter_context(closing(_OffloadingStore(trainer)))
             snapshot = _Snapshot(store)
             schedulers = [config.scheduler for config in strategy.lr_scheduler_configs]
             _keep_weights(snapshot, model, (*strategy.optimizers, *schedulers))

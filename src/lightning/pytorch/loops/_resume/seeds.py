@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from lightning.fabric.utilities.data import has_iterable_dataset
 from lightning.pytorch.utilities._state.data import _generators_of
 from lightning.pytorch.utilities._state.rng import _generator_states, _RNGState
-from lightning.pytorch.utilities._state.serialize import _fingerprint
+from lightning.pytorch.utilities._state.serialize import _CalledOnArrival, _fingerprint
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 _SEEDS_PER_BATCH = 2**20  # for a custom batch sampler, whose batches have no fixed size
@@ -138,16 +138,6 @@ def _seeded(indices: Any, seed: int, is_batch: bool) -> Any:
     return batch
 
 
-class _SeededInWorker:
-    """Turns into the seeded indices when a worker unpickles it."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self._arguments = arguments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _seeded, self._arguments
-
-
 class _SeededSource:
     """Wraps the sampler from which ``loader`` takes one item for each batch.
 
@@ -176,7 +166,7 @@ class _SeededSource:
         seed = self._first_seed
         for indices in source:
             if self._has_workers:
-                yield _SeededInWorker(indices, seed, self._yields_batches)
+                yield _CalledOnArrival(_seeded, indices, seed, self._yields_batches)
             else:
                 self._run_state = self._run_state or _RNGState()
                 yield _seeded(indices, seed, self._yields_batches)

@@ -28,7 +28,8 @@ from lightning.pytorch.utilities._compat import collectives
 from lightning.pytorch.utilities._compat.ddp import _simulate_bucket_views, _steps_inside_ddp
 from lightning.pytorch.utilities._compat.metrics import _without_sync
 from lightning.pytorch.utilities._compat.torch import _unsynced_batch_norm
-from lightning.pytorch.utilities._state.model import _modules_and_metrics
+from lightning.pytorch.utilities._ranks.collectives import _from_all_ranks
+from lightning.pytorch.utilities._state.model import _is_ddp, _is_sharded, _modules_and_metrics
 from lightning.pytorch.utilities._state.snapshot import _override_attributes
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -36,34 +37,30 @@ _REMEDY = "Search on one device, or with DDP and a plain optimizer, or set the b
 _NEEDS_NEWER_TORCH = f"That needs torch 2.6 or later. {_REMEDY}"
 
 
-def _check_strategy(trainer: "pl.Trainer", error: type[Exception]) -> None:
-    strategy = trainer.strategy
-    kinds = pl.strategies
-    is_sharded = isinstance(strategy, (kinds.FSDPStrategy, kinds.ModelParallelStrategy))
-    is_ddp = isinstance(strategy, kinds.DDPStrategy) and not isinstance(
-        strategy, (kinds.DeepSpeedStrategy, kinds.XLAStrategy)
-    )
-    if trainer._accelerator_connector.is_distributed and not (
-        is_ddp or (is_sharded and collectives._HAS_LOCAL_COLLECTIVES)
-    ):
+def _check_strategy(trainer: "pl.Trainer", error: type[Exception] = MisconfigurationException) -> None:
+    is_sharded = _is_sharded(trainer)
+    is_supported = _is_ddp(trainer) or (is_sharded and collectives._HAS_LOCAL_COLLECTIVES)
+    if trainer._accelerator_connector.is_distributed and not is_supported:
         raise error(
-            f"The Batch size finder is not supported with distributed strategies such as `{type(strategy).__name__}`."
-            f" {_NEEDS_NEWER_TORCH if is_sharded else _REMEDY}"
+            "The Batch size finder is not supported with distributed strategies such as"
+            f" `{type(trainer.strategy).__name__}`. {_NEEDS_NEWER_TORCH if is_sharded else _REMEDY}"
         )
 
 
-def _check_optimizers(trainer: "pl.Trainer", error: type[Exception]) -> None:
+def _check_optimizers(trainer: "pl.Trainer") -> None:
     for optimizer in trainer.optimizers if trainer.state.fn == "fit" else ():
         name = type(optimizer).__name__
         if _steps_inside_ddp(optimizer):
-            raise error(
+            raise MisconfigurationException(
                 f"The batch size finder cannot try a `{name}` that steps inside DDP. Set `overlap_with_ddp=False`."
             )
         talks = hasattr(optimizer, "consolidate_state_dict") or type(optimizer).__module__.startswith(
             "torch.distributed"
         )
         if talks and not collectives._HAS_LOCAL_COLLECTIVES:
-            raise error(f"The batch size finder is not supported with `{name}`. {_NEEDS_NEWER_TORCH}")
+            raise MisconfigurationException(
+                f"The batch size finder is not supported with `{name}`. {_NEEDS_NEWER_TORCH}"
+            )
 
 
 @dataclass
@@ -104,8 +101,8 @@ class _Ranks:
         self._trainer = trainer
         self._are_several = trainer._accelerator_connector.is_distributed
         if self._are_several:
-            _check_strategy(trainer, MisconfigurationException)
-            _check_optimizers(trainer, MisconfigurationException)
+            _check_strategy(trainer)
+            _check_optimizers(trainer)
 
     @contextmanager
     def without_collectives(self) -> Iterator[None]:
@@ -148,8 +145,7 @@ class _Ranks:
         except BaseException as error:
             vote = _Failure.of(error, self._trainer.global_rank)
             own_error = error
-        votes: list[Any] = [None] * self._trainer.world_size
-        torch.distributed.all_gather_object(votes, vote)
+        votes = _from_all_ranks(vote)
         if own_error is not None:
             raise vote.rebuild(own_error)
         for other in votes:

@@ -22,8 +22,6 @@ from torch.nn.parameter import is_lazy
 
 from lightning.pytorch.strategies import (
     DeepSpeedStrategy,
-    FSDPStrategy,
-    ModelParallelStrategy,
     SingleDeviceXLAStrategy,
     XLAStrategy,
 )
@@ -34,6 +32,7 @@ from lightning.pytorch.utilities._state.data import _keep_data
 from lightning.pytorch.utilities._state.model import (
     _drop_new_graphs,
     _has_lazy_parameters,
+    _is_sharded,
     _keep_forward_state,
     _keep_training_modes,
     _keep_weights,
@@ -43,6 +42,7 @@ from lightning.pytorch.utilities._state.rng import _RNGState
 from lightning.pytorch.utilities._state.snapshot import (
     _override_attributes,
     _Snapshot,
+    _swap_attribute,
     _use_callbacks,
 )
 from lightning.pytorch.utilities._state.tensor_store import _is_plain, _TensorStore
@@ -193,7 +193,7 @@ class _RunState:
 
 def _without_gathering(trainer: "pl.Trainer") -> dict[str, Any]:
     """Returns overrides with which the strategy gathers no shards, since the snapshot holds those."""
-    if isinstance(trainer.strategy, (FSDPStrategy, ModelParallelStrategy)):
+    if _is_sharded(trainer):
         return {"lightning_module_state_dict": dict, "optimizer_state": lambda _: {}}
     if trainer.world_size == 1:
         return {}
@@ -262,6 +262,5 @@ def _preserve_device_rng(trainer: "pl.Trainer") -> Iterator[None]:
             stack.callback(_RNGState(device).restore)
         for module in trainer.lightning_module.modules() if generator is not None else ():
             if isinstance(module, torch.nn.RNNBase):
-                stack.callback(setattr, module, "dropout", module.dropout)
-                module.dropout = 0.0
+                stack.enter_context(_swap_attribute(module, "dropout", 0.0))
         yield

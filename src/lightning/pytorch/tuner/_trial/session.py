@@ -10,7 +10,7 @@
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Callable, Optional, cast
 
@@ -26,7 +26,7 @@ from lightning.pytorch.tuner._trial.run_state import _preserve_device_rng, _RunS
 from lightning.pytorch.utilities._compat.ddp import _preserve_ddp_state
 from lightning.pytorch.utilities._compat.fsdp import _end_failed_step, _preserve_fsdp_state
 from lightning.pytorch.utilities._compat.torch import _discard_compiled_graphs
-from lightning.pytorch.utilities._state.snapshot import _override_attributes, _use_callbacks
+from lightning.pytorch.utilities._state.snapshot import _override_attributes, _swap_attribute, _use_callbacks
 from lightning.pytorch.utilities._state.tensor_store import _OffloadingStore
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
@@ -161,7 +161,7 @@ class _TrialSession:
     def __enter__(self) -> "_TrialSession":
         trainer = self._trainer
         with ExitStack() as stack:
-            store = _OffloadingStore(trainer.strategy.root_device, trainer.default_root_dir, trainer.num_devices)
+            store = _OffloadingStore(trainer)
             stack.callback(store.close)
             stack.enter_context(_pause_validation_clock(trainer))
             stack.enter_context(_preserve_ddp_state(trainer))
@@ -242,8 +242,8 @@ def _pause_validation_clock(trainer: "pl.Trainer") -> Iterator[None]:
             trainer._last_val_time += time.monotonic() - start
 
 
-@contextmanager
-def _deduplicate_warnings() -> Iterator[None]:
+def _deduplicate_warnings() -> AbstractContextManager:
+    """Shows each warning once, however many trials give it."""
     show = warnings.showwarning
     shown = set()
 
@@ -252,8 +252,4 @@ def _deduplicate_warnings() -> Iterator[None]:
             shown.add((category, str(message)))
             show(message, category, *args, **kwargs)
 
-    warnings.showwarning = show_once
-    try:
-        yield
-    finally:
-        warnings.showwarning = show
+    return _swap_attribute(warnings, "showwarning", show_once)

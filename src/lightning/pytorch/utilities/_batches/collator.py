@@ -12,7 +12,6 @@ that the batch holds.
 
 """
 
-import ctypes
 import io
 import itertools
 import os
@@ -32,7 +31,8 @@ from lightning.pytorch.utilities._compat.loaders import _indices_being_collated,
 from lightning.pytorch.utilities._compat.torch import _tensor_version
 from lightning.pytorch.utilities._state.copies import _Copies, _item_count
 from lightning.pytorch.utilities._state.rng import _RNGState
-from lightning.pytorch.utilities._state.serialize import _bytes_as_tensor, _fingerprint, _is_numpy
+from lightning.pytorch.utilities._state.serialize import _bytes_as_tensor, _CalledOnArrival, _fingerprint, _is_numpy
+from lightning.pytorch.utilities._state.tensor_store import _bytes_of
 from lightning.pytorch.utilities._state.walk import _SCALARS
 
 _NEVER = 2**62
@@ -83,10 +83,6 @@ def _pack(samples: list[Any]) -> Optional[Tensor]:
     return None
 
 
-def _unpack(packed: Tensor) -> list[Any]:
-    return pickle.loads(ctypes.string_at(packed.data_ptr(), len(packed)))  # noqa: S301
-
-
 @dataclass
 class _BatchOrigin:
     """Holds what one batch was made from: its samples, their pickle, or their indices.
@@ -105,7 +101,7 @@ class _BatchOrigin:
     def samples(self) -> Optional[list[Any]]:
         """Returns the samples, or ``None`` if they cannot be had."""
         if self.kept is None and self.packed is not None:
-            self.kept = _unpack(self.packed)
+            self.kept = pickle.loads(_bytes_of(self.packed))  # noqa: S301 (from a worker of this run)
         elif self.kept is None and self.indices is not None:
             before = _RNGState()
             with suppress(Exception):  # the dataset may work only in a worker that has been set up
@@ -134,17 +130,8 @@ class _PendingBatch:
     origin: _BatchOrigin
 
 
-class _Delivery:
-    """Unpickles in the main process as the bare batch, and leaves its origin with the collator there."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self._arguments = arguments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _deliver, self._arguments
-
-
 def _deliver(key: tuple[int, int], batch: Any, origin: _BatchOrigin) -> Any:
+    """Returns a worker's bare batch in the main process, and leaves its origin with the collator there."""
     collator = _installed.get(key)
     return batch if collator is None else collator.note(batch, origin)
 
@@ -222,12 +209,13 @@ class _Collator:
                 origin.copies = _copy_samples(samples, with_arrays=self.edits_samples is not False)
             return self.note(self.collate(samples, origin.copies or {}), origin)
         if count <= limit and (indices is not None or limit != _NEVER):
-            return _Delivery(self._key, self.collate_fn(samples), _BatchOrigin(count, indices=indices))
+            return _CalledOnArrival(_deliver, self._key, self.collate_fn(samples), _BatchOrigin(count, indices=indices))
         packed = _pack(samples)
         batch = self.collate_fn(samples)
         # an iterable dataset's samples cannot be loaded again, so they are sent unless the batch can be sliced
         is_needed = count > limit or not _is_batch_first(batch, count)
-        return _Delivery(self._key, batch, _BatchOrigin(count, packed=packed if is_needed else None, indices=indices))
+        origin = _BatchOrigin(count, packed=packed if is_needed else None, indices=indices)
+        return _CalledOnArrival(_deliver, self._key, batch, origin)
 
     def collate(self, samples: list[Any], copies: dict[int, _Copies]) -> Any:
         """Calls the ``collate_fn``, and notes whether it has edited the samples."""

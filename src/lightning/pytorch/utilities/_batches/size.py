@@ -42,20 +42,23 @@ def _flatten(loaders: Any) -> list[Any]:
     return loaders.flattened if isinstance(loaders, CombinedLoader) else _tree_flatten(loaders)[0]
 
 
+def _data_sources(trainer: "pl.Trainer") -> list[Any]:
+    """Returns the source of the run's dataloaders, and in ``fit`` then that for validation."""
+    if trainer.state.fn == TrainerFn.FITTING:
+        return [trainer.fit_loop._data_source, trainer.fit_loop.epoch_loop.val_loop._data_source]
+    return [getattr(trainer, f"{TrainerFn(trainer.state.fn).value}_loop")._data_source]
+
+
 def _given_loaders(trainer: "pl.Trainer", train: bool = True, val: bool = True) -> list[Any]:
     """Returns the loaders that were passed to the Trainer's method.
 
     In ``fit``, validation loaders count only beside training loaders, and ``train`` and ``val`` choose among them.
 
     """
-    if trainer.state.fn != TrainerFn.FITTING:
-        source = getattr(trainer, f"{TrainerFn(trainer.state.fn).value}_loop")._data_source
-        return [] if source.is_module() else _flatten(source.instance)
-    source = trainer.fit_loop._data_source
-    val_source = trainer.fit_loop.epoch_loop.val_loop._data_source
+    source, *val_sources = _data_sources(trainer)
     if source.is_module():
         return []
-    val_loaders = _flatten(val_source.instance) if val and not val_source.is_module() else []
+    val_loaders = _flatten(val_sources[0].instance) if val and val_sources and not val_sources[0].is_module() else []
     return [*(_flatten(source.instance) if train else []), *filter(_is_resizable, val_loaders)]
 
 
@@ -174,22 +177,13 @@ def _ignored_size(name: str, reason: str) -> MisconfigurationException:
     )
 
 
-def _hooks_to_size(trainer: "pl.Trainer") -> list[Any]:
-    """Returns the run's dataloader hooks, the one whose batch size counts first."""
-    if trainer.state.fn == TrainerFn.FITTING:
-        sources = [trainer.fit_loop._data_source, trainer.fit_loop.epoch_loop.val_loop._data_source]
-    else:
-        sources = [getattr(trainer, f"{TrainerFn(trainer.state.fn).value}_loop")._data_source]
-    return sources if sources[0].is_module() else []
-
-
 class _BatchSizeSetting:
     """Reads and sets the batch size wherever the run has it."""
 
     def __init__(self, trainer: "pl.Trainer", name: str, train: bool = True, val: bool = True) -> None:
         self._model = trainer.lightning_module
         self._name = name
-        self._hooks = _hooks_to_size(trainer)
+        self._sources = _data_sources(trainer)
         self._holders = _lightning_get_all_attr_holders(self._model, name)
         self._loaders = _given_loaders(trainer, train, val)
         for loader in self._loaders:
@@ -212,10 +206,11 @@ class _BatchSizeSetting:
         return [*held, *map(_declared_size, self._loaders)]
 
     def set(self, size: int) -> None:
-        if self._hooks and self._holders:
-            sized = _SizedHook(self._hooks[0], self._name, lightning_getattr(self._model, self._name))
-            if getattr(self._hooks[0]._sized_hook, "key", None) != sized.key:
-                for source in self._hooks:
+        first = self._sources[0]
+        if first.is_module() and self._holders:
+            sized = _SizedHook(first, self._name, lightning_getattr(self._model, self._name))
+            if getattr(first._sized_hook, "key", None) != sized.key:
+                for source in self._sources:
                     source._sized_hook = sized
         if self._holders or not self._loaders:
             lightning_setattr(self._model, self._name, size)

@@ -10,7 +10,7 @@
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import ModuleType
 from typing import Any, Callable, NoReturn
@@ -21,6 +21,7 @@ from lightning_utilities.core.imports import RequirementCache
 from torch import Tensor
 
 from lightning.pytorch.utilities._compat.torch import _needs_private_names
+from lightning.pytorch.utilities._state.snapshot import _swap_attribute
 
 _HAS_LOCAL_COLLECTIVES = RequirementCache("torch>=2.6.0")
 
@@ -133,26 +134,17 @@ def _scatter_objects(
 
 @contextmanager
 def _local_collectives(device: torch.device) -> Iterator[None]:
-    replacements = {
+    replacements: dict[Any, Any] = {
         dist.broadcast_object_list: _keep_objects,
         dist.scatter_object_list: _scatter_objects,
         dist.recv_object_list: partial(_refuse, "torch.distributed.recv_object_list"),
         dist.new_group: partial(_refuse, "torch.distributed.new_group"),
     }
-    with _local_kernels(device), _replaced(replacements):
+    modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
+    with _local_kernels(device), ExitStack() as stack:
+        for function, replacement in replacements.items():
+            name = function.__name__
+            for module in modules:  # any of them may have imported it by name
+                if vars(module).get(name) is function:
+                    stack.enter_context(_swap_attribute(module, name, replacement))
         yield
-
-
-@contextmanager
-def _replaced(functions: dict[Any, Any]) -> Iterator[None]:
-    """Replaces functions in every module that has imported them by name."""
-    by_name = {function.__name__: function for function in functions}
-    scopes = [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]
-    found = [(scope, name) for scope in scopes for name, function in by_name.items() if scope.get(name) is function]
-    try:
-        for scope, name in found:
-            scope[name] = functions[by_name[name]]
-        yield
-    finally:
-        for scope, name in found:
-            scope[name] = by_name[name]

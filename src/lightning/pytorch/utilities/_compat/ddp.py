@@ -8,14 +8,14 @@
 """Uses the private names of ``DistributedDataParallel``, for steps that bypass the wrapper."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning.pytorch.utilities._compat.torch import _needs_private_names
-from lightning.pytorch.utilities._state.snapshot import _override_attributes
+from lightning.pytorch.utilities._state.snapshot import _override_attributes, _swap_attribute
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -76,20 +76,15 @@ def _simulate_bucket_views(ddp: Any) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _bypass_ddp(strategy: "pl.strategies.Strategy") -> Iterator[None]:
+def _bypass_ddp(strategy: "pl.strategies.Strategy") -> AbstractContextManager:
     """Runs steps on the bare model.
 
     DDP's forward pass broadcasts buffers, also under ``no_sync``, and makes the backward pass reduce gradients.
 
     """
-    wrapper = strategy.model
-    if isinstance(wrapper, DistributedDataParallel):
-        strategy.model = strategy.lightning_module
-    try:
-        yield
-    finally:
-        strategy.model = wrapper
+    if isinstance(strategy.model, DistributedDataParallel):
+        return _swap_attribute(strategy, "_model", strategy.lightning_module)
+    return nullcontext()
 
 
 class _TriggerReduction(torch.autograd.Function):
@@ -133,9 +128,9 @@ def _call_through_ddp(ddp: DistributedDataParallel, forward: Callable[[Any], Any
 def _reduce_gradients(ddp: Any) -> None:
     """Hands the local gradients to DDP's own reducer, so that communication hooks keep working."""
     if isinstance(ddp, DistributedDataParallel):
-        used = [parameter for parameter in ddp.parameters() if parameter.requires_grad and parameter.grad is not None]
+        trained = [parameter for parameter in ddp.parameters() if parameter.requires_grad]
         # a rank whose micro-batches all had weight 0 has no gradient, and joins in with zeros
-        reached = used or [parameter for parameter in ddp.parameters() if parameter.requires_grad]
+        reached = [parameter for parameter in trained if parameter.grad is not None] or trained
         if _keeps_marks(ddp):  # those of a failed attempt have no gradients
             ddp.reducer._reset_state()
         ddp.require_forward_param_sync = False

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from lightning.pytorch.utilities._compat.torch import _run_eagerly
+from lightning.pytorch.utilities._state.snapshot import _swap_attribute
 
 # what each of these yields in place of its random numbers
 _FIXED_VALUES = {
@@ -65,12 +66,8 @@ class _Observer(TorchDispatchMode):
 
     @contextmanager
     def observing(self) -> Iterator[None]:
-        Tensor.as_subclass = _as_subclass  # type: ignore[assignment,method-assign]
-        try:
-            with _run_eagerly(), self:
-                yield
-        finally:
-            del Tensor.as_subclass
+        with _swap_attribute(Tensor, "as_subclass", _as_subclass), _run_eagerly(), self:
+            yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Optional[dict] = None) -> Any:
         if not hasattr(func, "_schema"):

@@ -7,8 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Reads, sets and syncs a metric's state through the private names of torchmetrics."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import reduce
 from itertools import zip_longest
 from typing import Any, Callable, Optional
@@ -20,6 +19,7 @@ from torchmetrics.utilities.data import dim_zero_cat, dim_zero_sum
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning.pytorch.utilities._ranks.collectives import _from_all_ranks
+from lightning.pytorch.utilities._state.snapshot import _swap_attribute
 
 _BOOKKEEPING = ("_update_count", "_update_called", "_forward_cache")  # each version of torchmetrics has some of these
 
@@ -70,35 +70,22 @@ def _mark_as_updated(metric: Metric) -> None:
         metric._update_count = 1
 
 
-@contextmanager
-def _without_sync(metric: Metric) -> Iterator[None]:
+def _without_sync(metric: Metric) -> AbstractContextManager:
     """Keeps ``compute`` from gathering the states of the other ranks."""
-    metric._sync_dist = lambda *_, **__: None  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        vars(metric).pop("_sync_dist", None)
+    return _swap_attribute(metric, "_sync_dist", lambda *_, **__: None)
 
 
-@contextmanager
-def _syncing_uneven_states() -> Iterator[None]:
+def _syncing_uneven_states() -> AbstractContextManager:
     """Lets every metric sync, although the ranks have updated it different numbers of times."""
     sync_even = Metric._sync_dist
 
     def sync(metric: Metric, dist_sync_fn: Callable = gather_all_tensors, process_group: Any = None) -> None:
-        reductions = metric._reductions
         gathered = _even_out_states(metric, process_group or metric.process_group)
-        metric._reductions = {name: reduction for name, reduction in reductions.items() if name not in gathered}
-        try:
+        others = {name: reduction for name, reduction in metric._reductions.items() if name not in gathered}
+        with _swap_attribute(metric, "_reductions", others):
             sync_even(metric, dist_sync_fn, process_group)
-        finally:
-            metric._reductions = reductions
 
-    Metric._sync_dist = sync  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        Metric._sync_dist = sync_even  # type: ignore[method-assign]
+    return _swap_attribute(Metric, "_sync_dist", sync)
 
 
 def _even_out_states(metric: Metric, group: Any) -> list[str]:

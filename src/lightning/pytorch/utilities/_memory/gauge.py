@@ -66,33 +66,12 @@ class _Gauge:
         return None
 
 
-class _AllocatorGauge(_Gauge):
-    """Reads an accelerator's caching allocator through its module, such as ``torch.cuda``."""
+class _DeviceGauge(_Gauge):
+    """Controls an accelerator through its module, such as ``torch.cuda``, and measures nothing."""
 
     def __init__(self, api: Any, device: torch.device) -> None:
         self._api = api
         self._device = device
-        try:
-            api.max_memory_allocated(device), api.mem_get_info(device)
-            self._has_statistics = True
-        except (AttributeError, RuntimeError):  # pluggable allocators such as RMM keep none, and neither do some XPUs
-            self._has_statistics = False
-        properties = api.get_device_properties(device) if hasattr(api, "get_device_properties") else None
-        # these drivers continue in host memory when the device's is full
-        is_windows = sys.platform == "win32" or "microsoft" in platform.release().lower()
-        self._spills = is_windows or bool(getattr(properties, "is_integrated", False))
-        self._budget = self._current_budget()
-
-    def _current_budget(self) -> int:
-        if not self._has_statistics:
-            return 0
-        api = self._api
-        device = self._device
-        free, total = api.mem_get_info(device)  # `free` leaves out what other processes hold
-        budget = api.memory_reserved(device) + free
-        if hasattr(api, "get_per_process_memory_fraction"):
-            budget = min(budget, int(api.get_per_process_memory_fraction(device) * total))
-        return budget
 
     @override
     def release(self) -> None:
@@ -102,23 +81,41 @@ class _AllocatorGauge(_Gauge):
     def wait(self) -> None:
         self._api.synchronize(self._device)
 
+
+class _AllocatorGauge(_DeviceGauge):
+    """Reads the statistics of an accelerator's caching allocator."""
+
+    def __init__(self, api: Any, device: torch.device) -> None:
+        super().__init__(api, device)
+        properties = api.get_device_properties(device) if hasattr(api, "get_device_properties") else None
+        # these drivers continue in host memory when the device's is full
+        is_windows = sys.platform == "win32" or "microsoft" in platform.release().lower()
+        self._spills = is_windows or bool(getattr(properties, "is_integrated", False))
+        self._budget = self._current_budget()
+
+    def _current_budget(self) -> int:
+        api = self._api
+        device = self._device
+        free, total = api.mem_get_info(device)  # `free` leaves out what other processes hold
+        budget = api.memory_reserved(device) + free
+        if hasattr(api, "get_per_process_memory_fraction"):
+            budget = min(budget, int(api.get_per_process_memory_fraction(device) * total))
+        return budget
+
     @override
     def reset_peak(self) -> None:
-        if self._has_statistics:
-            self._api.reset_peak_memory_stats(self._device)
+        self._api.reset_peak_memory_stats(self._device)
 
     @override
     def peak(self) -> int:
-        return self._api.max_memory_allocated(self._device) if self._has_statistics else 0
+        return self._api.max_memory_allocated(self._device)
 
     @override
     def held(self) -> int:
-        return self._api.memory_reserved(self._device) if self._has_statistics else 0
+        return self._api.memory_reserved(self._device)
 
     @override
     def read(self) -> Optional[_Reading]:
-        if not self._has_statistics:
-            return None
         # what has spilled counts as reserved, so there the budget cannot grow beyond what it was
         budget = min(self._budget, self._current_budget()) if self._spills else self._current_budget()
         return _Reading(self._api.memory_allocated(self._device), self.peak(), budget, self._spills)
@@ -207,4 +204,12 @@ def _gauge_for(device: torch.device, processes_on_host: int) -> _Gauge:
     if device.type == "mps":
         return _MPSGauge()
     api = getattr(torch, device.type, None)
-    return _AllocatorGauge(api, device) if hasattr(api, "empty_cache") else _Gauge()
+    return _accelerator_gauge(api, device) if hasattr(api, "empty_cache") else _Gauge()
+
+
+def _accelerator_gauge(api: Any, device: torch.device) -> _Gauge:
+    try:
+        api.max_memory_allocated(device)
+        return _AllocatorGauge(api, device)
+    except (AttributeError, RuntimeError):  # pluggable allocators such as RMM keep no statistics, nor do some XPUs
+        return _DeviceGauge(api, device)

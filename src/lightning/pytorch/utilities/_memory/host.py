@@ -21,36 +21,26 @@ from typing import Optional
 _PROC = Path("/proc")
 _CGROUP = Path("/sys/fs/cgroup")
 _STATUS_FIELDS = ("VmPeak", "VmSize", "VmHWM", "VmRSS", "VmData")
-_STATUS_LINE = re.compile(rf"({'|'.join(_STATUS_FIELDS)}):\s*(\d+) kB".encode())
 
 
-def _table(path: Path) -> dict[str, int]:
-    """Parses lines such as ``MemFree: 12 kB`` and ``inactive_file 4096``."""
+def _table(path: Path, *names: str) -> dict[str, int]:
+    """Reads the rows whose names match ``names``, such as ``MemFree: 12 kB`` or ``inactive_file 4096``."""
     try:
-        rows = [line.split() for line in path.read_text().splitlines()]
+        text = path.read_bytes().decode(errors="replace")  # a process's name may be any bytes
     except OSError:
         return {}
-    return {r[0].rstrip(":"): int(r[1]) * (1024 if r[-1] == "kB" else 1) for r in rows if r[1:] and r[1].isdigit()}
+    rows = re.findall(rf"\n({'|'.join(names)}):?\s+(\d+)( kB)?", f"\n{text}")
+    return {name: int(number) * (1024 if unit else 1) for name, number, unit in rows}
 
 
 def _process_status() -> dict[str, int]:
-    try:
-        text = (_PROC / "self" / "status").read_bytes()
-    except OSError:
-        return {}
-    return {name.decode(): int(size) * 1024 for name, size in _STATUS_LINE.findall(text)}
+    return _table(_PROC / "self" / "status", *_STATUS_FIELDS)
 
 
-def _reset_peak() -> bool:
-    """Starts ``VmHWM`` anew.
-
-    Returns whether the system allows it.
-
-    """
+def _reset_peak() -> None:
+    """Starts ``VmHWM`` anew, where the system allows it."""
     with suppress(OSError):
         (_PROC / "self" / "clear_refs").write_text("5")
-        return True
-    return False
 
 
 def _nearest_rlimit() -> Optional[tuple[str, int]]:
@@ -75,21 +65,20 @@ def _cgroup_headrooms() -> Iterator[int]:
     for _, controllers, path in entries:
         if not controllers:
             root = _CGROUP
-            names = ("memory.max", "memory.current", "")
+            names = ("memory.max", "memory.current", "(?:in)?active_file")
         elif "memory" in controllers.split(","):
             root = _CGROUP / "memory"
-            names = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+            names = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_(?:in)?active_file")
         else:
             continue
         own = Path(path.lstrip("/"))
         for folder in (root / part for part in (own, *own.parents)):  # a container sees its own group as the root
             with suppress(OSError, ValueError):  # "max" stands for no limit
                 limit, used = (int((folder / name).read_text()) for name in names[:2])
-                stat = _table(folder / "memory.stat")  # the kernel drops cached files before it kills
-                yield limit - used + sum(stat.get(f"{names[2]}{kind}_file", 0) for kind in ("active", "inactive"))
+                cached = _table(folder / "memory.stat", names[2])  # the kernel drops cached files before it kills
+                yield limit - used + sum(cached.values())
 
 
 def _system_headroom() -> Optional[int]:
     """Returns how much more can be used before the kernel kills a process."""
-    available = _table(_PROC / "meminfo").get("MemAvailable")
-    return min([*_cgroup_headrooms(), *([] if available is None else [available])], default=None)
+    return min([*_cgroup_headrooms(), *_table(_PROC / "meminfo", "MemAvailable").values()], default=None)

@@ -11,7 +11,7 @@ import pickle
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, Callable
 
@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from lightning.fabric.utilities.distributed import _distributed_is_initialized
+from lightning.pytorch.utilities._state.snapshot import _swap_attribute
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -71,16 +72,10 @@ def _before_each_collective(callback: Callable[[], None]) -> Iterator[None]:
 
         return call
 
-    methods = {
-        name: vars(dist.ProcessGroup)[name] for name in (_collective_names() if _distributed_is_initialized() else ())
-    }
-    try:
-        for name, method in methods.items():
-            setattr(dist.ProcessGroup, name, watched(method))
+    with ExitStack() as stack:
+        for name in _collective_names() if _distributed_is_initialized() else ():
+            stack.enter_context(_swap_attribute(dist.ProcessGroup, name, watched(vars(dist.ProcessGroup)[name])))
         yield
-    finally:
-        for name, method in methods.items():
-            setattr(dist.ProcessGroup, name, method)
 
 
 def _mean_over_ranks(trainer: "pl.Trainer", values: list[float]) -> list[float]:

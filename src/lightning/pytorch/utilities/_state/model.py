@@ -48,6 +48,13 @@ from lightning.pytorch.utilities._state.walk import (
 _MAX_SEARCHED_ITEMS = 2**12  # a longer list on the model is taken for data
 
 
+def _is_ddp(trainer: "pl.Trainer") -> bool:
+    """Returns whether the strategy is DDP itself, and not DeepSpeed or XLA, which are built on it."""
+    kinds = pl.strategies
+    others = (kinds.DeepSpeedStrategy, kinds.XLAStrategy)
+    return isinstance(trainer.strategy, kinds.DDPStrategy) and not isinstance(trainer.strategy, others)
+
+
 def _is_sharded(trainer: "pl.Trainer") -> bool:
     return isinstance(trainer.strategy, (pl.strategies.ModelParallelStrategy, pl.strategies.FSDPStrategy))
 

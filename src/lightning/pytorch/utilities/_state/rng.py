@@ -89,9 +89,7 @@ class _RNGState:
 
     def __init__(self, device: Optional[torch.device] = None) -> None:
         self.device = device
-        self.states = {"torch": torch.get_rng_state(), "python": random.getstate()}
-        if "numpy" in sys.modules:
-            self.states["numpy"] = sys.modules["numpy"].random.get_state(legacy=False)
+        self.states = {name: _generator_state(generator) for name, generator in _global_generators().items()}
         if device is not None and (api := _device_api(device)) is not None:
             self.states[device.type] = api.get_rng_state(*_device_arguments(device))
 

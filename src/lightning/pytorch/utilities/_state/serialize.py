@@ -8,7 +8,6 @@
 """Encodes values so that they load with ``weights_only=True``, and computes fingerprints of them."""
 
 import array
-import ctypes
 import dataclasses
 import sys
 import zlib
@@ -17,7 +16,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from itertools import chain
 from numbers import Integral
-from typing import Any, Optional
+from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor
@@ -25,7 +24,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning.pytorch.utilities._compat.libraries import _SHOWN_WARNINGS
 from lightning.pytorch.utilities._state.rng import _generator_state, _is_generator, _plain_state
-from lightning.pytorch.utilities._state.tensor_store import _is_plain
+from lightning.pytorch.utilities._state.tensor_store import _bytes_of, _is_plain
 from lightning.pytorch.utilities._state.walk import _children, _container_type, _is_state, _Node, _roots, _walk
 
 _SCALARS = (type(None), str, int, float, bool)
@@ -36,6 +35,16 @@ _SHORT_LIST = 64
 
 class _NotPlain(TypeError):
     """A value cannot be written as plain data."""
+
+
+class _CalledOnArrival:
+    """Unpickles in another process as the result of calling ``function`` there."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
 
 
 def _is_plain_data(value: Any) -> bool:
@@ -140,7 +149,7 @@ def _fingerprint(value: Any, max_items: Optional[int] = None, checksum: int = 0)
     if isinstance(value, Tensor) and not is_lazy(value) and _is_plain(value) and not value.is_meta:
         flat = value.detach().reshape(-1)
         flat = flat[:: _stride(len(flat), max_items)].cpu().contiguous()
-        return zlib.crc32(ctypes.string_at(flat.data_ptr(), flat.numel() * flat.element_size()), checksum)
+        return zlib.crc32(bytes(_bytes_of(flat)), checksum)
     if isinstance(value, (*_SCALARS, bytes, range)):
         return zlib.crc32(repr(value).encode(), checksum)
     items = _items(value)

@@ -9,7 +9,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
@@ -29,7 +29,7 @@ from lightning.pytorch.utilities._state.copies import (
 from lightning.pytorch.utilities._state.rng import _is_generator, _RNGState
 from lightning.pytorch.utilities._state.serialize import _is_numpy
 from lightning.pytorch.utilities._state.tensor_store import _SavedTensor, _TensorStore
-from lightning.pytorch.utilities._state.walk import _ATTRIBUTES, _container_type, _Node, _roots, _walk
+from lightning.pytorch.utilities._state.walk import _ATTRIBUTES, _MISSING, _container_type, _Node, _roots, _walk
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -139,11 +139,19 @@ def _override_attributes(owner: Any, **attributes: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _use_callbacks(trainer: "pl.Trainer", callbacks: Iterable["pl.Callback"]) -> Iterator[None]:
-    """Gives the Trainer other callbacks for the length of the context."""
-    before = trainer.callbacks
-    trainer.callbacks = list(callbacks)
+def _swap_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets one attribute of an object, a class or a module for the length of the context."""
+    before = vars(owner).get(name, _MISSING)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        trainer.callbacks = before
+        if before is _MISSING:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+
+def _use_callbacks(trainer: "pl.Trainer", callbacks: Iterable["pl.Callback"]) -> AbstractContextManager:
+    """Gives the Trainer other callbacks for the length of the context."""
+    return _swap_attribute(trainer, "callbacks", list(callbacks))

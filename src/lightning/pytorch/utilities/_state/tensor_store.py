@@ -13,7 +13,7 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import IO, Any, Optional
+from typing import IO, TYPE_CHECKING, Any, Optional
 
 import torch
 from torch import Tensor
@@ -21,6 +21,9 @@ from typing_extensions import override
 
 from lightning.pytorch.utilities._compat.torch import _dtensor_builder, _local_shard
 from lightning.pytorch.utilities._memory import host
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 _SMALL_BYTES = 4096  # not worth a trip to the file
 _CHUNK_BYTES = 2**24  # pass through the host at a time
@@ -35,6 +38,11 @@ def _has_own_memory(device: torch.device) -> bool:
 
     """
     return device.type not in ("cpu", "mps")
+
+
+def _share_of(free_bytes: Optional[int], processes: int) -> float:
+    """Returns how much of the host's free memory or disk one process may take."""
+    return float("inf") if free_bytes is None else _SHARE_OF_HOST * free_bytes / processes
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -88,13 +96,12 @@ class _TensorStore:
 class _OffloadingStore(_TensorStore):
     """Uses host memory for an accelerator's tensors while there is plenty, and a temporary file otherwise."""
 
-    def __init__(self, device: torch.device, folder: str, processes_on_host: int = 1) -> None:
-        self._folder = folder
+    def __init__(self, trainer: "pl.Trainer") -> None:
+        self._folder = trainer.default_root_dir
         self._file: Optional[IO[bytes]] = None
-        self._available: float = 0
-        if _has_own_memory(device):  # or else host memory is what is being searched
-            headroom = host._system_headroom()
-            self._available = float("inf") if headroom is None else _SHARE_OF_HOST * headroom / processes_on_host
+        # on any other device, host memory is what runs short
+        has_own_memory = _has_own_memory(trainer.strategy.root_device)
+        self._available = _share_of(host._system_headroom(), trainer.num_devices) if has_own_memory else 0
 
     @override
     def put(self, tensor: Tensor) -> Any:
