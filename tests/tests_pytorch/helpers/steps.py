@@ -7,6 +7,7 @@
 #     http://www.apache.org/licenses/LICENSE-2.0
 """Training steps as people write them, each with whether it gives the whole batch's result in parts."""
 
+import math
 import random
 import warnings
 from copy import deepcopy
@@ -256,7 +257,15 @@ SPLITTABLE = {
     "multi-margin": lambda model, batch: F.multi_margin_loss(model.net(batch[0]), batch[1]),
     "class weights": lambda model, batch: cross_entropy(model, batch, weight=torch.arange(1.0, 5)),
 }
+
+
+def hardest_half(model, batch):
+    losses = cross_entropy(model, batch, reduction="none")
+    return losses.topk(math.ceil(len(losses) / 2)).values.mean()
+
+
 NOT_SPLITTABLE = {
+    "hardest half": hardest_half,
     "mean over some samples": lambda model, batch: model.net(batch[0][batch[1] != 0]).square().mean().nan_to_num(),
     "NumPy noise": numpy_noise,
     "small contrastive term": lambda model, batch: cross_entropy(model, batch) + 1e-6 * contrastive(model, batch),

@@ -14,7 +14,7 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning.pytorch.callbacks import LambdaCallback
@@ -129,6 +129,33 @@ def test_collate_fn_that_edits_its_samples_when_a_later_batch_runs_out(kind, wor
         on_train_batch_start=lambda t, model, *_: setattr(model, "fits", 2 if t.micro_batch_size else 6)
     )
     assert_equals_whole(step, DataLoader(data, 6, collate_fn=collate, num_workers=workers), "auto", callbacks=[tighten])
+
+
+def longest_first(samples):
+    return pad_sequence(sorted(samples, key=len, reverse=True), batch_first=True)
+
+
+@pytest.mark.parametrize("method", ["validate", "predict"])
+@pytest.mark.parametrize(
+    ("collate", "step", "warns"),
+    [
+        (longest_first, lambda model, batch: batch[:, 0], True),
+        (lambda s: SimpleNamespace(x=longest_first(s)), lambda model, batch: {"first": batch.x[:, 0]}, True),
+        (longest_first, lambda model, batch: batch[:, 0].mean(), False),
+        (lambda s: pad_sequence(s, batch_first=True), lambda model, batch: batch[:, 0], False),
+        (lambda s: SimpleNamespace(x=pad_sequence(s)), lambda model, batch: batch.x[0], False),
+        (lambda s: pad_sequence(s, batch_first=True).to_sparse(), lambda model, batch: batch.to_dense()[:, 0], False),
+    ],
+)
+def test_outputs_that_a_sorting_collate_fn_puts_into_another_order_get_a_warning(method, collate, step, warns):
+    run = getattr(quiet_trainer(micro_batch_size=3), method)
+    messages = warnings_of(run, Stepping(step), DataLoader(RAGGED, 6, collate_fn=collate))
+    assert sum("`collate_fn` sorts" in message for message in messages) == warns
+
+
+def test_training_with_a_sorting_collate_fn_is_right_and_silent():
+    loader = DataLoader(RAGGED, 6, collate_fn=longest_first)
+    assert_equals_whole(lambda model, batch: model.net(batch[:, 0]).square().mean(), loader, 3)
 
 
 def test_grouping_that_the_collate_fn_rejects_gives_way_to_the_batchs_order():

@@ -47,6 +47,13 @@ def test_one_warning_names_the_cause(name, precision):
     assert re.search(CAUSES.get(name, "terms? of the loss"), message)
 
 
+def test_choice_among_the_samples_is_found_in_the_first_batch_however_they_fall():
+    def is_found(seed):
+        return bool(fit(Stepping(steps.hardest_half, seed=seed), labelled(16, seed), 4, max_steps=1))
+
+    assert [seed for seed in range(30) if not is_found(seed)] == []
+
+
 @pytest.mark.parametrize("name", steps.WITH_WRONG_LOGS)
 def test_logged_value_that_cannot_be_joined_has_its_own_warning_and_does_not_choose_the_plan(name):
     def step(model, batch):

@@ -44,7 +44,7 @@ from lightning.pytorch.utilities._state.snapshot import _override_attributes
 from lightning.pytorch.utilities._state.walk import _list_names
 
 _NOISE = (0.5, 0.05)  # what uniform random numbers are replaced with
-_GRADIENT_ERROR = 4  # times that of a value, since it has come through the backward pass too
+_OTHER_PAIRINGS = 2  # four samples can be halved in three ways
 _MIN_TOLERANCE = 100 * torch.finfo(torch.float32).eps
 
 
@@ -206,11 +206,16 @@ class _StepCheck:
             logged = whole.attempt.logs.step_values()
             found.has_collected |= whole.attempt.updates.has_collected()
             split = self._try(halves, rng_state, parameters)
-            found.add(whole, logged, split, _GRADIENT_ERROR * self._tolerance())
+            found.add(whole, logged, split, self._tolerance())
             if self._is_in_lockstep or found.state.differing(self._tolerance()):
                 found.state.note_last_micro_batch(split.changes, self._try(halves[-1:], rng_state).changes)
             if stage.is_training and isinstance(few, _Selection) and subset == subsets[0]:
                 found.add_rotated(whole, self._try([few.rotated()], rng_state))
+                # a loss that picks samples, as the hardest half, passes if each half has as many of those
+                for _ in range(_OTHER_PAIRINGS if stage.reads_terms and subset == 0 else 0):
+                    few = few.rotated(position=1)
+                    others = self._try(list(few.split(math.ceil(few.count / 2))), rng_state, parameters)
+                    found.add_other_halves(whole, logged, others, self._tolerance())
         return found.conclude(self._tolerance(), self._earlier)
 
     def _tolerance(self) -> float:

@@ -14,7 +14,7 @@ from lightning.pytorch.loops._micro_batches.attempt import _Attempt, _RunningBat
 from lightning.pytorch.loops._micro_batches.check import _StepCheck
 from lightning.pytorch.loops._micro_batches.observations import _LOSS, _CheckResult
 from lightning.pytorch.loops._micro_batches.outputs import _WEIGHTS
-from lightning.pytorch.loops._micro_batches.split import _MicroBatch
+from lightning.pytorch.loops._micro_batches.split import _MicroBatch, _Selection
 from lightning.pytorch.loops._micro_batches.stage import _Stage
 from lightning.pytorch.loops._micro_batches.terms import (
     _is_even,
@@ -23,6 +23,7 @@ from lightning.pytorch.loops._micro_batches.terms import (
     _weight,
     _why_uncertain,
 )
+from lightning.pytorch.utilities._batches.layout import _possible_sizes
 from lightning.pytorch.utilities._ranks.collectives import _mean_over_ranks
 from lightning.pytorch.utilities._state.walk import _list_names
 from lightning.pytorch.utilities.warnings import KeptValueWarning, LoggedValueWarning
@@ -97,6 +98,7 @@ class _Checker:
         if self._has_run and self.result.joiner is None:  # the step cannot be checked, which the warning says
             self._set_shares(attempt)
             return None
+        self._check_order(batch, attempt)
         if stage.trainer.predicting:
             self._infer_rules(attempt)
         if not stage.communicates:  # the other ranks may have nothing new to check
@@ -112,6 +114,16 @@ class _Checker:
         # the terms of a loss that cannot be read may change unseen
         stage.state.prefers_whole |= bool(reason) or self.result.differs or not self._are_readable(micro_batches)
         return reason
+
+    def _check_order(self, batch: _RunningBatch, attempt: _Attempt) -> None:
+        """Notes once whether the outputs are in another order than the batch, which a few samples may not show."""
+        if batch.has_uneven_lengths and _possible_sizes(attempt.outputs[0]) and self._stage.is_new("order"):
+            samples = batch.take_apart()
+            if isinstance(samples, _Selection) and samples.is_sorted_by_collate_fn():
+                self.result.unjoinable["order"] = (
+                    "the `collate_fn` sorts its samples, so the outputs are in another order than the batch (return"
+                    " the labels or ids along with them, or define `split_batch`)"
+                )
 
     def _infer_rules(self, attempt: _Attempt) -> None:
         """Joins predictions by their shapes where it can, since a check would run ``predict_step`` again."""

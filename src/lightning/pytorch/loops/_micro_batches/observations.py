@@ -28,6 +28,7 @@ from lightning.pytorch.loops._micro_batches.terms import (
 from lightning.pytorch.utilities._state.walk import _list_names
 
 _LOSS = "outputs['loss']"
+_GRADIENT_ERROR = 4  # times that of a value, since it has come through the backward pass too
 
 
 @dataclass
@@ -128,7 +129,9 @@ class _Observations:
         shares = _normalized([micro_batch.weight for micro_batch in micro_batches]) if self._stage.has_weights else None
         terms = zip(first.loss.terms, *(loss.terms for loss in losses))
         gradients = zip(*whole.gradients, *split.gradients)
-        result.add_laws(form, [_find_laws(*pair, shares, tolerance) for pair in zip(terms, gradients)])
+        result.add_laws(
+            form, [_find_laws(*pair, shares, _GRADIENT_ERROR * tolerance) for pair in zip(terms, gradients)]
+        )
         if not _is_even(losses, samples):
             result.uneven.add(form)
         for micro_batch, loss in zip(micro_batches, losses):
@@ -138,6 +141,13 @@ class _Observations:
         """Notes whether the loss depends on which samples are neighbours."""
         losses: Any = [[output and output["loss"] for output in trial.attempt.outputs] for trial in (rotated, whole)]
         self._order_gap = max(self._order_gap, _gap(*losses))
+
+    def add_other_halves(self, whole: _CheckRun, logged: dict[Any, Any], split: _CheckRun, tolerance: float) -> None:
+        """Compares the loss and the logged values of halves whose samples have changed places, if they may."""
+        outputs = split.attempt.outputs
+        if self._order_gap <= tolerance and outputs and all((*whole.attempt.outputs, *outputs)):
+            self._add_loss(whole, split, tolerance)
+            split.attempt.logs.compare(logged, self._outputs)
 
     def conclude(self, tolerance: float, earlier: Optional[_Joiner]) -> _CheckResult:
         if self._losses and all(map(math.isnan, self._losses)):

@@ -9,7 +9,9 @@
 
 import math
 import random
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Callable, Optional, Union
@@ -21,6 +23,8 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities._batches.collator import _BatchOrigin
 from lightning.pytorch.utilities._batches.layout import _batch_nodes, _data_size, _Layout
 from lightning.pytorch.utilities._batches.size import _declared_size
+from lightning.pytorch.utilities._state.rng import _RNGState
+from lightning.pytorch.utilities._state.serialize import _deep_fingerprint
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -129,6 +133,24 @@ class _Selection:
         lengths = self.sources[0].lengths if len(self.sources) == 1 else None
         return lengths if lengths and min(lengths) < max(lengths) else None
 
+    def is_sorted_by_collate_fn(self) -> bool:
+        """Returns whether two samples of different lengths give the same batch in either order."""
+        assert self.lengths is not None
+        samples = {length: index for index, length in enumerate(self.lengths)}
+        short, long = (samples[length] for length in sorted(samples)[-2:])  # the shortest may be one that it drops
+        rng_state = _RNGState()
+
+        def fingerprint(*order: int) -> int:
+            try:
+                return _deep_fingerprint(self.sources[0].take(order), sys.maxsize)
+            finally:
+                rng_state.restore()
+
+        with suppress(Exception):  # it may need more samples
+            # the last shows that the fingerprint can tell such batches apart at all
+            return fingerprint(short, long) == fingerprint(long, short) != fingerprint(long, long)
+        return False
+
     def build(self) -> Any:
         return self.assemble([source.take(indices) for source, indices in zip(self.sources, self.indices)])
 
@@ -167,8 +189,12 @@ class _Selection:
         indices: list[Sequence[int]] = [sorted(order[place * size : (place + 1) * size]) for order in orders]
         return _Selection(self.sources, indices, self.assemble)
 
-    def rotated(self) -> "_Selection":
-        return _Selection(self.sources, [[*own[1:], own[0]] for own in self.indices], self.assemble)
+    def rotated(self, position: int = 0) -> "_Selection":
+        """Moves the sample at ``position`` to the end."""
+        indices: list[Sequence[int]] = [
+            [*own[:position], *own[position + 1 :], *own[position : position + 1]] for own in self.indices
+        ]
+        return _Selection(self.sources, indices, self.assemble)
 
 
 @dataclass
