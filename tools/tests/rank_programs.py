@@ -270,7 +270,7 @@ def run(program):
 if __name__ == "__main__":
     logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)
-    torch.optim.SGD(torch.nn.Linear(1, 1).parameters())  # imports once what each rank would
+    torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=1)  # imports once what each rank would
     gc.freeze()
     programs = map(program, range(int(sys.argv[1]), int(sys.argv[2])))
     Path(sys.argv[3]).write_text(json.dumps([[program, run(program)] for program in programs]))

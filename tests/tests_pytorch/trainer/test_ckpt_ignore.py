@@ -10,6 +10,7 @@
 import math
 import os
 import sys
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -147,7 +148,9 @@ def test_schedule_counts_steps_under_accumulation():
     assert fit(Planned(0.02, cosine), 3, "schedule", accumulate_grad_batches=2).rates == pytest.approx(expected[6:])
 
 
-@pytest.mark.parametrize(("first", "second"), [(Adam, SGD), (SGD, Adam), (Adam, torch.optim.RMSprop)])
+@pytest.mark.parametrize(
+    ("first", "second"), [(Adam, SGD), (SGD, Adam), (partial(SGD, momentum=0.9), Adam), (Adam, torch.optim.RMSprop)]
+)
 def test_another_optimizer(first, second):
     fit(Planned(kind=first), epochs=2)
     with pytest.raises(ValueError, match=f"another optimizer than `{second.__name__}`.*ckpt_ignore"):

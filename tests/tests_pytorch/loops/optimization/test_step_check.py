@@ -326,6 +326,7 @@ def test_split_batch_whose_counts_do_not_add_up():
         fit(Dropping(cross_entropy), labelled(), 6)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.2", reason="it cannot compile this loss for dynamic shapes")
 def test_compiled_loss_over_tokens_is_weighted_by_its_targets():
     def run(size):
         torch.compiler.reset()

@@ -211,7 +211,11 @@ class _Changes:
             checkpoint["lr_schedulers"] = []
         if "optimizer" in self.ignored:
             checkpoint["optimizer_states"] = []
-        yield
+        try:
+            yield
+        except KeyError:  # Adam fails as it loads another optimizer's state
+            self.check_optimizers()
+            raise
         loaded = _settings(trainer)
         saved = _unmoved(trainer, loaded) if saved is None else saved
         if self._saved_steps is None:
