@@ -71,7 +71,7 @@ def test_yaml(tmp_path):
     assert model.sizes() == [32, 16, 16]
 
 
-@pytest.mark.parametrize("schedule", [{}, None, [8], {-1: 8}, {0: 0}, {0: 2.5}, {1.5: 8}, {"0": 8}, {0: True}])
+@pytest.mark.parametrize("schedule", [{}, None, [8], {-1: 8}, {0: 0}, {0: 2.5}, {1.0: 8}, {"0": 8}, {0: True}])
 def test_bad_schedule(schedule):
     with pytest.raises(ValueError, match="`schedule`"):
         BatchSizeScheduler(schedule)

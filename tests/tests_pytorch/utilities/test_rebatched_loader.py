@@ -117,7 +117,7 @@ def test_batches_that_cannot_be_joined(batches, message):
         list(RebatchedLoader(batches, 2))
 
 
-@pytest.mark.parametrize("size", [None, 0, 2.5, True])
+@pytest.mark.parametrize("size", [None, 0, 2.0, True])
 def test_bad_batch_size(size):
     with pytest.raises(ValueError, match="batch_size"):
         RebatchedLoader([], size)

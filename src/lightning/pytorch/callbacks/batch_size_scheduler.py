@@ -8,6 +8,7 @@
 """Changes the batch size at given optimizer steps."""
 
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any, Optional
 
 from typing_extensions import override
@@ -15,7 +16,6 @@ from typing_extensions import override
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks.callback import Callback
 from lightning.pytorch.loops._data.record import _IndexedPlace
-from lightning.pytorch.utilities._arguments import _is_whole_number
 from lightning.pytorch.utilities._batches.size import _BatchSizeSetting
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -47,8 +47,11 @@ class BatchSizeScheduler(Callback):
             raise ValueError(
                 f"`schedule` must map steps to batch sizes, as in `{{0: 256, 2000: 64}}`, got {schedule!r}."
             )
-        if not all(_is_whole_number(step, minimum=0) and _is_whole_number(size) for step, size in schedule.items()):
-            raise ValueError(f"`schedule` must map non-negative ints to positive ints, got {schedule!r}.")
+        for step, size in schedule.items():
+            if not _is_int(step) or step < 0:
+                raise ValueError(f"The steps in `schedule` must be non-negative ints, got {step!r}.")
+            if not _is_int(size) or size < 1:
+                raise ValueError(f"The batch sizes in `schedule` must be positive ints, got {size!r} at step {step}.")
         self.schedule = {int(step): int(size) for step, size in sorted(schedule.items())}
         self.batch_arg_name = batch_arg_name
 
@@ -96,3 +99,7 @@ class BatchSizeScheduler(Callback):
         if size is not None and any(value != size for value in setting.values()):
             setting.set(size)
             trainer.fit_loop._reloader.request(train=True, val=True)
+
+
+def _is_int(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)

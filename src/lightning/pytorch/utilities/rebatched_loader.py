@@ -12,12 +12,13 @@ from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain
+from numbers import Integral
 from typing import Any, Optional
 
 from torch.utils.data import default_collate
 
 from lightning.fabric.utilities.types import _Stateful
-from lightning.pytorch.utilities._arguments import _flag, _whole_number
+from lightning.pytorch.utilities._arguments import _flag
 from lightning.pytorch.utilities._batches.collator import _Collator
 from lightning.pytorch.utilities._batches.layout import _Layout
 from lightning.pytorch.utilities._rebatch import _HeldBatch, _rebatch
@@ -75,8 +76,10 @@ class RebatchedLoader(Iterable):
         size = getattr(loader, "batch_size", None) if batch_size is None else batch_size
         if size is None:
             raise ValueError(f"The `{type(loader).__name__}` has no `batch_size`. Pass one to `RebatchedLoader`.")
+        if isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
+            raise ValueError(f"`batch_size` must be a positive int, got {size!r}.")
         self.loader: Any = loader
-        self.batch_size = _whole_number("batch_size", size)
+        self.batch_size = int(size)
         self.drop_last = _flag("drop_last", drop_last)
         self._held: deque[_Held] = deque()
         self._skip = 0  # samples of the next inner batch that were yielded before the state was saved

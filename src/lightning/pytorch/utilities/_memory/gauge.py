@@ -210,6 +210,7 @@ def _gauge_for(device: torch.device, processes_on_host: int) -> _Gauge:
 def _accelerator_gauge(api: Any, device: torch.device) -> _Gauge:
     try:
         api.max_memory_allocated(device)
-        return _AllocatorGauge(api, device)
+        api.mem_get_info(device)
     except (AttributeError, RuntimeError):  # pluggable allocators such as RMM keep no statistics, nor do some XPUs
         return _DeviceGauge(api, device)
+    return _AllocatorGauge(api, device)
