@@ -5,11 +5,13 @@
 # You may obtain a copy of the License at
 #
 #     http://www.apache.org/licenses/LICENSE-2.0
-"""Gathers objects from the ranks, and notices when a user's code communicates with them."""
+"""Gathers objects from the ranks, notices when a user's code communicates with them, and lets them exit safely."""
 
+import atexit
 import pickle
 import re
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -29,6 +31,16 @@ _STAGED_BYTES = 2**22  # of all ranks together, at a time
 _COLLECTIVE = re.compile(
     r"_?(all_?(gather|reduce|to_?all)|(monitored_)?barrier|broadcast|gather|reduce|scatter|send|recv)"
 )
+
+
+@cache
+def _pause_at_exit() -> None:
+    """Makes the process wait before it exits, so that gloo's threads can free the tensors of the last collective.
+
+    That takes the GIL, which aborts the process once Python has begun to shut down (pytorch/pytorch#179291).
+
+    """
+    atexit.register(time.sleep, 0.1)
 
 
 def _from_all_ranks(value: Any, group: Any = None) -> list[Any]:
