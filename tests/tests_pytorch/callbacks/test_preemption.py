@@ -22,6 +22,7 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.callbacks import ExactResume, LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from tests_pytorch.helpers.capped import on_linux
 from tests_pytorch.helpers.ranks import fit_as_ranks, on_ranks
@@ -101,6 +102,111 @@ def test_only_the_ranks_of_a_spawning_strategy_save(receiver):
         trainer.fit(TracedModel(batch_size=4))
     assert (raised.value.code, signal.getsignal(signal.SIGTERM)) == (143, handler)
     assert torch.load("out/on_exception.ckpt", weights_only=True)["global_step"] == 4
+
+
+@on_linux
+def test_parent_of_spawned_ranks_exits_for_sigterm_after_their_last_vote():
+    def terminate(trainer, *_):
+        if trainer.is_global_zero:
+            os.kill(os.getppid(), signal.SIGTERM)
+        while not trainer.received_sigterm:
+            time.sleep(0.01)
+        trainer.strategy.barrier()
+
+    with pytest.raises(SIGTERMException):
+        job(LambdaCallback(on_train_end=terminate), devices=2, strategy="ddp_fork").fit(TracedModel())
+
+
+class Preempted(TracedModel):
+    """Gets SIGTERM in its fifth step, or raises in the hook ``broken``."""
+
+    def __init__(self, is_stopped=False, broken=None):
+        super().__init__(batch_size=4)
+        self.is_stopped, self.broken, self.lr = is_stopped, broken, 0.01
+
+    def fail(self, hook):
+        if hook == self.broken:
+            raise OSError("The data is not mounted.")
+
+    def setup(self, stage):
+        self.fail("setup")
+
+    def on_train_start(self):
+        self.fail("on_train_start")
+
+    def training_step(self, batch, batch_idx):
+        self.fail("step")
+        if self.is_stopped and self.global_step == 4:
+            signal.raise_signal(signal.SIGTERM)
+        return super().training_step(batch, batch_idx)
+
+    def validation_step(self, batch, batch_idx):
+        self.fail("step")
+
+
+BEFORE_FIT = {
+    "scale_batch_size": lambda trainer, model: Tuner(trainer).scale_batch_size(model, init_val=4, max_val=4, margin=0),
+    "lr_find": lambda trainer, model: Tuner(trainer).lr_find(model, num_training=12, update_attr=False),
+    "validate": lambda trainer, model: trainer.validate(model),
+}
+ONE_AND_TWO_RANKS = [{}, pytest.param({"devices": 2, "strategy": "ddp_fork"}, marks=[on_linux, pytest.mark.long])]
+
+
+def preempt(**flags):
+    """Leaves a periodic checkpoint of step 3 and SIGTERM's of step 5, and returns the files."""
+    with pytest.raises(SIGTERMException):
+        job(**flags).fit(Preempted(is_stopped=True))
+    assert torch.load("out/on_exception.ckpt", weights_only=True)["global_step"] == 5
+    return checkpoint_files()
+
+
+def checkpoint_files():
+    return {path.name: path.read_bytes() for path in Path("out").iterdir()}
+
+
+@pytest.mark.parametrize("flags", ONE_AND_TWO_RANKS)
+@pytest.mark.parametrize("call", BEFORE_FIT)
+def test_call_before_fit_keeps_the_checkpoint_until_fit_has_finished(call, flags):
+    files = preempt(**flags)
+    trainer, model = job(**flags), Preempted()
+    BEFORE_FIT[call](trainer, model)
+    assert checkpoint_files() == files
+
+    trainer.fit(model, ckpt_path="last")
+    assert not Path("out/on_exception.ckpt").exists()
+    whole = Preempted()
+    quiet_trainer(max_epochs=1, **flags).fit(whole)
+    assert model.layer.weight == whole.layer.weight
+
+
+@pytest.mark.parametrize("flags", ONE_AND_TWO_RANKS)
+@pytest.mark.parametrize("call", BEFORE_FIT)
+def test_error_before_fit_does_not_replace_the_checkpoint(call, flags):
+    files = preempt(**flags)
+    with pytest.raises(Exception, match="not mounted"):
+        BEFORE_FIT[call](job(**flags), Preempted(broken="step"))
+    assert checkpoint_files() == files
+
+
+def test_error_before_the_checkpoint_is_restored_does_not_replace_it():
+    files = preempt()
+    with pytest.raises(OSError, match="not mounted"):
+        job().fit(Preempted(broken="setup"), ckpt_path="last")
+    assert checkpoint_files() == files
+
+
+def test_error_before_the_first_batch_or_after_fit_still_saves():
+    trainer = job()
+    with pytest.raises(OSError, match="not mounted"):
+        trainer.fit(Preempted(broken="on_train_start"))
+    trainer.validate(Preempted())
+    assert torch.load("out/on_exception.ckpt", weights_only=True)["global_step"] == 0
+
+    trainer = job()
+    trainer.fit(Preempted())
+    with pytest.raises(OSError, match="not mounted"):
+        trainer.validate(Preempted(broken="step"))
+    assert torch.load("out/on_exception.ckpt", weights_only=True)["global_step"] == 16
 
 
 @on_linux

@@ -46,8 +46,11 @@ def _join(launcher: Any, context: ProcessContext, trainer: Optional["pl.Trainer"
 
     """
     own_handler = signal.getsignal(signal.SIGTERM)
+    received_sigterm = False
 
     def pass_on(signum: int, frame: Any) -> None:
+        nonlocal received_sigterm
+        received_sigterm = True
         launcher.kill(signum)
         if callable(own_handler):
             own_handler(signum, frame)
@@ -63,3 +66,5 @@ def _join(launcher: Any, context: ProcessContext, trainer: Optional["pl.Trainer"
             if error.exit_code in _SIGTERM_EXIT_CODES:
                 raise SIGTERMException from error
             raise
+    if received_sigterm and not callable(own_handler):  # it came after the ranks' last vote
+        raise SIGTERMException
