@@ -8,7 +8,6 @@
 """Changes the batch size at given optimizer steps."""
 
 from collections.abc import Mapping
-from numbers import Integral
 from typing import Any, Optional
 
 from typing_extensions import override
@@ -16,6 +15,7 @@ from typing_extensions import override
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks.callback import Callback
 from lightning.pytorch.loops._data.record import _IndexedPlace
+from lightning.pytorch.utilities._arguments import _is_int
 from lightning.pytorch.utilities._batches.size import _BatchSizeSetting
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -99,7 +99,3 @@ class BatchSizeScheduler(Callback):
         if size is not None and any(value != size for value in setting.values()):
             setting.set(size)
             trainer.fit_loop._reloader.request(train=True, val=True)
-
-
-def _is_int(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)

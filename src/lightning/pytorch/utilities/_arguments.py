@@ -9,7 +9,7 @@
 
 import math
 from contextlib import suppress
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 
@@ -23,6 +23,10 @@ def _number(name: str, value: Any) -> float:
         if not isinstance(value, bool) and not math.isnan(float(value)):
             return float(value)
     raise ValueError(f"`{name}` must be a number, got {value!r}.")
+
+
+def _is_int(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def _is_whole_number(value: Any, minimum: int = 1) -> bool:

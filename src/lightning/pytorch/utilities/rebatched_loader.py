@@ -12,13 +12,12 @@ from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain
-from numbers import Integral
 from typing import Any, Optional
 
 from torch.utils.data import default_collate
 
 from lightning.fabric.utilities.types import _Stateful
-from lightning.pytorch.utilities._arguments import _flag
+from lightning.pytorch.utilities._arguments import _flag, _is_int
 from lightning.pytorch.utilities._batches.collator import _Collator
 from lightning.pytorch.utilities._batches.layout import _Layout
 from lightning.pytorch.utilities._rebatch import _HeldBatch, _rebatch
@@ -76,7 +75,7 @@ class RebatchedLoader(Iterable):
         size = getattr(loader, "batch_size", None) if batch_size is None else batch_size
         if size is None:
             raise ValueError(f"The `{type(loader).__name__}` has no `batch_size`. Pass one to `RebatchedLoader`.")
-        if isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
+        if not _is_int(size) or size < 1:
             raise ValueError(f"`batch_size` must be a positive int, got {size!r}.")
         self.loader: Any = loader
         self.batch_size = int(size)
